@@ -1,0 +1,1 @@
+"""Real data sets and models that the examples, tests and benchmarks share."""

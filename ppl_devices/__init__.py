@@ -1,0 +1,35 @@
+"""One device policy for Pyro and PyMC.
+
+The names in `__all__`, here and in `ppl_devices.sparse`, are the public interface.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ppl_devices.core._errors import PplDevicesError, PplDevicesWarning
+
+if TYPE_CHECKING:
+    from ppl_devices.policy import DevicePolicy
+
+__all__ = [
+    "DevicePolicy",
+    "PplDevicesError",
+    "PplDevicesWarning",
+]
+
+# Loaded at first use: torch, Pyro, PyMC and ArviZ take seconds to import, and Pyro patches torch.
+_HOMES = {
+    "DevicePolicy": "ppl_devices.policy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "sparse":
+        return import_module("ppl_devices.sparse")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "sparse"])

@@ -1,0 +1,1 @@
+"""Placement, the object walk and errors. Internal."""

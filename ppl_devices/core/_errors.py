@@ -1,0 +1,43 @@
+"""Our errors. Each also derives from the built-in that a caller would think to catch."""
+
+import os
+import sys
+import warnings
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class PplDevicesError(Exception):
+    """The base of every error that ppl_devices raises."""
+
+
+class PplDevicesWarning(UserWarning):
+    """The category of every warning that ppl_devices gives."""
+
+
+class InvalidValueError(PplDevicesError, ValueError):
+    """An argument has the right type but a value that cannot be used."""
+
+
+class UnsupportedTypeError(PplDevicesError, TypeError):
+    """An object or an operation is of a kind that cannot be handled."""
+
+
+class DeviceError(PplDevicesError, RuntimeError, ValueError):
+    """A device is unknown, absent, or cannot do what is asked of it."""
+
+
+class PlacementError(PplDevicesError, RuntimeError):
+    """Tensors are not, or cannot be put, where they should be."""
+
+
+class NestingError(PplDevicesError, RecursionError, ValueError):
+    """An object is nested more deeply than the walk allows."""
+
+
+def warn(message: str) -> None:
+    """Give a `PplDevicesWarning` that points at the first caller outside this package."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, PplDevicesWarning, stacklevel=level)

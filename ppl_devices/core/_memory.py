@@ -1,0 +1,39 @@
+"""Recognising and reporting a lack of memory."""
+
+import math
+from numbers import Real
+
+import torch
+
+from ppl_devices.core._errors import InvalidValueError, PplDevicesError
+
+
+class OutOfMemoryError(PplDevicesError, torch.OutOfMemoryError, MemoryError):
+    """Work does not fit. Handlers written for torch's own error catch this one too."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    # The CPU and MPS allocators raise a plain RuntimeError.
+    text = str(error).lower()
+    return isinstance(error, RuntimeError) and ("out of memory" in text or "t allocate mem" in text)
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} TiB"
+
+
+def checked_memory_limit(limit: object) -> int | None:
+    if limit is None:
+        return None
+    if isinstance(limit, bool) or not isinstance(limit, Real) or not 1 <= float(limit) < math.inf:
+        raise InvalidValueError(
+            f"memory_limit must be a positive number of bytes, such as 8 * 2**30, or None; "
+            f"found {limit!r}."
+        )
+    return int(float(limit))

@@ -1,0 +1,1 @@
+"""Reports about a model on a device. Internal."""

@@ -1,0 +1,1 @@
+"""What Pyro and torch objects need in order to move, and wrap. Internal."""

@@ -1,0 +1,58 @@
+"""Fixtures for the whole suite, which runs unchanged on CUDA and on the simulated device."""
+
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from ppl_devices import DevicePolicy
+from tests import simdevice
+
+settings.register_profile(
+    "quick",
+    max_examples=40,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+# Installed before any test runs: autograd counts devices once, in its first backward pass.
+SECOND_DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else simdevice.install()
+collect_ignore = [] if SECOND_DEVICE.type == "sim" else ["simdevice"]
+
+
+@pytest.fixture(scope="session")
+def device():
+    """A real second device: CUDA where there is one, else the simulated one."""
+    return SECOND_DEVICE
+
+
+@pytest.fixture(scope="session")
+def other_device(device):
+    if torch.accelerator.device_count() < 2:
+        pytest.skip("needs two devices besides the CPU")
+    return torch.device(device.type, 1)
+
+
+@pytest.fixture(scope="session")
+def sim(device):
+    """The simulated device's counters and memory limit."""
+    if device.type != "sim":
+        pytest.skip("needs the simulated device's counters")
+    return simdevice
+
+
+@pytest.fixture(scope="session")
+def policy(device):
+    return DevicePolicy(device)
+
+
+@pytest.fixture(autouse=True)
+def fresh_global_state():
+    torch.manual_seed(0)
+    yield
+    if "pyro" in sys.modules:
+        sys.modules["pyro"].clear_param_store()
