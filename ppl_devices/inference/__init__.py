@@ -1,0 +1,1 @@
+"""Each module joins a model to an algorithm. Internal."""

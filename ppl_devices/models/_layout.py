@@ -1,0 +1,61 @@
+"""Where each variable of a model lies in the flat tensor."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppl_devices.core._errors import PplDevicesError
+
+
+class ModelError(PplDevicesError, ValueError):
+    """A model cannot be turned into a log density, or that density is not finite."""
+
+
+class Block(NamedTuple):
+    """One variable's unconstrained coordinates."""
+
+    name: str
+    shape: tuple[int, ...]
+    constrained: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Layout:
+    """Blocks, end to end."""
+
+    def __init__(self, blocks: Iterable[Block]) -> None:
+        self.blocks = tuple(blocks)
+        self.slices: dict[str, slice] = {}
+        self.size = 0
+        for block in self.blocks:
+            self.slices[block.name] = slice(self.size, self.size + block.size)
+            self.size += block.size
+
+    def split(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of `flat` by name. Leading dimensions are kept."""
+        # The gradient of one split is one concatenation; that of each slice is a full vector.
+        pieces = flat.split([b.size for b in self.blocks], -1) if len(self.blocks) != 1 else [flat]
+        return {
+            block.name: piece.reshape((*flat.shape[:-1], *block.shape))
+            for block, piece in zip(self.blocks, pieces, strict=True)
+        }
+
+    def join(self, pieces: Mapping[str, Tensor]) -> Tensor:
+        return torch.cat([pieces[block.name].reshape(-1) for block in self.blocks])
+
+    def names_where(self, mask: Tensor) -> tuple[str, ...]:
+        """The variables that have a true coordinate in the flat `mask`."""
+        return tuple(name for name, part in self.slices.items() if mask[part].any())
+
+
+def quoted(names: Iterable[str], limit: int = 8) -> str:
+    """Names for a message."""
+    listed = [f'"{name}"' for name in names]
+    rest = len(listed) - limit
+    return ", ".join(listed[:limit]) + (f" and {rest} more" if rest > 0 else "")

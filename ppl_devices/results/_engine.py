@@ -1,0 +1,24 @@
+"""How a piece of work ran."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """How and where a result was computed.
+
+    Attributes:
+        kind: `"compiled"` (machine code), `"traced"` (a recorded graph, replayed) or `"eager"`.
+        device: where the model was evaluated.
+        reason: why that was not the fastest way, or not the policy's device; otherwise `None`.
+    """
+
+    kind: Literal["compiled", "traced", "eager"]
+    device: torch.device
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind} on {self.device}" + (f" ({self.reason})" if self.reason else "")
