@@ -1,0 +1,1 @@
+"""The kernels of the sparse Ops, one module for each PyTensor back end."""
