@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 
 from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._memory import checked_memory_limit
-from ppl_devices.core._placement import Placement, resolve_placement
+from ppl_devices.core._placement import Placement, dtype_name, resolve_placement
+from ppl_devices.transfer._activate import activate
+from ppl_devices.transfer._move import move
+from ppl_devices.transfer._tensor import as_tensor
+from ppl_devices.transfer._wrap import wrap
+
+if TYPE_CHECKING:
+    from ppl_devices.diagnose._report import AuditReport
+    from ppl_devices.sparse._matrix import SparseMatrix
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, init=False)
@@ -20,7 +32,8 @@ class DevicePolicy:
         device: `"auto"` (the accelerator if there is one, else the CPU), or anything that
             `torch.device` takes. A named device that is missing is an error.
         dtype: the dtype of floating-point tensors. `None` keeps each tensor's own.
-        memory_limit: the most bytes that one call may allocate on the device.
+        memory_limit: the bytes of working memory for calls that split their work into blocks.
+            What you place yourself, with `move`, `wrap` or `tensor`, does not count.
         compile: whether models are compiled: `True`, `False`, or `"auto"` for when it pays.
     """
 
@@ -48,3 +61,61 @@ class DevicePolicy:
     @property
     def _placement(self) -> Placement:
         return Placement(self.device, self.dtype)
+
+    def move(self, obj: T, *, copy: bool = False) -> T:
+        """Put every tensor in `obj` on this policy's device, in its dtype.
+
+        Stateful objects (modules, guides, optimisers, `SVI`, the parameter store, kernels, `MCMC`,
+        `Predictive`, instances of your classes) change in place and are returned, with their
+        models wrapped. Values (tensors, containers, dataclasses, distributions, traces) come back
+        new. A function comes back wrapped. If the move fails, `obj` is as it was.
+
+        Args:
+            obj: what to move.
+            copy: leave `obj` as it is, and return a duplicate.
+        """
+        return move(obj, self._placement, copy=copy)
+
+    def wrap(self, model: Callable[..., Any]) -> Any:
+        """A callable that runs an unchanged model or guide on this policy's device.
+
+        Its arguments are copied at every call. A tensor that it reads from a closure, a global or
+        an attribute is copied once, and again when it changes; `.refresh()` forces that. Other
+        attributes are the model's own.
+        """
+        return wrap(model, self._placement)
+
+    def activate(self) -> AbstractContextManager[None]:
+        """A context in which new tensors get this policy's device and dtype."""
+        return activate(self._placement)
+
+    def tensor(self, data: Any) -> torch.Tensor:
+        """A new tensor on this policy's device, from NumPy, pandas, lists or SciPy (as CSR).
+
+        Integers stay integers, categories become their codes, and missing floats become NaN.
+        """
+        return as_tensor(data, self._placement)
+
+    def audit(
+        self, obj: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> AuditReport:
+        """Report every tensor that is not on this policy's device, in its dtype.
+
+        An object is inspected. A function is run once with `args` and `kwargs`, and so is a
+        module, a guide or an `SVI` if either is given.
+        """
+        from ppl_devices.diagnose._audit import audit
+
+        return audit(obj, self._placement, args, kwargs)
+
+    def to_arviz(self, obj: Any, **options: Any) -> Any:
+        """The same as `ppl_devices.to_arviz`."""
+        from ppl_devices.export._to_arviz import to_arviz
+
+        return to_arviz(obj, **options)
+
+    def sparse(self, matrix: Any) -> SparseMatrix:
+        """Hold a sparse matrix for PyTensor graphs and PyMC models, in which it stays sparse."""
+        from ppl_devices.sparse._matrix import sparse_matrix
+
+        return sparse_matrix(matrix, None if self.dtype is None else dtype_name(self.dtype))

@@ -1,0 +1,221 @@
+"""Runs a model once, notes each misplaced tensor where it first matters, and carries on."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import pyro
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.overrides import TorchFunctionMode
+
+from ppl_devices.core._placement import Placement
+from ppl_devices.core._source import location, module_of, user_frames
+from ppl_devices.core._walk import Walk
+from ppl_devices.diagnose._report import Finding
+from ppl_devices.transfer import _operations as operations
+from ppl_devices.transfer._wrap import placement_of
+
+_NEW = "new tensor"
+# A plate's indices and the like: Pyro makes them on the CPU, and they work from there.
+_BOOKKEEPERS = ("pyro.poutine", "pyro.infer", "pyro.ops")
+_TRANSFERS = frozenset({Tensor.to, Tensor.cuda, Tensor.type_as, torch.as_tensor})
+
+
+def watch_run(
+    run: Callable[..., Any],
+    owner: Any,
+    placement: Placement,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> list[Finding]:
+    """The findings of one run, which leaves the store and the generators as they were."""
+    ledger = _Ledger(placement, sys._getframe())
+    given = {"args": tuple(args), "kwargs": dict(kwargs)}
+    for name, root in (*given.items(), (type(owner).__name__, owner)):
+        for node in Walk(root).tensors:
+            ledger.names.setdefault(id(node.value), node.path(name))
+    with _leaving_no_trace(placement), pyro.poutine.block(), _Sites(ledger), _Operations(ledger):
+        result = run(*args, **kwargs)
+    for node in Walk(result, shallow=True).tensors:
+        ledger.note_use(node.value)
+    if placement_of(getattr(owner, "model", owner)) is None and placement_of(owner) is None:
+        for node in Walk(given, shallow=True).tensors:
+            ledger.note_use(node.value)
+    return ledger.findings()
+
+
+@contextmanager
+def _leaving_no_trace(placement: Placement) -> Iterator[None]:
+    store = pyro.get_param_store()
+    known = set(store.keys())
+    on_device = placement.device.type not in ("cpu", "meta")
+    devices, kind = ([placement.device.index], placement.device.type) if on_device else ([], "cpu")
+    try:
+        with torch.random.fork_rng(devices, device_type=kind):
+            yield
+    finally:
+        for name in set(store.keys()) - known:
+            del store[name]
+
+
+class _Ledger:
+    """What is known of each tensor met so far."""
+
+    def __init__(self, placement: Placement, outermost: FrameType) -> None:
+        self.placement = placement
+        self.names: dict[int, str] = {}
+        self._outermost = outermost
+        self._held: dict[int, Tensor] = {}  # So that no id is used twice.
+        self._unused: dict[int, Finding] = {}
+        self._found: dict[int, Finding] = {}
+        self._at_sites: set[int] = set()
+        self._site_lines: set[str | None] = set()
+
+    def findings(self) -> list[Finding]:
+        """Without repeats from loops, or constants for which a site on their line stands."""
+        return [
+            finding
+            for finding in dict.fromkeys(self._found.values())
+            if finding.path != _NEW or finding.source not in self._site_lines
+        ]
+
+    def note_birth(self, tensor: Tensor, *, is_cause: bool) -> None:
+        """A tensor that an operation made; a mere consequence if its inputs were misplaced."""
+        if id(tensor) not in self._held:
+            self._held[id(tensor)] = tensor
+            if is_cause:
+                self._unused[id(tensor)] = self._finding(tensor, _NEW)
+
+    def note_use(self, tensor: Tensor) -> None:
+        key = id(tensor)
+        if key in self._unused:
+            self._found[key] = self._unused.pop(key)
+        elif key not in self._held and not self.placement.holds(tensor):
+            self._held[key] = tensor
+            self._found[key] = self._finding(tensor, self._name(tensor) or _NEW)
+
+    def note_site(self, tensor: Tensor, path: str) -> None:
+        key = id(tensor)
+        if self.placement.holds(tensor) or key in self._at_sites:
+            return
+        earlier = self._found.pop(key, None) or self._unused.pop(key, None)
+        name = self._name(tensor) if key not in self._held else earlier and earlier.path
+        finding = self._finding(tensor, path if name in (None, _NEW) else f"{path} ({name})")
+        self._site_lines.add(finding.source)
+        if earlier is not None and earlier.path == _NEW:  # The line to change is where it was made.
+            finding = dataclasses.replace(finding, source=earlier.source, code=earlier.code)
+        self._held[key], self._found[key] = tensor, finding
+        self._at_sites.add(key)
+
+    def _finding(self, tensor: Tensor, path: str) -> Finding:
+        frame = next(user_frames(self._outermost), None)
+        source, code = (None, None) if frame is None else location(frame)
+        return Finding(
+            path=path,
+            device=tensor.device,
+            dtype=tensor.dtype,
+            shape=tuple(tensor.shape),
+            source=source,
+            code=code or None,
+        )
+
+    def _name(self, tensor: Tensor) -> str | None:
+        """What the user calls a tensor that was made before the run."""
+        if id(tensor) in self.names:
+            return self.names[id(tensor)]
+        if name := pyro.get_param_store().param_name(tensor):
+            return f'param "{name}"'
+        for name, value in _variables(list(user_frames(self._outermost))):
+            if node := Walk(value).nodes.get(id(tensor)):
+                return node.path(name)
+        return None
+
+
+def _variables(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
+    for frame in frames:
+        code, local = frame.f_code, frame.f_locals
+        yield from ((f'closure "{n}"', local[n]) for n in code.co_freevars if n in local)
+        yield from (
+            (f'global "{n}"', frame.f_globals[n]) for n in code.co_names if n in frame.f_globals
+        )
+    for frame in frames:
+        yield from ((f'variable "{name}"', value) for name, value in frame.f_locals.items())
+
+
+class _Operations(TorchFunctionMode):
+    """Leaves tensors where the model puts them, and copies only to get past a mix of devices."""
+
+    def __init__(self, ledger: _Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in operations.NUMPY_READS:
+            return function(args[0].cpu(), *args[1:], **kwargs)
+        is_read = function in operations.HOST_READS and function is not Tensor.cpu
+        if is_read or operations.reads_no_values(function):
+            return function(*args, **kwargs)
+        ledger, placement = self._ledger, self._ledger.placement
+        inputs = list(operations.tensors_in((*args, *kwargs.values())))
+        misplaced = [tensor for tensor in inputs if not placement.holds(tensor)]
+        if function not in _TRANSFERS and len({tensor.device for tensor in inputs}) > 1:
+            host = args[1] if operations.wants_second_argument_on_host(function, args) else None
+            misplaced = [tensor for tensor in misplaced if tensor is not host]
+            args, kwargs = operations.converted(
+                (args, kwargs), lambda each: each if each is host else each.to(placement.device)
+            )
+        try:
+            result = function(*args, **kwargs)
+        except RuntimeError as error:
+            result = operations.retry_in_one_dtype(function, args, kwargs, error)
+        outputs = [each for each in operations.tensors_in((result,)) if not placement.holds(each)]
+        if outputs or function not in _TRANSFERS:
+            for tensor in misplaced:
+                ledger.note_use(tensor)
+        for tensor in outputs:
+            ledger.note_birth(tensor, is_cause=not misplaced and not _is_bookkeeping())
+        return result
+
+
+def _is_bookkeeping() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and module_of(frame).startswith(("ppl_devices.", "torch.overrides")):
+        frame = frame.f_back
+    return frame is not None and module_of(frame).startswith(_BOOKKEEPERS)
+
+
+class _Sites(Messenger):
+    def __init__(self, ledger: _Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+
+    def _pyro_post_sample(self, msg: dict[str, Any]) -> None:
+        if site_is_subsample(msg):
+            return
+        value_name = "obs" if msg["is_observed"] else "value"
+        fields = {value_name: msg["value"], **{key: msg[key] for key in ("fn", "mask", "scale")}}
+        for field, held in fields.items():
+            self._note(held, f'site "{msg["name"]}", {field}')
+        is_users = not type(msg["fn"]).__module__.startswith(("torch.", "pyro."))
+        if is_users and hasattr(msg["fn"], "log_prob"):
+            msg["fn"].log_prob(msg["value"], *msg["args"], **msg["kwargs"])
+
+    def _pyro_post_param(self, msg: dict[str, Any]) -> None:
+        self._note(msg["value"], f'site "{msg["name"]}", param')
+
+    def _note(self, held: Any, path: str) -> None:
+        with DisableTorchFunction():
+            for node in Walk(held, shallow=True).tensors:
+                self._ledger.note_site(node.value, node.path(path))

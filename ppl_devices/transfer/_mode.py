@@ -1,0 +1,231 @@
+"""Runs every torch operation of one call of a wrapped model at the wrap's placement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch._C._functorch import maybe_current_level
+from torch.overrides import TorchFunctionMode
+
+from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
+from ppl_devices.core._placement import Placement, check_dtype_fits, dtype_name, has_float64
+from ppl_devices.transfer import _operations as operations
+from ppl_devices.transfer._captured import CapturedCopies, Copy, GradientBridge
+from ppl_devices.transfer._copies import copy_data
+
+_Kwargs = dict[str, Any]
+_SPECIAL = frozenset(
+    operations.FACTORIES
+    | operations.NUMPY_READS
+    | operations.SECOND_ARGUMENT_ON_HOST
+    | operations.PRODUCTS
+)
+
+
+class PlacingMode(TorchFunctionMode):
+    """Makes new tensors on the device, and stands a copy in for each tensor that is elsewhere."""
+
+    def __init__(self, placement: Placement, copies: CapturedCopies) -> None:
+        super().__init__()
+        self.placement = placement
+        self.copies = copies
+        self._device, self._dtype = placement.device, placement.dtype
+        # By the id of the original, which is held so that the id stays its own.
+        self._stand_ins: dict[int, tuple[Tensor, Tensor, Copy | None]] = {}
+        # What the model itself cast to another dtype, as `x.double()` does, and what came of it.
+        self._cast_on_purpose: dict[int, Tensor] = {}
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: _Kwargs | None = None
+    ) -> Any:
+        # This runs for every operation and attribute read, so the common case is kept short.
+        if kwargs is None:
+            kwargs = {}
+        if (
+            function in _SPECIAL
+            or not self._are_placed(args)
+            or (kwargs and ("generator" in kwargs or not self._are_placed(kwargs.values())))
+        ):
+            result = self._call_with_care(function, args, kwargs)
+        else:
+            try:
+                result = function(*args, **kwargs)
+            except RuntimeError as error:
+                result = operations.retry_in_one_dtype(function, args, kwargs, error)
+        if self._dtype is not None and not (type(result) is Tensor and result.dtype is self._dtype):
+            self._note_dtypes(result, args)
+        return result
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """`tensor` at the placement: itself, or a copy through which gradients reach it."""
+        if self.placement.holds(tensor):
+            return tensor
+        known = self._stand_ins.get(id(tensor))
+        with DisableTorchFunction():
+            if known is not None and _is_still_good(*known):
+                return known[1]
+            placed, copy = self._guarded(self._copy_captured, tensor)
+        self._stand_ins[id(tensor)] = tensor, placed, copy
+        return placed
+
+    def fresh_copy(self, tensor: Tensor) -> Tensor:
+        """`tensor` at the placement, as it is now: for arguments, which are never cached."""
+        if self.placement.holds(tensor):
+            return tensor
+        return self._guarded(lambda each: copy_data(each, self.placement), tensor)
+
+    def write_back(self) -> None:
+        """Carry the model's in-place writes, such as running statistics, to the originals."""
+        with DisableTorchFunction():
+            for _, _, copy in self._stand_ins.values():
+                if copy is not None:
+                    copy.write_back()
+
+    def _are_placed(self, values: Any) -> bool:
+        for value in values:
+            if isinstance(value, Tensor):
+                if value.device != self._device:
+                    return False
+                dtype = self._dtype
+                if dtype is not None and value.dtype is not dtype and value.is_floating_point():
+                    return False
+            elif type(value) in (tuple, list) and not self._are_placed(value):
+                return False
+        return True
+
+    def _call_with_care(self, function: Any, args: Any, kwargs: _Kwargs) -> Any:
+        if function in operations.HOST_READS:
+            return self._read_on_host(function, args, kwargs)
+        if function == operations.DATA_SETTER:
+            return function(args[0], args[1].to(args[0].device))
+        if operations.reads_no_values(function) or _must_return_itself(function, args):
+            return function(*args, **kwargs)
+        originals = args
+        args, kwargs = self._placed_arguments(function, args, kwargs)
+        if (generator := kwargs.get("generator")) and generator.device.type != self._device.type:
+            return self._call_beside_generator(function, args, kwargs)
+        if operations.is_factory(function, args, kwargs):
+            return self._make(function, args, kwargs)
+        if function in operations.PRODUCTS and (
+            dtype := operations.common_dtype(function, args, kwargs)
+        ):
+            return operations.call_in_dtype(function, args, kwargs, dtype)
+        try:
+            result = function(*args, **kwargs)
+        except RuntimeError as error:
+            result = operations.retry_in_one_dtype(function, args, kwargs, error)
+        if operations.writes_first_argument(function) and _is_first(result, args):
+            # `self.count += 1` assigns the result, and must not replace the user's tensor.
+            has_new_history = result.requires_grad and not originals[0].requires_grad
+            return result if has_new_history else originals[0]
+        return result
+
+    def _placed_arguments(self, function: Any, args: Any, kwargs: _Kwargs) -> tuple[Any, _Kwargs]:
+        placed = operations.converted(tuple(args), self._operand)
+        placed_kwargs = operations.converted(kwargs, self._operand)
+        if function in operations.UNCOUNTED_WRITES:
+            for tensor in operations.tensors_in((*args, *kwargs.values())):
+                if (known := self._stand_ins.get(id(tensor))) and known[2] is not None:
+                    known[2].may_be_written = True
+        if operations.wants_second_argument_on_host(function, args):
+            placed = (placed[0], args[1].cpu(), *placed[2:])
+        return placed, placed_kwargs
+
+    def _operand(self, tensor: Tensor) -> Tensor:
+        return tensor if id(tensor) in self._cast_on_purpose else self.stand_in(tensor)
+
+    def _make(self, function: Any, args: Any, kwargs: _Kwargs) -> Any:
+        if kwargs.get("device") is None and not kwargs.get("pin_memory"):
+            kwargs["device"] = self._device
+        wanted, asked = self._dtype, kwargs.get("dtype")
+        if wanted is None:
+            return function(*args, **kwargs)
+        if isinstance(asked, torch.dtype) and asked.is_floating_point:
+            # A request for more digits is honoured; one for fewer is a habit of float32 days.
+            if asked.itemsize < wanted.itemsize or not has_float64(self._device):
+                kwargs["dtype"] = wanted
+        elif asked is None and args and getattr(getattr(args[0], "dtype", None), "kind", "") == "f":
+            kwargs["dtype"] = wanted  # NumPy data, which would bring its own dtype.
+        return function(*args, **kwargs)
+
+    def _read_on_host(self, function: Any, args: Any, kwargs: _Kwargs) -> Any:
+        tensor = args[0]
+        if known := self._stand_ins.get(id(tensor)):
+            if known[2] is None:
+                tensor = known[1]
+            else:
+                with DisableTorchFunction():
+                    known[2].write_back()
+        if function in operations.NUMPY_READS:
+            tensor = tensor.cpu()
+        return function(tensor, *args[1:], **kwargs)
+
+    def _call_beside_generator(self, function: Any, args: Any, kwargs: _Kwargs) -> Any:
+        """A generator draws only on its own device, so draw there and bring the result over."""
+        home = kwargs["generator"].device
+        there = operations.converted((args, kwargs), lambda tensor: tensor.to(home))
+        if operations.is_factory(function, args, kwargs):
+            there[1]["device"] = home
+        result = function(*there[0], **there[1])
+        if operations.writes_first_argument(function) and args:
+            with torch.no_grad():
+                return args[0].copy_(result)
+        return operations.converted(result, self.fresh_copy)
+
+    def _note_dtypes(self, result: Any, args: Any) -> None:
+        if not isinstance(result, Tensor | tuple | list) or type(result) is torch.Size:
+            return
+        for tensor in operations.tensors_in((result,)):
+            is_cast = tensor.device == self._device and not self.placement.holds(tensor)
+            if is_cast and not any(tensor is each for each in args):
+                self._cast_on_purpose[id(tensor)] = tensor
+
+    def _copy_captured(self, tensor: Tensor) -> tuple[Tensor, Copy | None]:
+        with torch.enable_grad():  # The first use may be under no_grad, and a later one not.
+            if not tensor.is_leaf or tensor.is_nested or _is_being_transformed():
+                return copy_data(tensor, self.placement), None
+            copy = self.copies.current(tensor, self.placement)
+            return GradientBridge.apply(tensor, copy) if tensor.requires_grad else copy.data, copy
+
+    def _guarded(self, copier: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+        what = f"A {dtype_name(tensor.dtype)} tensor of shape {tuple(tensor.shape)} in the model"
+        check_dtype_fits(self.placement.dtype_for(tensor.dtype), self._device, what)
+        try:
+            return copier(tensor)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise OutOfMemoryError(
+                f"{what} does not fit: {self._device} is out of memory. Free memory on the "
+                "device, pass the data in minibatches, or use a policy with a smaller dtype."
+            ) from error
+
+
+def _is_first(result: Any, args: Any) -> bool:
+    return isinstance(result, Tensor) and bool(args) and result is args[0]
+
+
+def _is_still_good(source: Tensor, placed: Tensor, copy: Copy | None) -> bool:
+    if source.requires_grad and not placed.requires_grad:
+        return False
+    return copy is None or copy.matches(source, thorough=False)
+
+
+def _is_being_transformed() -> bool:
+    """Under a tracer or `vmap`, the copy must be part of the graph, and must not outlive it."""
+    return (
+        torch._C._get_tracing_state() is not None
+        or torch._C._len_torch_dispatch_stack() > 0
+        or maybe_current_level() is not None
+    )
+
+
+def _must_return_itself(function: Any, args: Any) -> bool:
+    """The store calls `contiguous` on a new parameter, and must keep the module's own tensor."""
+    if function is not Tensor.contiguous:
+        return False
+    return bool(args[0].requires_grad and args[0].is_leaf and args[0].is_contiguous())

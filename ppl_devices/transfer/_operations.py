@@ -1,0 +1,162 @@
+"""What a wrap has to know about torch's functions, and how it mends a mix of dtypes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._device import _device_constructors
+
+from ppl_devices.core._memory import is_out_of_memory
+
+Convert = Callable[[Tensor], Tensor]
+
+
+def _methods(names: str) -> set[Any]:
+    return {getattr(Tensor, name) for name in names.split()}
+
+
+FACTORIES = frozenset(_device_constructors()) | {torch.normal, torch.sparse_csr_tensor}
+"""They make a tensor from nothing, on the default device."""
+
+NUMPY_READS = frozenset(_methods("numpy __array__"))
+HOST_READS = NUMPY_READS | _methods(
+    "item tolist cpu __bool__ __int__ __float__ __index__ __complex__ __repr__ __format__ "
+    "__deepcopy__ __reduce_ex__ __dlpack__ __array_wrap__"
+)
+"""They hand a tensor's values to the host, so the original serves as well as a copy."""
+
+_ABOUT_THE_OBJECT = _methods(
+    "size dim ndimension numel nelement stride storage_offset element_size data_ptr __len__ "
+    "__hash__ __dir__ __setstate__ is_contiguous is_floating_point is_complex is_conj is_neg "
+    "is_inference is_pinned is_shared get_device untyped_storage requires_grad_ detach_ backward "
+    "register_hook retain_grad share_memory_ pin_memory _use_count _nnz"
+) | {torch.numel, torch.is_floating_point, torch.is_complex, torch.autograd.grad}
+_VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
+DATA_GETTER, DATA_SETTER = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+
+UNCOUNTED_WRITES = frozenset(
+    {DATA_GETTER, F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm}
+)
+"""They write to an argument, or allow it, without raising its version."""
+
+SECOND_ARGUMENT_ON_HOST = frozenset(
+    getattr(torch, name)
+    for name in (
+        *("_pack_padded_sequence", "_pad_packed_sequence", "tensor_split"),
+        *("lstm", "gru", "rnn_tanh", "rnn_relu"),
+    )
+) | {Tensor.tensor_split}
+"""Their second argument, if it holds integers, must be on the CPU."""
+
+PRODUCTS = frozenset(
+    _methods("matmul __matmul__ __rmatmul__ mm mv bmm dot")
+    | {torch.matmul, torch.mm, torch.mv, torch.bmm, torch.dot, F.linear}
+)
+"""Known to refuse mixed dtypes, and too common to find that out from an exception each time."""
+
+
+def is_factory(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if function is torch.normal:
+        return not any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
+    return function in FACTORIES
+
+
+def wants_second_argument_on_host(function: Any, args: Any) -> bool:
+    if function not in SECOND_ARGUMENT_ON_HOST or len(args) < 2:
+        return False
+    return isinstance(args[1], Tensor) and not args[1].is_floating_point()
+
+
+def reads_no_values(function: Any) -> bool:
+    """Whether `function` is about a tensor as an object: its shape, gradient, hooks and so on."""
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        return getattr(function.__self__, "__name__", "") not in _VIEW_PROPERTIES
+    return name in ("__set__", "__delete__") or function in _ABOUT_THE_OBJECT
+
+
+def writes_first_argument(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    if name.startswith("__"):
+        return name == "__setitem__" or name in _IN_PLACE_OPERATORS
+    return name.endswith("_")
+
+
+_IN_PLACE_OPERATORS = frozenset(
+    f"__i{name}__"
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+    )
+)
+
+
+def tensors_in(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def converted(value: Any, convert: Convert) -> Any:
+    """An operation's argument with its tensors converted."""
+    if isinstance(value, Tensor):
+        return convert(value)
+    if type(value) in (list, tuple):
+        return type(value)([converted(each, convert) for each in value])
+    if type(value) is dict:
+        return {key: converted(each, convert) for key, each in value.items()}
+    return value
+
+
+def common_dtype(function: Any, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
+    """The dtype that would reconcile a call's floating-point tensors, if they differ."""
+    tensors = list(tensors_in((*args, *kwargs.values())))
+    dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    if len(dtypes) < 2 or kwargs.get("out") is not None:
+        return None
+    if writes_first_argument(function) and tensors[0].is_floating_point():
+        return tensors[0].dtype
+    return functools.reduce(torch.promote_types, dtypes)
+
+
+def call_in_dtype(function: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+    casts = []
+
+    def cast(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point() or tensor.dtype is dtype:
+            return tensor
+        casts.append((tensor, tensor.to(dtype)))
+        return casts[-1][1]
+
+    result = function(*converted(args, cast), **converted(kwargs, cast))
+    if function in UNCOUNTED_WRITES:
+        statistics = (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
+        for original, twin in casts:
+            if any(original is each for each in statistics) and not original.requires_grad:
+                original.data.copy_(twin)
+    return result
+
+
+def retry_in_one_dtype(
+    function: Any, args: Any, kwargs: dict[str, Any], error: RuntimeError
+) -> Any:
+    dtype = None if is_out_of_memory(error) else common_dtype(function, args, kwargs)
+    if dtype is None:
+        raise error
+    return call_in_dtype(function, args, kwargs, dtype)

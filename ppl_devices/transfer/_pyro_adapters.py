@@ -1,0 +1,177 @@
+"""What Pyro's objects need in order to move, beyond their attributes. Does not import Pyro."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ppl_devices.core._adapters import IMMUTABLE, RECORD, Attributes, adapt, qualified_name
+from ppl_devices.core._errors import warn
+from ppl_devices.core._placement import Placement
+from ppl_devices.transfer._store import (
+    BOUND_TO_STORE,
+    StoreEntry,
+    UsesStore,
+    entries_named,
+    entries_of,
+    global_store,
+)
+from ppl_devices.transfer._torch_adapters import Module
+from ppl_devices.transfer._wrap import rewrap
+
+_POTENTIAL_MAKER = "pyro.infer.mcmc.util._PEMaker"
+
+
+def _wrap_parts(parts: dict[Any, Any], placement: Placement, *names: str, **options: bool) -> None:
+    for name in names:
+        if parts.get(name) is not None:
+            parts[name] = rewrap(parts[name], placement, **options)
+
+
+def _has_local_parameters(module: Any) -> bool:
+    return "param_state" in vars(module._pyro_context)
+
+
+class _PyroModule(Module):
+    def entries(self, obj: Any) -> list[StoreEntry]:
+        # By name as well: at its next call the module takes whatever the store has under its names.
+        prefix = f"{obj._pyro_name}." if obj._pyro_name else ""
+        takes_from_store = obj._pyro_context.used and not _has_local_parameters(obj)
+        names = [prefix + name for name in obj._pyro_params] if takes_from_store else []
+        return super().entries(obj) + entries_named(names)
+
+    def copy_obstacle(self, obj: Any) -> str | None:
+        return BOUND_TO_STORE if self.entries(obj) else None
+
+
+class _AutoGuide(_PyroModule):
+    revises = True
+
+    def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
+        # A guide that has not run yet takes its device from a run of the model.
+        if parts.get("_model"):
+            (model,) = parts["_model"]
+            if (wrapped := rewrap(model, placement)) is not model:
+                parts["_model"] = (wrapped,)
+
+    def copy_obstacle(self, obj: Any) -> str | None:
+        return None if _has_local_parameters(obj) else BOUND_TO_STORE
+
+
+class _RunsModels(Module):
+    """`Predictive`, and the module that calling an ELBO gives."""
+
+    revises = True
+
+    def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
+        _wrap_parts(parts, placement, "model", "guide")
+
+
+class _PyroOptim(UsesStore):
+    def entries(self, obj: Any) -> list[StoreEntry]:
+        return entries_of(obj.optim_objs) + entries_named(obj._state_waiting_to_be_consumed)
+
+    def copy_obstacle(self, obj: Any) -> str:
+        return BOUND_TO_STORE
+
+
+class _SVI(UsesStore):
+    revises = True
+
+    def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
+        _wrap_parts(parts, placement, "model", "guide", adopts=True)
+
+    def copy_obstacle(self, obj: Any) -> str:
+        return BOUND_TO_STORE
+
+
+class _Elbo(UsesStore):
+    caches = ("_loss_and_surrogate_loss", "_differentiable_loss", "_jit_loss_and_surrogate_loss")
+
+
+class _GraphElbo(_Elbo):
+    def entries(self, obj: Any) -> list[StoreEntry]:
+        # Its running baselines are in the store, but no optimiser knows of them.
+        prefix = "__baseline_avg_downstream_cost_"
+        return [StoreEntry(name) for name in global_store() if name.startswith(prefix)]
+
+
+class _Kernel(Attributes):
+    stateful = revises = True
+
+    def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
+        _wrap_parts(parts, placement, "model")
+        if not _is_made_by_pyro(parts.get("potential_fn")):
+            _wrap_parts(parts, placement, "potential_fn")
+
+
+def _is_made_by_pyro(potential: Any) -> bool:
+    method = potential.func if type(potential) is functools.partial else potential
+    return qualified_name(type(getattr(method, "__self__", None))) == _POTENTIAL_MAKER
+
+
+class _MCMC(Attributes):
+    stateful = True
+
+    def settle(self, obj: Any, placement: Placement) -> None:
+        from pyro.infer.mcmc.api import _MultiSampler, _UnarySampler
+
+        parallel = obj.sampler
+        if placement.device.type == "cpu" or not isinstance(parallel, _MultiSampler):
+            return
+        if parallel.ctx.get_start_method() != "fork":
+            return
+        warn(
+            f"Forked processes cannot use {placement.device}, so this MCMC will run its chains one "
+            'after another. For parallel chains, build it with mp_context="spawn".'
+        )
+        # Only the thread that draws the progress bars was told whether to, and a run ends it.
+        disable_progbar = getattr(parallel.log_thread, "_args", [False])[-1]
+        sizes = obj.num_samples, obj.warmup_steps, obj.num_chains
+        obj.sampler = _UnarySampler(
+            obj.kernel, *sizes, disable_progbar, parallel.initial_params, parallel.hook
+        )
+
+
+class _NamesDevice(Attributes):
+    """A plate, or the distribution of its indices."""
+
+    revises = True
+
+    def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
+        if parts.get("device") not in (None, placement.device):
+            parts["device"] = placement.device
+        if parts.get("use_cuda") is not None:
+            parts["use_cuda"] = None
+
+
+class _CallsModel(Attributes):
+    stateful = revises = True
+    model_attribute: str
+
+    def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
+        _wrap_parts(parts, placement, self.model_attribute)
+
+
+adapt(_PyroModule(), "pyro.nn.module.PyroModule")
+adapt(
+    _AutoGuide(),
+    "pyro.infer.autoguide.guides.AutoGuide",
+    "pyro.infer.autoguide.effect.AutoMessenger",
+    "pyro.contrib.easyguide.easyguide.EasyGuide",
+)
+adapt(_RunsModels(owns_parameters=False), "pyro.infer.predictive.Predictive")
+adapt(_RunsModels(), "pyro.infer.elbo.ELBOModule")
+adapt(_PyroOptim(), "pyro.optim.optim.PyroOptim")
+adapt(_SVI(), "pyro.infer.svi.SVI")
+adapt(_Elbo(), "pyro.infer.elbo.ELBO")
+adapt(_GraphElbo(), "pyro.infer.tracegraph_elbo.TraceGraph_ELBO")
+adapt(Attributes(stateful=True, caches=("compiled",)), "pyro.ops.jit.CompiledFunction")
+adapt(_Kernel(), "pyro.infer.mcmc.mcmc_kernel.MCMCKernel")
+adapt(_CallsModel(model_attribute="model", caches=("_compiled_fn",)), _POTENTIAL_MAKER)
+adapt(_MCMC(), "pyro.infer.mcmc.api.AbstractMCMC")
+adapt(_NamesDevice(stateful=True), "pyro.poutine.indep_messenger.IndepMessenger")
+adapt(_NamesDevice(), "pyro.poutine.subsample_messenger._Subsample")
+adapt(_CallsModel(model_attribute="fn"), "pyro.poutine.trace_messenger.TraceHandler")
+adapt(RECORD, "pyro.poutine.trace_struct.Trace")
+adapt(IMMUTABLE, "pyro.distributions.distribution.Distribution")
