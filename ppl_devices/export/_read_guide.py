@@ -1,0 +1,85 @@
+"""`SVI` and `Predictive`, which make their draws when asked."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pyro
+from pyro.infer.autoguide import AutoGuide
+
+from ppl_devices.core._errors import InvalidValueError, warn
+from ppl_devices.export._read_samples import as_tensors, with_chain_axis
+from ppl_devices.export._source import Request, Source
+from ppl_devices.predictive._forward import draw_forward
+from ppl_devices.predictive._program import Program, name_of
+from ppl_devices.predictive._site import quoted
+from ppl_devices.transfer._wrap import unwrap
+
+_GUIDE_DRAWS = 1000
+
+
+def read_svi(svi: Any, request: Request) -> Source:
+    stored = dict(pyro.get_param_store().named_parameters())
+    guide = _fitted_guide(svi.guide, request)
+    trained = {id(parameter) for parameter in getattr(svi.optim, "optim_objs", ())}
+    # A module's own parameters have by now taken the place of their namesakes in the store.
+    used = dict(pyro.get_param_store().named_parameters())
+    foreign = [name for name in dict.fromkeys(guide.parameters) if name in stored]
+    if trained and foreign and not any(id(used.get(name)) in trained for name in foreign):
+        warn(
+            f"The guide reads {quoted(foreign)} from the parameter store, and they are not the "
+            "tensors that this SVI trained. Unless you loaded them on purpose, another fit has "
+            "replaced them: export each fit before the next one starts."
+        )
+    return _from_guide(guide, svi.model, request.draws or _GUIDE_DRAWS, request)
+
+
+def read_predictive(predictive: Any, request: Request) -> Source:
+    count = request.draws or predictive.num_samples
+    if predictive.guide is not None:
+        guide = _fitted_guide(predictive.guide, request)
+        source = _from_guide(guide, predictive.model, count, request)
+    elif predictive.posterior_samples:
+        if request.draws is not None:
+            raise InvalidValueError(
+                "draws= is for a guide or the prior, and this Predictive holds its own samples. "
+                "Leave it out."
+            )
+        tensors = as_tensors(predictive.posterior_samples, "The Predictive's posterior_samples")
+        program = request.bind(tensors, predictive.model)
+        draws = with_chain_axis(tensors, program.sites if program else {}, False, request.dims)
+        source = Source(draws=draws, program=program)
+    else:
+        return Source(draws={}, program=request.bind({}, predictive.model), prior_draws=count)
+    return replace(source, predicts=True, predicted_sites=tuple(predictive.return_sites or ()))
+
+
+def _fitted_guide(fn: Callable[..., Any], request: Request) -> Program:
+    plain = unwrap(fn)
+    if isinstance(plain, AutoGuide) and plain.prototype_trace is None:
+        raise InvalidValueError(
+            f"The guide {name_of(fn)} has never run, so it has not been fitted. Call svi.step "
+            "first; if you loaded its parameters, call the guide once with the model's arguments."
+        )
+    guide = request.bind_function(fn, {}, missing="draw")
+    if guide.new_parameters:
+        raise InvalidValueError(
+            f"The guide {name_of(fn)} has not been fitted: {quoted(guide.new_parameters)} is not "
+            "in the parameter store. Call svi.step first, and export before clearing the store."
+        )
+    return guide
+
+
+def _from_guide(guide: Program, model: Callable[..., Any], count: int, request: Request) -> Source:
+    # An autoguide's sites are Deltas, so they count as deterministic here.
+    names = guide.names("latent") + guide.names("deterministic")
+    program = request.bind(draw_forward(guide, {}, 1, names), model)
+    sites = program.sites if program else {}
+    latent = [name for name in names if name in sites and sites[name].kind == "latent"]
+    if not latent:
+        raise InvalidValueError(
+            f"The guide {name_of(guide.fn)} draws none of the model's latent sites, so there is "
+            "no posterior to export. Read point estimates from pyro.get_param_store()."
+        )
+    draws = with_chain_axis(draw_forward(guide, {}, count, latent), sites, False, {})
+    return Source(draws=draws, program=program, attrs={"guide": name_of(guide.fn).strip("`")})

@@ -1,0 +1,1 @@
+"""Running a Pyro model over draws: deterministic sites, log likelihoods, predictions. Internal."""

@@ -1,0 +1,179 @@
+"""What a model says about each of many draws."""
+
+from collections.abc import Collection, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppl_devices.core._memory import is_out_of_memory
+from ppl_devices.predictive._blocks import Draws, agree, draw_at, map_draws, spread
+from ppl_devices.predictive._likelihood import (
+    Cluster,
+    find_clusters,
+    log_joint,
+    marginal_log_joint,
+    pointwise,
+)
+from ppl_devices.predictive._program import Program
+from ppl_devices.predictive._site import quoted
+from ppl_devices.predictive._traces import Node, sample_nodes
+
+Key = tuple[str, str]  # the quantity and the site
+_LOG_JOINT = ("log_joint", "")
+
+
+class Evaluation(NamedTuple):
+    """Tensors on the CPU with a leading axis of draws, and why any others are absent."""
+
+    deterministic: dict[str, Tensor]
+    log_likelihood: dict[str, Tensor]
+    log_joint: Tensor | None
+    deterministic_left_out: dict[str, str]
+    likelihood_left_out: dict[str, str]
+    undetermined: list[str]  # observed sites that depend on a site that is neither drawn nor summed
+
+
+class Enumeration(NamedTuple):
+    summed: tuple[str, ...]
+    clusters: list[Cluster]
+
+
+def enumerate_sites(program: Program, draw: Draws, names: Collection[str]) -> Enumeration:
+    """Enumerate `names`, or nothing if the model is not written to broadcast over them."""
+    if names:
+        try:
+            nodes = sample_nodes(program.run(draw, summed=names))
+            clusters = find_clusters(nodes, program.sites)
+            for cluster in clusters:
+                if cluster.observed and cluster.obstacle is None:
+                    pointwise(cluster, nodes, program.sites)
+            return Enumeration(tuple(names), clusters)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+    return Enumeration((), find_clusters(sample_nodes(program.run(draw)), program.sites))
+
+
+def undrawn(program: Program, draws: Draws) -> list[str]:
+    return [name for name in program.names("latent") if name not in draws]
+
+
+def evaluate(
+    program: Program, draws: Draws, count: int, *, likelihood: bool, joint: bool
+) -> Evaluation:
+    """Deterministic sites that `draws` lacks, pointwise log likelihoods and the log joint.
+
+    Nothing is given that the draws do not determine. A site without draws is summed out if it
+    can be; otherwise it is filled at random, and whatever then varies is left out.
+    """
+    sites, first = program.sites, draw_at(draws, 0)
+    missing = undrawn(program, draws)
+    needed = enumerate_sites(program, first, [name for name in missing if sites[name].enumerable])
+    chosen = _with_drawn_local_sites(program, first, needed) if likelihood else needed
+    clusters = {cluster.name: cluster for cluster in chosen.clusters if cluster.observed}
+    unknown = [name for name in missing if name not in needed.summed]
+
+    keys = [("deterministic", name) for name in program.names("deterministic") if name not in draws]
+    left_out: dict[Key, str] = {}
+    for name, cluster in clusters.items() if likelihood else ():
+        if cluster.obstacle is None:
+            keys.append(("likelihood", name))
+        else:
+            left_out.update({("likelihood", site): cluster.obstacle for site in cluster.observed})
+
+    def compute(draw: Draws, wanted: Collection[Key]) -> dict[Key, Tensor]:
+        @cache
+        def run(summed: tuple[str, ...]) -> tuple[Any, dict[str, Node]]:
+            trace = program.run(draw, summed=summed)
+            return trace, sample_nodes(trace)
+
+        def quantity(kind: str, name: str) -> Tensor:
+            if kind == "deterministic":
+                return run(())[1][name]["value"]
+            if kind == "likelihood":
+                return pointwise(clusters[name], run(chosen.summed)[1], sites)
+            trace, nodes = run(needed.summed)
+            if needed.summed:
+                return marginal_log_joint(trace, nodes, program.nesting)
+            return log_joint(nodes)
+
+        return {key: quantity(*key) for key in wanted}
+
+    if joint and not unknown and not program.subsampled:
+        try:
+            compute(first, [_LOG_JOINT])
+            keys.append(_LOG_JOINT)
+        except (NotImplementedError, ValueError):
+            pass  # a site has no log_prob, or Pyro cannot contract this enumeration
+
+    def keep_equal(one: Mapping[Key, Tensor], other: Mapping[Key, Tensor]) -> None:
+        for key in [key for key in keys if not agree(one[key], other[key])]:
+            keys.remove(key)
+            left_out[key] = _why_random(missing if key[0] == "deterministic" else unknown)
+
+    def compute_all() -> dict[Key, Tensor]:
+        return map_draws(lambda draw: compute(draw, keys), draws, count, program.placement.device)
+
+    for index in spread(count):
+        keep_equal(compute(draw_at(draws, index), keys), compute(draw_at(draws, index), keys))
+    results = compute_all()
+    if unknown or (missing and any(kind == "deterministic" for kind, _ in keys)):
+        # A few draws can agree by chance, as when a missing site is only compared with zero.
+        keep_equal(results, compute_all())
+
+    def of_kind(kind: str, table: Mapping[Key, Any]) -> dict[str, Any]:
+        return {name: value for (key, name), value in table.items() if key == kind}
+
+    results = {key: results[key] for key in keys}
+    return Evaluation(
+        deterministic=of_kind("deterministic", results),
+        log_likelihood=of_kind("likelihood", results),
+        log_joint=results.get(_LOG_JOINT),
+        deterministic_left_out=of_kind("deterministic", left_out),
+        likelihood_left_out=of_kind("likelihood", left_out),
+        undetermined=[
+            name
+            for name, cluster in clusters.items()
+            if unknown and not cluster.obstacle and ("likelihood", name) in left_out
+        ],
+    )
+
+
+def _with_drawn_local_sites(program: Program, draw: Draws, needed: Enumeration) -> Enumeration:
+    """Also sum out the local sites that are marked for enumeration, though they have draws.
+
+    `Predictive` draws such a site from its prior, and a likelihood given those draws is wrong.
+    """
+    drawn = [
+        name
+        for name, site in program.sites.items()
+        if site.enumerable and site.marked_for_enumeration and name in draw
+    ]
+    if not drawn:
+        return needed
+    everything = enumerate_sites(program, draw, [*needed.summed, *drawn])
+    local = [
+        name
+        for cluster in everything.clusters
+        if cluster.obstacle is None
+        for name in cluster.discrete
+        if name in drawn
+    ]
+    return enumerate_sites(program, draw, [*needed.summed, *local]) if local else needed
+
+
+def _why_random(missing: list[str]) -> str:
+    if missing:
+        return f"it depends on a site that has no draws ({quoted(missing)})"
+    return "it differs between two runs at the same draw, as with dropout in training mode"
+
+
+def constant_observations(program: Program, draws: Draws, count: int) -> dict[str, Tensor]:
+    """The observed values, without those that the model computes from its latent sites."""
+    data = dict(program.data)
+    for index in spread(count) if data else ():
+        nodes = program.run(draw_at(draws, index)).nodes
+        data = {k: v for k, v in data.items() if agree(v, torch.as_tensor(nodes[k]["value"]))}
+    return data

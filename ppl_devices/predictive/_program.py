@@ -1,0 +1,206 @@
+"""A model or a guide with its arguments, ready to be run at one draw."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import infer_discrete
+from torch import Tensor, nn
+
+from ppl_devices.core._errors import InvalidValueError, PplDevicesError
+from ppl_devices.core._memory import is_out_of_memory
+from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.predictive._handlers import Missing, Substitute, SubstituteFirst, fixed_rows
+from ppl_devices.predictive._site import Kind, Site, quoted
+from ppl_devices.predictive._traces import Node, describe, sample_nodes, subsampled_plates
+from ppl_devices.transfer._wrap import placement_of, unwrap, wrap
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+class ModelRunError(PplDevicesError, RuntimeError, ValueError):
+    """The user's model or guide raised an error."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    """Made by `bind`. Use it inside `isolated`."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    placement: Placement
+    all_rows: bool = True
+    sites: Mapping[str, Site] = field(default_factory=dict)
+    data: Mapping[str, Tensor] = field(default_factory=dict)  # the observed values
+    subsampled: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    parameters: tuple[str, ...] = ()
+    new_parameters: tuple[str, ...] = ()  # those that were not in the parameter store
+
+    def names(self, kind: Kind) -> list[str]:
+        return [name for name, site in self.sites.items() if site.kind == kind]
+
+    @property
+    def nesting(self) -> int:
+        """How many batch axes the model uses, declared by plates or not."""
+        return max((len(site.point_shape or ()) for site in self.sites.values()), default=0)
+
+    def run(
+        self,
+        values: Mapping[str, Tensor],
+        *,
+        missing: Missing = "fill",
+        summed: Collection[str] = (),
+        redraw_observed: bool = False,
+    ) -> Any:
+        """The trace at one draw, with the sites in `summed` enumerated."""
+        handler = Substitute(
+            values, self.placement, missing=missing, summed=summed, redraw_observed=redraw_observed
+        )
+        fn = handler(self.fn)
+        if summed:
+            fn = poutine.enum(fn, first_available_dim=-1 - self.nesting)
+        trace = self._trace(fn)
+        found = {name for name, node in trace.nodes.items() if node["type"] == "sample"}
+        if found != self.sites.keys():
+            raise InvalidValueError(
+                f"The sites {quoted(sorted(found ^ self.sites.keys()))} exist in some runs of "
+                f"{name_of(self.fn)} and not in others; every draw must have the same sites. "
+                "Use poutine.mask in place of the branch, or pass the draws without the model."
+            )
+        return trace
+
+    def infer_discrete(self, values: Mapping[str, Tensor], summed: Collection[str]) -> Any:
+        """A trace in which the sites in `summed` are drawn given the data and the other sites."""
+        # The wrap gives the terms one dtype, which Pyro's contraction needs.
+        placed = self.fn if placement_of(self.fn) else wrap(self.fn, self.placement)
+        fn = Substitute(values, self.placement, missing="fill", summed=summed)(placed)
+        return self._trace(infer_discrete(fn, first_available_dim=-1 - self.nesting))
+
+    def named_arguments(self) -> dict[str, Any]:
+        """The arguments under the names that the function gives them."""
+        positional = [
+            parameter.name
+            for parameter in _signature(self.fn).parameters.values()
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        ]
+        positional += [f"arg_{index}" for index in range(len(positional), len(self.args))]
+        return {**dict(zip(positional, self.args, strict=False)), **self.kwargs}
+
+    def _trace(self, fn: Callable[..., Any]) -> Any:
+        with fixed_rows(all_rows=self.all_rows):
+            return poutine.trace(fn).get_trace(*self.args, **self.kwargs)
+
+
+def bind(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    draws: Mapping[str, Tensor],
+    *,
+    missing: Missing = "fill",
+) -> Program:
+    """Find where `fn` runs and which sites it has, by running it at the first of `draws`."""
+    try:
+        _signature(fn).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InvalidValueError(
+            f"{name_of(fn)} cannot be called with the {len(args) + len(kwargs)} arguments found: "
+            f"{error}. Pass the model's arguments as args=(...) and kwargs={{...}}; only an MCMC "
+            "and a trace hold their own."
+        ) from error
+    failure: Exception | None = None
+    new_parameters: list[str] = []
+    for all_rows in (True, False):
+        for placed, placement in placements(fn, [*args, *kwargs.values()], draws):
+            program = Program(
+                fn=placed, args=args, kwargs=kwargs, placement=placement, all_rows=all_rows
+            )
+            handler = SubstituteFirst(draws, placement, missing=missing)
+            handler.new_parameters = new_parameters  # a failed attempt may have made them
+            try:
+                return _explored(program, handler)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                failure = error if all_rows else failure
+    if isinstance(failure, PplDevicesError):
+        raise failure
+    raise ModelRunError(
+        f"{name_of(fn)} failed when it was run with {len(args) + len(kwargs)} arguments"
+        f"{' at the first draw' if draws else ''}. Pass the arguments that it was fitted with, as "
+        f"args=(...) and kwargs={{...}}. It raised {type(failure).__name__}: {failure}"
+    ) from failure
+
+
+def _explored(program: Program, handler: Substitute) -> Program:
+    nodes: dict[str, Node] = sample_nodes(program._trace(handler(program.fn)))
+    for name in handler.latent:
+        nodes[name]["is_observed"] = False
+    sites = {name: describe(node) for name, node in nodes.items()}
+    return replace(
+        program,
+        sites=sites,
+        data={
+            name: torch.as_tensor(nodes[name]["value"])
+            for name, site in sites.items()
+            if site.kind == "observed"
+        },
+        subsampled=subsampled_plates(nodes),
+        parameters=tuple(handler.parameters),
+        new_parameters=tuple(handler.new_parameters),
+    )
+
+
+def placements(
+    fn: Callable[..., Any], arguments: list[Any], draws: Mapping[str, Tensor]
+) -> Iterator[tuple[Callable[..., Any], Placement]]:
+    """The ways to run `fn`, best first: as it is, then wrapped."""
+    own = placement_of(fn)
+    plain = unwrap(fn)
+    module = getattr(plain, "__self__", plain)
+    tensors = [
+        *(argument for argument in arguments if isinstance(argument, Tensor)),
+        *(module.parameters() if isinstance(module, nn.Module) else ()),
+        *draws.values(),
+    ]
+    device = own.device if own else _busiest_device(tensors)
+    dtypes = {tensor.dtype for tensor in draws.values()} | {own and own.dtype}
+    if dtypes.intersection(_HALF):
+        # Half precision would leave a log likelihood two or three digits.
+        double = any(tensor.dtype is torch.float64 for tensor in tensors)
+        wide = Placement(device, torch.float64 if double else torch.float32)
+        yield wrap(fn, wide), wide
+    yield fn, own or Placement(device)
+    if own is None:
+        stored = [value for _, value in pyro.get_param_store().named_parameters()]
+        placement = Placement(_busiest_device(tensors or stored))
+        yield wrap(fn, placement), placement
+
+
+def _busiest_device(tensors: list[Tensor]) -> torch.device:
+    return next((tensor.device for tensor in tensors if tensor.device != CPU), CPU)
+
+
+def _signature(fn: Callable[..., Any]) -> inspect.Signature:
+    plain = unwrap(fn)
+    # Pyro's handlers hide a model in a partial: `_context_wrap(handler, model)`.
+    while getattr(getattr(plain, "func", None), "__name__", None) == "_context_wrap":
+        plain = unwrap(plain.args[1])
+    if isinstance(plain, nn.Module) and type(plain).forward is not nn.Module.forward:
+        plain = plain.forward
+    try:
+        return inspect.signature(plain, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    plain = unwrap(fn)
+    return f"`{getattr(plain, '__name__', type(plain).__name__)}`"

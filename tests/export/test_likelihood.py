@@ -1,0 +1,271 @@
+import arviz as az
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pyro import poutine
+from pyro.infer.reparam import LocScaleReparam
+from scipy.special import logsumexp
+from scipy.stats import norm
+
+from ppl_devices import PplDevicesWarning, to_arviz
+from tests.export.support import assert_close, groups_of, randn
+
+ENUMERATE = {"enumerate": "parallel"}
+MU = torch.linspace(-1.0, 1.0, 5, dtype=torch.float64)
+Y = torch.tensor([0.3, -1.2, 2.0, 0.7], dtype=torch.float64)
+NORMAL = norm.logpdf(Y, MU[:, None])[None]
+MIXED = np.log(0.75 * norm.pdf(Y) + 0.25 * norm.pdf(Y, MU[:, None]))[None]
+
+
+def export(body, draws=(), **options):
+    """Export `body(mu)`, where mu has a standard normal prior and the draws MU."""
+
+    def model():
+        body(pyro.sample("mu", dist.Normal(0.0, 1.0)))
+
+    return to_arviz({"mu": MU, **dict(draws)}, model=model, **options)
+
+
+def switch(name="k"):
+    return pyro.sample(name, dist.Bernoulli(0.25), infer=ENUMERATE)
+
+
+def test_deterministic_and_factor_sites_are_not_data():
+    def body(mu):
+        pyro.deterministic("twice", 2 * mu)
+        pyro.factor("penalty", -mu.abs())
+        with pyro.plate("row", 4):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=Y)
+
+    result = export(body)
+
+    assert list(result.observed_data.data_vars) == list(result.log_likelihood.data_vars) == ["y"]
+    assert_close(result.posterior["twice"][0], 2 * MU)
+    assert_close(result.sample_stats["lp"], NORMAL.sum(-1) + norm.logpdf(MU) - MU.abs().numpy())
+
+
+@pytest.mark.parametrize("how", ["handler", "distribution"])
+@given(keep=st.lists(st.booleans(), min_size=4, max_size=4), scale=st.floats(0.1, 10.0))
+def test_masks_count_and_scales_do_not(how, keep, scale):
+    mask = torch.tensor(keep)
+
+    def body(mu):
+        outer, inner = (mask, True) if how == "handler" else (True, mask)
+        with pyro.plate("row", 4), poutine.scale(scale=scale), poutine.mask(mask=outer):
+            pyro.sample("y", dist.Normal(mu, 1.0).mask(inner), obs=Y.where(mask, torch.nan))
+
+    assert_close(export(body).log_likelihood["y"], NORMAL * keep)
+
+
+def test_a_site_masked_as_a_whole_has_no_likelihood():
+    def body(mu):
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=Y)
+        pyro.sample("off", dist.Normal(mu, 1.0).mask(False), obs=Y)
+
+    assert list(export(body).log_likelihood.data_vars) == ["y"]
+
+
+def test_obs_mask_counts_the_observed_part_and_loo_works():
+    mask = torch.tensor([True, False, True, True])
+
+    def model():
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("row", 4):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=Y, obs_mask=mask)
+
+    mu, imputed = 0.3 * randn(2, 100), randn(2, 100, 4)
+    result = to_arviz({"mu": mu, "y_unobserved": imputed}, model=model)
+
+    expected = norm.logpdf(Y, mu[..., None]) * mask.numpy()
+    assert_close(result.log_likelihood["y_observed"], expected)
+    assert_close(result.posterior["y"], Y.where(mask, imputed))
+    loo = az.loo(result)
+    importance = np.log(200) - logsumexp(-expected, (0, 1))
+    assert_close(loo.elpd if hasattr(loo, "elpd") else loo.elpd_loo, importance.sum(), 0.02)
+
+
+def test_a_reparameterised_site_is_deterministic():
+    def body(mu):
+        with pyro.plate("row", 4), poutine.reparam(config={"z": LocScaleReparam(0.0)}):
+            z = pyro.sample("z", dist.Normal(mu, 2.0))
+            pyro.sample("y", dist.Normal(z, 1.0), obs=Y)
+
+    raw = randn(5, 4)
+    result = export(body, {"z_decentered": raw})
+
+    assert_close(result.posterior["z"][0], MU[:, None] + 2 * raw)
+    assert list(result.log_likelihood.data_vars) == ["y"]
+
+
+@pytest.mark.parametrize("drawn", [False, True])
+def test_a_local_discrete_site_is_summed_out(drawn):
+    def body(mu):
+        with pyro.plate("row", 4), poutine.scale(scale=3.0):
+            pyro.sample("y", dist.Normal(mu * switch(), 1.0), obs=Y)
+
+    result = export(body, {"k": torch.ones(5, 4)} if drawn else {})
+
+    assert_close(result.log_likelihood["y"], MIXED)
+
+
+def test_two_local_discrete_sites_in_nested_plates_are_summed_out():
+    def body(mu):
+        with pyro.plate("column", 2), pyro.plate("row", 2):
+            pyro.sample("y", dist.Normal(mu * switch("a") * switch("b"), 1.0), obs=Y.reshape(2, 2))
+
+    expected = np.log(15 / 16 * norm.pdf(Y) + norm.pdf(Y, MU[:, None]) / 16)
+    assert_close(export(body).log_likelihood["y"], expected.reshape(1, 5, 2, 2))
+
+
+def test_a_discrete_site_local_to_a_sequential_plate_is_summed_out():
+    def body(mu):
+        for i in pyro.plate("row", 4):
+            pyro.sample(f"y{i}", dist.Normal(mu * switch(f"k{i}"), 1.0), obs=Y[i])
+
+    assert_close(export(body).log_likelihood["y"], MIXED)
+
+
+def test_a_drawn_site_below_a_discrete_one_weights_the_sum():
+    def body(mu):
+        with pyro.plate("row", 4):
+            k = switch()
+            z = pyro.sample("z", dist.Normal(3 * k, 1.0))
+            pyro.sample("y", dist.Normal(z + mu * k, 1.0), obs=Y)
+
+    z = randn(5, 4)
+    off, on = 0.75 * norm.pdf(z), 0.25 * norm.pdf(z, 3)
+    expected = (off * norm.pdf(Y, z) + on * norm.pdf(Y, z + MU[:, None])) / (off + on)
+    assert_close(export(body, {"z": z}).log_likelihood["y"][0], np.log(expected))
+
+
+def test_observations_that_share_a_local_discrete_site_are_joint():
+    def body(mu):
+        with pyro.plate("row", 4):
+            mean = mu * switch()
+            pyro.sample("a", dist.Normal(mean, 1.0), obs=Y)
+            pyro.sample("b", dist.Normal(mean, 1.0), obs=Y)
+
+    likelihood = export(body).log_likelihood["a+b"]
+
+    assert likelihood.dims == ("chain", "draw", "row")
+    expected = 0.75 * norm.pdf(Y) ** 2 + 0.25 * norm.pdf(Y, MU[:, None]) ** 2
+    assert_close(likelihood[0], np.log(expected))
+
+
+def global_discrete(mu):
+    k = switch()
+    with pyro.plate("row", 4):
+        pyro.sample("y", dist.Normal(mu * k, 1.0), obs=Y)
+
+
+def group_discrete(mu):
+    with pyro.plate("group", 2):
+        k = switch()
+        with pyro.plate("row", 2):
+            pyro.sample("y", dist.Normal(mu * k, 1.0), obs=Y.reshape(2, 2))
+
+
+def markov(mu):
+    k = 0.0
+    for t in pyro.markov(range(4)):
+        k = pyro.sample(f"k{t}", dist.Bernoulli(0.25 + 0.5 * k), infer=ENUMERATE)
+        pyro.sample(f"y{t}", dist.Normal(mu * k, 1.0), obs=Y[t])
+
+
+def markov_in_a_plate(mu):
+    with pyro.plate("sequence", 2):
+        markov(mu)
+
+
+def factor_only(mu):
+    pyro.factor("y", dist.Normal(mu, 1.0).log_prob(Y).sum())
+
+
+@pytest.mark.parametrize(
+    "body", [global_discrete, group_discrete, markov, markov_in_a_plate, factor_only]
+)
+def test_a_likelihood_that_is_not_pointwise_is_left_out(body):
+    with pytest.warns(PplDevicesWarning, match="not pointwise"):
+        result = export(body)
+
+    assert "log_likelihood" not in groups_of(result)
+    assert "lp" in export(body, log_likelihood=False).sample_stats
+
+
+def test_lp_sums_over_a_global_discrete_site():
+    expected = np.logaddexp(np.log(0.75) + norm.logpdf(Y).sum(), np.log(0.25) + NORMAL.sum(-1))
+    lp = export(global_discrete, log_likelihood=False).sample_stats["lp"]
+    assert_close(lp, expected + norm.logpdf(MU))
+
+
+def test_a_global_discrete_site_with_draws_is_conditioned_on():
+    assert_close(export(global_discrete, {"k": torch.ones(5)}).log_likelihood["y"], NORMAL)
+
+
+def test_predictions_take_a_global_discrete_site_from_its_posterior():
+    def body(mu):
+        k = pyro.sample("k", dist.Bernoulli(0.001))
+        with pyro.plate("row", 4):
+            pyro.sample("y", dist.Normal(mu + 50 * k, 1.0), obs=Y + 50)
+
+    result = export(body, posterior_predictive=True, log_likelihood=False)
+
+    assert (result.posterior_predictive["y"] > 40).all()
+
+
+def test_a_deterministic_site_of_a_summed_out_one_is_left_out():
+    def body(mu):
+        with pyro.plate("row", 4):
+            k = switch()
+            pyro.sample("y", dist.Normal(mu * k, 1.0), obs=Y)
+        pyro.deterministic("count", k.sum())
+        pyro.deterministic("twice", 2 * mu)
+
+    with pytest.warns(PplDevicesWarning, match='deterministic site "count"'):
+        result = export(body)
+
+    assert set(result.posterior.data_vars) == {"mu", "twice"}
+    assert_close(result.log_likelihood["y"], MIXED)
+
+
+def test_a_random_likelihood_is_left_out():
+    def body(mu):
+        pyro.sample("y", dist.Normal(mu + torch.rand(4), 1.0), obs=Y)
+
+    with pytest.warns(PplDevicesWarning, match="differs between two runs"):
+        assert "log_likelihood" not in groups_of(export(body))
+
+
+def test_a_value_observed_as_a_function_of_the_draw_is_not_data():
+    with pytest.warns(PplDevicesWarning, match="changes from draw to draw"):
+        result = export(lambda mu: pyro.sample("y", dist.Normal(0.0, 1.0), obs=Y - mu))
+
+    assert "observed_data" not in groups_of(result)
+    assert_close(result.log_likelihood["y"], NORMAL)
+
+
+def test_a_model_that_branches_on_a_draw_is_followed():
+    def body(mu):
+        pyro.sample("y", dist.Normal(mu if mu > 0 else -mu, 1.0), obs=Y)
+
+    assert_close(export(body).log_likelihood["y"][0], norm.logpdf(Y, MU.abs()[:, None]))
+
+
+def test_a_site_that_exists_at_some_draws_only_is_refused():
+    def body(mu):
+        if mu > 0:
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=Y)
+
+    with pytest.raises(ValueError, match='"y" exist in some runs'):
+        export(body)
+
+
+def test_each_broadcast_observation_gets_its_own_prediction():
+    result = export(
+        lambda mu: pyro.sample("y", dist.Normal(mu, 1.0), obs=Y), posterior_predictive=True
+    )
+    assert len(np.unique(result.posterior_predictive["y"])) == 5 * 4
