@@ -75,6 +75,7 @@ class PyroDensity:
                 "The model has no continuous latent site, so there is nothing to infer. It needs "
                 "a pyro.sample statement without obs."
             )
+        self.start = self.layout.join(first.unconstrained).detach()
 
     def log_prob(self, flat: Tensor, args: Arguments = None, kwargs: Keywords = None) -> Tensor:
         """The log density at `flat`, unvalidated. Reads nothing back from the device."""
@@ -89,7 +90,7 @@ class PyroDensity:
         *,
         deterministic: bool = False,
     ) -> dict[str, Tensor]:
-        """The values at `flat`. Deterministic sites that vary with an enumerated one are left out."""
+        """The values at `flat`, without deterministic sites that vary with an enumerated one."""
         with pyro.validation_enabled(False):
             run = self._run_at(flat, args, kwargs, score=False)
         if not deterministic:
@@ -109,13 +110,15 @@ class PyroDensity:
         self._check_same_sites(run)
         return self.layout.join(run.unconstrained).detach()
 
-    def check(self, flat: Tensor, where: str = "the starting point") -> None:
-        """Validate the model at `flat`, and name any site whose density or gradient is not finite."""
+    def check(
+        self, flat: Tensor, where: str = "the starting point", *, allow_random: bool = False
+    ) -> None:
+        """Validate the model at `flat`; name any site whose density or gradient is not finite."""
         flat = flat.detach().requires_grad_()
         with private_randomness(flat.device, 0) as drew, torch.enable_grad():
             run = self._run_at(flat, None, None)
             total = self._total(run)
-            if drew():
+            if drew() and not allow_random:
                 raise ModelError(
                     "The model draws random numbers outside its latent sites (torch.randn, "
                     "dropout or a blocked site), so its log density changes at each evaluation. "
