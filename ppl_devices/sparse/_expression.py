@@ -332,10 +332,16 @@ class Stacked(Expression):
         for block in self.children:
             block_rows, block_columns = block.coordinates()
             rows.append(block_rows + offset)
-            same = pt.eq(block.lengths[1], self.lengths[1])
-            columns.append(require(block_columns, same, _BAD_BLOCKS))
+            columns.append(block_columns)
             offset = offset + block.lengths[0]
-        return pt.concatenate(rows), pt.concatenate(columns)
+        return self._if_aligned(pt.concatenate(rows)), self._if_aligned(pt.concatenate(columns))
+
+    def _if_aligned(self, result: TensorVariable) -> TensorVariable:
+        """`result`, which raises if `set_value` has left the blocks with different widths."""
+        widths = [block.lengths[1] for block in self.children]
+        if all(isinstance(width, int) for width in widths):
+            return result
+        return require(result, pt.all(pt.eq(pt.stack(widths), widths[0])), _BAD_BLOCKS)
 
     def stored(self) -> TensorVariable:
         return reduce(add, [block.stored() for block in self.children])
@@ -350,6 +356,8 @@ class Stacked(Expression):
     def select(self, selection: Selection, axis: int) -> Expression:
         if axis == 0:
             return super().select(selection, axis)
+        places = self._if_aligned(selection.checked)
+        selection = Selection(places, places, selection.sliced)
         return Stacked([block.select(selection, axis) for block in self.children])
 
 
