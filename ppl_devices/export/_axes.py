@@ -19,6 +19,7 @@ _RESERVED = (*SAMPLE_DIMS, "sample")
 class Variable(NamedTuple):
     values: Tensor
     dims: tuple[str, ...]
+    masked: bool = False  # a log likelihood that is zero where there is no observation
 
 
 class _Plated(NamedTuple):
@@ -26,6 +27,7 @@ class _Plated(NamedTuple):
     plates: tuple[str | None, ...]  # one for each axis after the leading ones
     padding: tuple[int, ...] = ()  # axes of length one, there only to line plates up
     loops: tuple[Plate, ...] = ()  # the sequential plates around an observed site
+    masked: bool = False
 
 
 def leading_dims(group: str) -> tuple[str, ...]:
@@ -95,6 +97,7 @@ def _align(values: Tensor, leading: int, site: Site | None, pointwise: bool) -> 
         names,
         tuple(axis for axis in batch if shape[axis] == 1 and names[axis] is None),
         tuple(plate for plate in site.plates if plate.dim is None and site.kind == "observed"),
+        pointwise and site.masked,
     )
 
 
@@ -123,6 +126,7 @@ def _stack_loops(
                 (plate, *first.plates),
                 tuple(axis + 1 for axis in first.padding),
                 first.loops[:-1],
+                any(part.masked for part in parts_found),
             )
     return result if result.keys() == variables.keys() else _stack_loops(result, leading, taken)
 
@@ -149,7 +153,7 @@ def _named(
     sizes: dict[str, int],
 ) -> Variable:
     leading = leading_dims(group)
-    values, plates, padding, _ = variable
+    values, plates, padding = variable.values, variable.plates, variable.padding
     shape = values.shape[len(leading) :]
     given = list(given or ())
     if given and group != "log_likelihood" and len(given) > len(shape):
@@ -172,4 +176,4 @@ def _named(
         else:
             names.append(f"{name}_dim_{position}")
     values = values.reshape((*values.shape[: len(leading)], *(shape[axis] for axis in kept)))
-    return Variable(values, (*leading, *names))
+    return Variable(values, (*leading, *names), variable.masked)

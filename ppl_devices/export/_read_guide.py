@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import pyro
-from pyro.infer.autoguide import AutoGuide
+from pyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 
 from ppl_devices.core._errors import InvalidValueError, warn
 from ppl_devices.export._read_samples import as_tensors, with_chain_axis
@@ -40,11 +40,6 @@ def read_predictive(predictive: Any, request: Request) -> Source:
         guide = _fitted_guide(predictive.guide, request)
         source = _from_guide(guide, predictive.model, count, request)
     elif predictive.posterior_samples:
-        if request.draws is not None:
-            raise InvalidValueError(
-                "draws= is for a guide or the prior, and this Predictive holds its own samples. "
-                "Leave it out."
-            )
         tensors = as_tensors(predictive.posterior_samples, "The Predictive's posterior_samples")
         program = request.bind(tensors, predictive.model)
         draws = with_chain_axis(tensors, program.sites if program else {}, False, request.dims)
@@ -60,6 +55,11 @@ def _fitted_guide(fn: Callable[..., Any], request: Request) -> Program:
         raise InvalidValueError(
             f"The guide {name_of(fn)} has never run, so it has not been fitted. Call svi.step "
             "first; if you loaded its parameters, call the guide once with the model's arguments."
+        )
+    if isinstance(plain, AutoLaplaceApproximation):
+        warn(
+            "An AutoLaplaceApproximation draws its mode every time. For its Gaussian, export "
+            "Predictive(model, guide=guide.laplace_approximation(*args), num_samples=1000)."
         )
     guide = request.bind_function(fn, {}, missing="draw")
     if guide.new_parameters:

@@ -53,7 +53,10 @@ def read_streaming(mcmc: Any, request: Request) -> Source:
             "variances it kept are in posterior_mean and posterior_variance. To keep draws, make "
             "it with statistics=StatsOfDict(default=StackStats)."
         )
-    summaries = {f"posterior_{statistic}": kept(statistic) for statistic in ("mean", "variance")}
+    summaries = {
+        f"posterior_{statistic}": {k: v for k, v in kept(statistic).items() if k not in draws}
+        for statistic in ("mean", "variance")
+    }
     return _source(mcmc, draws, summaries, request)
 
 

@@ -19,6 +19,7 @@ _READERS = {
     "pyro.infer.svi.SVI": ("_read_guide", "read_svi"),
     "pyro.infer.predictive.Predictive": ("_read_guide", "read_predictive"),
     "pyro.poutine.trace_struct.Trace": ("_read_traces", "read"),
+    "ppl_devices.results._map.MapResult": ("_read_map", "read"),
     "builtins.list": ("_read_traces", "read"),
     "builtins.tuple": ("_read_traces", "read"),
     "builtins.dict": ("_read_samples", "read"),
@@ -56,7 +57,7 @@ def to_arviz(
         coords: labels for each dimension, such as `{"school": names}` for a plate "school".
         dims: names for the axes of a variable, after chain and draw. They replace plate names.
         log_likelihood: whether to compute the pointwise log likelihood. It ignores
-            `poutine.scale`, is zero where masked, and sums out discrete sites local to the
+            `poutine.scale`, omits masked observations, and sums out discrete sites local to the
             observation's plate. Where it is not pointwise it is left out with a warning.
         posterior_predictive: `True` to draw the observed sites afresh at every draw, or a dict of
             such draws. By default only a `Predictive` gives them.
@@ -88,11 +89,7 @@ def to_arviz(
             cleanup=cleanup,
         )
         source = read(obj, request)
-        if source.program is None and (args or kwargs):
-            raise InvalidValueError(
-                f"Arguments were given, but a {type(obj).__name__} like this one holds no model to "
-                "call with them. Pass model= as well."
-            )
+        _check_options_apply(type(obj).__name__, source, request)
         groups = collect(
             source,
             request,
@@ -147,12 +144,19 @@ def _check_options(options: Mapping[str, Any]) -> None:
             raise InvalidValueError(
                 f"{name} must be at least {least} and less than 2**63; found {options[name]}."
             )
-    obj = options["obj"]
-    reader = _reader_of(obj).__name__
-    if options["draws"] is not None and reader not in ("read_svi", "read_predictive"):
+
+
+def _check_options_apply(kind: str, source: Source, request: Request) -> None:
+    if source.program is None and (request.args or request.kwargs):
         raise InvalidValueError(
-            f"draws= is for an SVI or a Predictive, and a {type(obj).__name__} holds its own "
-            "draws. Leave it out, and thin the result with .sel(draw=...)."
+            f"Arguments were given, but this {kind} holds no model to call with them. Pass model= "
+            "as well."
+        )
+    count = next((value.shape[1] for value in source.draws.values()), source.prior_draws)
+    if request.draws not in (None, count):
+        raise InvalidValueError(
+            f"draws= is for a guide, and this {kind} holds its own draws ({count} a chain). Leave "
+            "it out, and thin the result with .sel(draw=...)."
         )
 
 

@@ -28,6 +28,7 @@ def write(
         **attrs,
     }
     datasets = {name: _dataset(name, group, coords, attrs) for name, group in groups.items()}
+    datasets = {name: dataset for name, dataset in datasets.items() if dataset.data_vars}
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**datasets)
     return xarray.DataTree.from_dict(datasets)
@@ -40,7 +41,7 @@ def _dataset(
     attrs: Mapping[str, Any],
 ) -> Any:
     sizes: dict[str, int] = {}
-    for name, (values, dims) in variables.items():
+    for name, (values, dims, _) in variables.items():
         for dim, size in zip(dims, values.shape, strict=True):
             if sizes.setdefault(dim, size) != size or dims.count(dim) > 1:
                 raise InvalidValueError(
@@ -56,12 +57,38 @@ def _dataset(
     # The log likelihood is large and always our own. The rest may be the source's memory.
     arrays = {
         name: (dims, _to_numpy(values, copy=group != "log_likelihood"))
-        for name, (values, dims) in variables.items()
+        for name, (values, dims, _) in variables.items()
     }
     labels = {dim: _labels(group, dim, size, coords) for dim, size in sizes.items()}
     sample_dims = [dim for dim in SAMPLE_DIMS if dim in sizes]
     extra = {} if arviz.__version__.startswith("0.") else {"sample_dims": sample_dims}
-    return xarray.Dataset(arrays, labels, {**attrs, **extra})
+    dataset = xarray.Dataset(arrays, labels, {**attrs, **extra})
+    for name, variable in variables.items():
+        if variable.masked:
+            dataset = _without_masked_points(dataset, name)
+    return dataset
+
+
+def _without_masked_points(dataset: Any, name: str) -> Any:
+    """Left in as zeros, they would count as observations, and `az.loo` fails on them in 1.x."""
+    array = dataset[name]
+    dims, kept = array.dims[2:], array.values.any(axis=(0, 1))
+    if kept.all():
+        return dataset
+    rest = dataset.drop_vars(name)
+    shared = {dim for other in rest.data_vars.values() for dim in other.dims}
+    if len(dims) == 1 and dims[0] not in shared and kept.any():
+        return dataset.isel({dims[0]: kept})
+    rest = rest.drop_dims([dim for dim in dims if dim not in shared])
+    if not kept.any():
+        return rest
+    point = f"{name}_point"
+    places = {
+        f"{name}_{dim}": (point, array[dim].values[index])
+        for dim, index in zip(dims, kept.nonzero(), strict=True)
+    }
+    rest[name] = ((*SAMPLE_DIMS, point), array.values[:, :, kept])
+    return rest.assign_coords({point: np.flatnonzero(kept), **places})
 
 
 def _to_numpy(tensor: Tensor, *, copy: bool) -> np.ndarray:

@@ -9,13 +9,8 @@ from torch import Tensor
 
 from ppl_devices.core._memory import is_out_of_memory
 from ppl_devices.predictive._blocks import Draws, agree, draw_at, map_draws, spread
-from ppl_devices.predictive._likelihood import (
-    Cluster,
-    find_clusters,
-    log_joint,
-    marginal_log_joint,
-    pointwise,
-)
+from ppl_devices.predictive._joint import log_joint, marginal_log_joint
+from ppl_devices.predictive._likelihood import Cluster, find_clusters, pointwise
 from ppl_devices.predictive._program import Program
 from ppl_devices.predictive._site import quoted
 from ppl_devices.predictive._traces import Node, sample_nodes
@@ -95,9 +90,7 @@ def evaluate(
             if kind == "likelihood":
                 return pointwise(clusters[name], run(chosen.summed)[1], sites)
             trace, nodes = run(needed.summed)
-            if needed.summed:
-                return marginal_log_joint(trace, nodes, program.nesting)
-            return log_joint(nodes)
+            return marginal_log_joint(trace, nodes) if needed.summed else log_joint(nodes)
 
         return {key: quantity(*key) for key in wanted}
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from ppl_devices.core._errors import InvalidValueError, warn
 from ppl_devices.predictive._blocks import Draws, draw_at, map_draws
 from ppl_devices.predictive._evaluate import enumerate_sites, undrawn
+from ppl_devices.predictive._isolation import next_seed, torch_seeded
 from ppl_devices.predictive._program import Program, name_of
 from ppl_devices.predictive._site import quoted
 
@@ -26,7 +27,9 @@ def draw_forward(
         nodes = program.run(draw, missing="draw", redraw_observed=True).nodes
         return {name: nodes[name]["value"] for name in names}
 
-    return map_draws(one, draws, count, program.placement.device, random=True)
+    # Seeded again for a device that was first used after the isolation began.
+    with torch_seeded(next_seed()):
+        return map_draws(one, draws, count, program.placement.device, random=True)
 
 
 def draw_prior(program: Program, count: int) -> dict[str, Tensor]:

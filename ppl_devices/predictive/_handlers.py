@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
@@ -106,9 +108,18 @@ class SubstituteFirst(Substitute):
         return value.reshape(-1)[: shape.numel()].reshape(shape)
 
 
+class Enumerate(EnumMessenger):
+    """Pyro's enumeration, which reads each value's shape through `.data`; `vmap` forbids that."""
+
+    def _pyro_post_sample(self, msg: Node) -> None:
+        if isinstance(value := msg["value"], Tensor):
+            super()._pyro_post_sample({**msg, "value": SimpleNamespace(data=value, dim=value.dim)})
+
+
 def _draw(msg: Node) -> Tensor:
     # `sample` batches under vmap more often than `rsample`, which Pyro would call.
-    return getattr(msg["fn"], "sample", msg["fn"])(*msg["args"], **msg["kwargs"])
+    sample = msg["fn"].sample if hasattr(msg["fn"], "sample") else msg["fn"]
+    return sample(*msg["args"], **msg["kwargs"])
 
 
 def _draw_like(msg: Node) -> Tensor:

@@ -1,11 +1,8 @@
-"""Pointwise log likelihoods and the log joint density, with discrete sites summed out."""
+"""Pointwise log likelihoods, with discrete sites summed out."""
 
 from collections.abc import Mapping
-from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from pyro.infer.mcmc.util import TraceEinsumEvaluator
 from torch import Tensor
 
 from ppl_devices.predictive._site import Site, quoted
@@ -121,23 +118,3 @@ def pointwise(cluster: Cluster, nodes: Mapping[str, Node], sites: Mapping[str, S
     joint = sum(rest, first + weight)
     result = joint.logsumexp(cluster.dims, True) - weight.logsumexp(cluster.dims, True)
     return result.reshape(sites[cluster.observed[0]].point_shape or ())
-
-
-def log_joint(nodes: Mapping[str, Node]) -> Tensor:
-    """The model's log density, with scales and factors."""
-    terms = [log_prob(node, scaled=True).sum() for node in nodes.values() if has_density(node)]
-    return sum(terms[1:], terms[0]) if terms else torch.zeros(())
-
-
-def marginal_log_joint(trace: Any, nodes: Mapping[str, Node], nesting: int) -> Tensor:
-    """The same for an enumerated trace, which it uses up; contracted as Pyro's kernels do."""
-    terms = {name: log_prob(node, scaled=True) for name, node in nodes.items() if has_density(node)}
-    dtype = reduce(torch.promote_types, (term.dtype for term in terms.values()))
-    for name in nodes:
-        if name in terms:
-            # A view, since Pyro marks the tensors that it contracts.
-            term = terms[name].to(dtype)[...]
-            trace.nodes[name].update(log_prob=term, unscaled_log_prob=term, mask=None)
-        else:
-            trace.remove_node(name)
-    return TraceEinsumEvaluator(trace, True, nesting).log_prob(trace)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,13 @@ from torch import Tensor, nn
 from ppl_devices.core._errors import InvalidValueError, PplDevicesError
 from ppl_devices.core._memory import is_out_of_memory
 from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.predictive._handlers import Missing, Substitute, SubstituteFirst, fixed_rows
+from ppl_devices.predictive._handlers import (
+    Enumerate,
+    Missing,
+    Substitute,
+    SubstituteFirst,
+    fixed_rows,
+)
 from ppl_devices.predictive._site import Kind, Site, quoted
 from ppl_devices.predictive._traces import Node, describe, sample_nodes, subsampled_plates
 from ppl_devices.transfer._wrap import placement_of, unwrap, wrap
@@ -65,7 +72,7 @@ class Program:
         )
         fn = handler(self.fn)
         if summed:
-            fn = poutine.enum(fn, first_available_dim=-1 - self.nesting)
+            fn = Enumerate(first_available_dim=-1 - self.nesting)(fn)
         trace = self._trace(fn)
         found = {name for name, node in trace.nodes.items() if node["type"] == "sample"}
         if found != self.sites.keys():
@@ -190,9 +197,9 @@ def _busiest_device(tensors: list[Tensor]) -> torch.device:
 
 def _signature(fn: Callable[..., Any]) -> inspect.Signature:
     plain = unwrap(fn)
-    # Pyro's handlers hide a model in a partial: `_context_wrap(handler, model)`.
-    while getattr(getattr(plain, "func", None), "__name__", None) == "_context_wrap":
-        plain = unwrap(plain.args[1])
+    # Pyro's handlers hide a model in a partial, and pass its arguments on as they are.
+    while isinstance(plain, functools.partial) and hasattr(plain, "__wrapped__"):
+        plain = unwrap(plain.__wrapped__)
     if isinstance(plain, nn.Module) and type(plain).forward is not nn.Module.forward:
         plain = plain.forward
     try:

@@ -27,6 +27,7 @@ class Site:
     enumerable: bool = False
     marked_for_enumeration: bool = False
     improper: bool = False
+    masked: bool = False
     switched_off: bool = False  # masked as a whole
 
 

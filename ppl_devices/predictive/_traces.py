@@ -24,10 +24,12 @@ def sample_nodes(trace: Any) -> dict[str, Node]:
     }
 
 
+def _layers(fn: Any) -> list[Any]:
+    return [fn, *_layers(fn.base_dist)] if isinstance(fn, _WRAPPERS) else [fn]
+
+
 def base_distribution(fn: Any) -> Any:
-    while isinstance(fn, _WRAPPERS):
-        fn = fn.base_dist
-    return fn
+    return _layers(fn)[-1]
 
 
 def kind_of(node: Node) -> Kind:
@@ -66,6 +68,7 @@ def subsampled_plates(nodes: dict[str, Node]) -> dict[str, tuple[int, int]]:
 
 def describe(node: Node) -> Site:
     fn, kind = node["fn"], kind_of(node)
+    masks = [node["mask"], *(getattr(layer, "_mask", None) for layer in _layers(fn)[:-1])]
     try:
         point_shape = tuple(log_prob(node).shape) if has_density(node) else ()
     except NotImplementedError:
@@ -82,5 +85,6 @@ def describe(node: Node) -> Site:
         enumerable=kind == "latent" and getattr(fn, "has_enumerate_support", False),
         marked_for_enumeration=node["infer"].get("enumerate") is not None,
         improper=isinstance(base_distribution(fn), dist.ImproperUniform),
-        switched_off=node["mask"] is False or getattr(fn, "_mask", None) is False,
+        masked=any(isinstance(mask, Tensor) for mask in masks),
+        switched_off=any(mask is False for mask in masks),
     )

@@ -131,6 +131,13 @@ def test_a_guide_that_was_never_fitted_is_refused(guide):
     assert not pyro.get_param_store()
 
 
+def test_a_laplace_guide_says_how_to_get_its_gaussian():
+    data = regression_data()
+    svi = fit(regression, autoguide.AutoLaplaceApproximation(regression), *data)
+    with pytest.warns(PplDevicesWarning, match="laplace_approximation"):
+        to_arviz(svi, args=data, draws=2)
+
+
 def test_an_svi_asks_for_its_arguments():
     svi = fit(regression, autoguide.AutoNormal(regression), *regression_data())
     with pytest.raises(PplDevicesError, match=r"args=\(...\)"):

@@ -1,3 +1,6 @@
+import itertools
+import math
+
 import arviz as az
 import numpy as np
 import pyro
@@ -49,7 +52,7 @@ def test_deterministic_and_factor_sites_are_not_data():
 
 
 @pytest.mark.parametrize("how", ["handler", "distribution"])
-@given(keep=st.lists(st.booleans(), min_size=4, max_size=4), scale=st.floats(0.1, 10.0))
+@given(keep=st.lists(st.booleans(), min_size=4, max_size=4).filter(any), scale=st.floats(0.1, 10.0))
 def test_masks_count_and_scales_do_not(how, keep, scale):
     mask = torch.tensor(keep)
 
@@ -58,7 +61,31 @@ def test_masks_count_and_scales_do_not(how, keep, scale):
         with pyro.plate("row", 4), poutine.scale(scale=scale), poutine.mask(mask=outer):
             pyro.sample("y", dist.Normal(mu, 1.0).mask(inner), obs=Y.where(mask, torch.nan))
 
-    assert_close(export(body).log_likelihood["y"], NORMAL * keep)
+    likelihood = export(body).log_likelihood["y"]
+
+    assert_close(likelihood, NORMAL[..., keep])
+    assert likelihood["row"].values.tolist() == np.flatnonzero(keep).tolist()
+
+
+def test_points_masked_in_a_grid_or_in_a_shared_plate_keep_their_labels():
+    mask = torch.tensor([[True, False], [True, True]])
+
+    def body(mu):
+        with pyro.plate("row", 2, dim=-1):
+            pyro.sample("all", dist.Normal(mu, 1.0), obs=Y[:2])
+            pyro.sample("some", dist.Normal(mu, 1.0).mask(mask[0]), obs=Y[:2])
+            pyro.sample("none", dist.Normal(mu, 1.0).mask(~mask[1]), obs=Y[:2])
+            with pyro.plate("group", 2, dim=-2), poutine.mask(mask=mask):
+                pyro.sample("y", dist.Normal(mu, 1.0), obs=Y.reshape(2, 2))
+
+    likelihood = export(body, coords={"row": ["a", "b"]}).log_likelihood
+
+    assert set(likelihood.data_vars) == {"all", "some", "y"}
+    assert_close(likelihood["all"], NORMAL[..., :2])
+    assert_close(likelihood["some"], NORMAL[..., :1])
+    assert_close(likelihood["y"], NORMAL[..., [0, 2, 3]])
+    assert likelihood["y_group"].values.tolist() == [0, 1, 1]
+    assert likelihood["y_row"].values.tolist() == ["a", "a", "b"]
 
 
 def test_a_site_masked_as_a_whole_has_no_likelihood():
@@ -80,7 +107,7 @@ def test_obs_mask_counts_the_observed_part_and_loo_works():
     mu, imputed = 0.3 * randn(2, 100), randn(2, 100, 4)
     result = to_arviz({"mu": mu, "y_unobserved": imputed}, model=model)
 
-    expected = norm.logpdf(Y, mu[..., None]) * mask.numpy()
+    expected = norm.logpdf(Y[mask], mu[..., None])
     assert_close(result.log_likelihood["y_observed"], expected)
     assert_close(result.posterior["y"], Y.where(mask, imputed))
     loo = az.loo(result)
@@ -196,10 +223,23 @@ def test_a_likelihood_that_is_not_pointwise_is_left_out(body):
     assert "lp" in export(body, log_likelihood=False).sample_stats
 
 
-def test_lp_sums_over_a_global_discrete_site():
-    expected = np.logaddexp(np.log(0.75) + norm.logpdf(Y).sum(), np.log(0.25) + NORMAL.sum(-1))
-    lp = export(global_discrete, log_likelihood=False).sample_stats["lp"]
-    assert_close(lp, expected + norm.logpdf(MU))
+@pytest.mark.parametrize(
+    ("body", "names", "shape"),
+    [
+        (global_discrete, ["k"], ()),
+        (group_discrete, ["k"], (2,)),
+        (markov, ["k0", "k1", "k2", "k3"], ()),
+    ],
+)
+def test_lp_is_the_sum_over_every_discrete_state(body, names, shape):
+    def density(mu, state):
+        values = dict(zip(names, torch.tensor(state).reshape(-1, *shape), strict=True))
+        return poutine.trace(poutine.condition(body, values)).get_trace(mu).log_prob_sum()
+
+    states = list(itertools.product([0.0, 1.0], repeat=len(names) * math.prod(shape)))
+    expected = logsumexp([[density(mu, state) for state in states] for mu in MU], 1)
+    lp = export(body, log_likelihood=False).sample_stats["lp"]
+    assert_close(lp[0], expected + norm.logpdf(MU))
 
 
 def test_a_global_discrete_site_with_draws_is_conditioned_on():

@@ -69,6 +69,12 @@ def test_a_run_made_under_a_default_device_exports_outside_it(device):
     assert_close(to_arviz(mcmc).log_likelihood["y"], norm.logpdf(array(y), z), 1e-5)
 
 
+def test_a_model_under_handlers_keeps_its_argument_names(policy):
+    x, y = regression_data()
+    mcmc = run(pyro.condition(policy.wrap(regression), {"y": y}), x)
+    assert_regression_is_right(to_arviz(mcmc), mcmc.get_samples(group_by_chain=True), x, y)
+
+
 def test_as_many_draws_as_observations_is_not_mixed_up():
     x, y = regression_data(rows=8)
     mcmc = run(regression, x, y, draws=8)

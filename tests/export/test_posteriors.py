@@ -89,7 +89,8 @@ def test_summary_loo_and_the_trace_plot_work():
 @pytest.mark.parametrize("name", ["radon", "gauss_mix"])
 def test_the_model_is_run_in_blocks_not_at_every_draw(name):
     model, args, _ = posteriors.load(name)
-    start, _, transforms, _ = initialize_model(model, args)
+    in_float64 = DevicePolicy("cpu", torch.float64).wrap(model)
+    start, _, transforms, _ = initialize_model(in_float64, args)
     draws = {k: transforms[k].inv(randn(2, 200, *v.shape)) for k, v in start.items()}
     calls = []
 
