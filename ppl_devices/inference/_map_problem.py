@@ -1,0 +1,234 @@
+"""A Pyro or PyMC model as the optimiser's objective."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
+from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.models._layout import Layout
+from ppl_devices.models.products._kernels import Kernel
+from ppl_devices.models.products._product import Tape, has_foreign_backward
+from ppl_devices.optimize._objective import Evaluation, Objective
+from ppl_devices.optimize._scaling import Probes
+from ppl_devices.optimize._variance import variances
+
+_MOST_UNINDEXED_ERRORS = 1000
+
+
+class Problem:
+    """A model, ready to be maximised. `reason` says why it is not run as the policy asks."""
+
+    kind: Literal["traced", "eager"]
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    placement: Placement
+    layout: Layout
+    start: Tensor
+    reason: str | None = None
+    use_differences = False
+    _optimum: tuple[Tensor, float]
+
+    def log_prob(self, flat: Tensor, tape: Tape) -> Tensor:
+        raise NotImplementedError
+
+    def constrain(self, flat: Tensor, *, deterministic: bool = False) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def kernels(self) -> list[Kernel]:
+        raise NotImplementedError
+
+    def complaint(self, flat: Tensor) -> str | None:
+        """Why the model is not valid at `flat`, although its density is finite."""
+        return None
+
+    def objective(self, max_evaluations: float = math.inf) -> Objective:
+        constrained = frozenset(block.name for block in self.layout.blocks if block.constrained)
+
+        def evaluate(flat: Tensor) -> Evaluation:
+            tape = Tape()
+            return Evaluation(self.log_prob(flat, tape), tape.sketch if tape.outputs else None)
+
+        return Objective(
+            evaluate=evaluate,
+            blocks=self.layout.slices,
+            constrained=constrained,
+            constrain=self.constrain if constrained else self.layout.split,
+            use_differences=self.use_differences,
+            max_evaluations=max_evaluations,
+        )
+
+    @contextlib.contextmanager
+    def sharing_cores(self) -> Iterator[None]:
+        """Torch's idle workers spin, which halves the speed of the sparse products' threads."""
+        threads = torch.get_num_threads()
+        if all(kernel.threads == 1 for kernel in self.kernels()):
+            yield
+            return
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+    def settle(self, position: Tensor, log_prob: float) -> None:
+        self._optimum = (position, log_prob)
+
+    def standard_errors(self, name: str, index: Any) -> Tensor:
+        position, log_prob = self._optimum
+        with torch.inference_mode(False), torch.enable_grad(), self.sharing_cores():
+            point = self.objective().at(position)
+            slack = torch.finfo(position.dtype).eps ** (2 / 3)
+            if not math.isclose(-point.loss, log_prob, rel_tol=slack, abs_tol=slack):
+                raise InvalidValueError(
+                    "The model or its data has changed since this fit. Run find_map again."
+                )
+            flat = position.detach().requires_grad_()
+            values = self.constrain(flat, deterministic=name not in self.layout.slices)[name]
+            places = _chosen_places(name, values.shape, index)
+            entries = values.reshape(-1)
+            gradients = (_gradient(entries[place], flat) for place in places.reshape(-1).tolist())
+            found = []
+            for variance in variances(point, gradients):
+                if not math.isfinite(variance):
+                    raise InvalidValueError(
+                        f'The model does not determine "{name}": the log density is level along a '
+                        f"direction in which it changes. Give it a proper prior."
+                    )
+                found.append(variance)
+        return torch.tensor(found, dtype=position.dtype, device=CPU).sqrt().reshape(places.shape)
+
+
+def make_problem(placement: Placement, model: Any, args: Any, kwargs: Any, init: Any) -> Problem:
+    pymc = sys.modules.get("pymc")
+    if pymc is not None and isinstance(model, pymc.Model):
+        if (args is not None and len(args)) or kwargs:
+            raise InvalidValueError(
+                "A PyMC model holds its own data, so it takes no args or kwargs. Change the data "
+                "with pm.set_data or SparseMatrix.set_value."
+            )
+        return _PyMCProblem(placement, model, init)
+    if not callable(model):
+        raise UnsupportedTypeError(
+            f"find_map takes a pm.Model or a Pyro model (a callable); found {type(model).__name__}."
+        )
+    return _PyroProblem(placement, model, args, kwargs, init)
+
+
+class _PyMCProblem(Problem):
+    kind = "traced"
+
+    def __init__(self, placement: Placement, model: Any, init: Any) -> None:
+        from ppl_devices.models._pymc import PyMCDensity
+
+        self._density = density = PyMCDensity(model, placement, init)
+        self.model, self.args, self.kwargs = model, (), {}
+        self.placement, self.layout, self.start = density.placement, density.layout, density.start
+        if density.host_ops:
+            self.reason = f"PyTensor runs {', '.join(density.host_ops)}, for want of a torch form"
+        if density.placement != placement:
+            warn(f"find_map runs on the CPU, not on {placement.device}: {self.reason}.")
+        density.check(self.start)
+
+    def log_prob(self, flat: Tensor, tape: Tape) -> Tensor:
+        return self._density.log_prob(flat, tape)
+
+    def constrain(self, flat: Tensor, *, deterministic: bool = False) -> dict[str, Tensor]:
+        return self._density.constrain(flat, deterministic=deterministic)
+
+    def kernels(self) -> list[Kernel]:
+        return self._density.kernels
+
+
+class _PyroProblem(Problem):
+    kind = "eager"
+
+    def __init__(self, placement: Placement, model: Any, args: Any, kwargs: Any, init: Any) -> None:
+        from ppl_devices.models._pyro import PyroDensity
+        from ppl_devices.models.products._torch_mode import SparseProducts
+
+        self._products = products = SparseProducts(placement)
+        self._density = density = PyroDensity(
+            model,
+            args,
+            kwargs,
+            placement,
+            jacobian=False,
+            params=True,
+            init=init,
+            context=lambda: products,
+        )
+        self.model, self.args, self.kwargs = density.model, density.args, density.kwargs
+        self.placement, self.layout, self.start = placement, density.layout, density.start
+        density.check(self.start)
+        self.use_differences = self._has_wrong_curvature()
+
+    def log_prob(self, flat: Tensor, tape: Tape) -> Tensor:
+        self._products.tape = tape
+        try:
+            return self._density.log_prob(flat)
+        except torch.linalg.LinAlgError:  # A trial step has made a covariance singular.
+            return flat.new_full((), -math.inf)
+        finally:
+            self._products.tape = None
+
+    def constrain(self, flat: Tensor, *, deterministic: bool = False) -> dict[str, Tensor]:
+        try:
+            return self._density.constrain(flat, deterministic=deterministic)
+        except torch.linalg.LinAlgError:
+            return {name: flat.new_full((), math.nan) for name in self.layout.slices}
+
+    def kernels(self) -> list[Kernel]:
+        return self._products.kernels
+
+    def complaint(self, flat: Tensor) -> str | None:
+        try:
+            self._density.check(flat, "the point found")
+        except ValueError as error:
+            return str(error)
+        return None
+
+    def _has_wrong_curvature(self) -> bool:
+        """A hand-written backward pass is often not differentiable, and torch does not say so."""
+        with torch.enable_grad():
+            if not has_foreign_backward(
+                self._density.log_prob(self.start.clone().requires_grad_())
+            ):
+                return False
+        probe = Probes(self.start).draw()
+        point = self.objective().at(self.start + 0.01 * probe)
+        expected = point.curvature_by_differences(probe)
+        return bool((point.curvature(probe) - expected).norm() > 0.01 * expected.norm())
+
+
+def _chosen_places(name: str, shape: torch.Size, index: Any) -> np.ndarray:
+    places = np.arange(shape.numel()).reshape(shape)
+    if index is None:
+        if places.size > _MOST_UNINDEXED_ERRORS:
+            raise InvalidValueError(
+                f'"{name}" has {places.size} entries, and each standard error costs a linear '
+                f"solve. Choose some, as in standard_errors({name!r}, [0, 5]), or pass "
+                f"slice(None) for all."
+            )
+        return places
+    try:
+        return np.asarray(places[index.cpu().numpy() if isinstance(index, Tensor) else index])
+    except IndexError as error:
+        raise InvalidValueError(
+            f'Cannot index "{name}", of shape {tuple(shape)}, with {index!r}: {error}.'
+        ) from error
+
+
+def _gradient(entry: Tensor, flat: Tensor) -> Tensor:
+    if not entry.requires_grad:
+        return torch.zeros_like(flat)
+    return torch.autograd.grad(entry, flat, retain_graph=True)[0]

@@ -1,0 +1,1 @@
+"""PyTensor graphs as torch programs, with no compiler. Internal."""

@@ -1,0 +1,1 @@
+"""Products with a fixed sparse matrix, for both kinds of model. Internal."""

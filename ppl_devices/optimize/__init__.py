@@ -1,0 +1,1 @@
+"""The MAP optimiser, over plain tensors. Internal."""

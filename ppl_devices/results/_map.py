@@ -1,0 +1,87 @@
+"""The result of `find_map`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.results._engine import Engine
+
+
+class Fit(Protocol):
+    """What a result keeps of its model."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def standard_errors(self, name: str, index: Any) -> Tensor: ...
+
+
+class Held:
+    """A reference that copies share, that moves do not follow, and that pickles as empty."""
+
+    def __init__(self, fit: Fit | None = None) -> None:
+        self.get: Callable[[], Fit | None] = lambda: fit
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Held, ()
+
+    def __deepcopy__(self, memo: Any) -> Held:
+        return self
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MapResult:
+    """The mode of a posterior, or the best point found on the way to it.
+
+    Attributes:
+        values: constrained values by name, as CPU tensors: latent variables, `pyro.param`s and
+            deterministic variables.
+        converged: whether this is a local maximum, to within the tolerance.
+        at_boundary: the variables that have an entry on the edge of their constraint.
+        message: why the search ended.
+        logp: the log joint density at `values`, without Jacobians.
+        evaluations: how many gradients and Hessian-vector products were taken.
+        engine: where the model was evaluated.
+    """
+
+    values: dict[str, Tensor] = field(repr=False)
+    converged: bool
+    at_boundary: tuple[str, ...]
+    message: str
+    logp: float
+    evaluations: int
+    engine: Engine
+    _fit: Held = field(default_factory=Held, repr=False)
+
+    def standard_errors(self, name: str, index: Any = None) -> Tensor:
+        """Marginal standard errors of `values[name][index]`, by the Laplace approximation.
+
+        Each entry costs one solve by conjugate gradients, so give an `index` for a large variable.
+        """
+        if name not in self.values:
+            known = ", ".join(f'"{known}"' for known in self.values)
+            raise InvalidValueError(f"The result has no variable {name!r}. It has {known}.")
+        if not self.converged:
+            raise InvalidValueError(
+                f"Standard errors need a maximum, and the search did not converge. {self.message}"
+            )
+        if self.at_boundary:
+            edges = ", ".join(f'"{edge}"' for edge in self.at_boundary)
+            raise InvalidValueError(
+                f"The maximum is on the boundary of {edges}, where the posterior is not close to "
+                f"normal, so standard errors would mislead. Draw from the posterior instead, or "
+                f"use a prior that vanishes at the boundary, such as Gamma(2, rate)."
+            )
+        fit = self._fit.get()
+        if fit is None:
+            raise InvalidValueError(
+                "This result was saved without its model. Run find_map(model, init=result), which "
+                "is quick, and ask the new result."
+            )
+        return fit.standard_errors(name, index)
