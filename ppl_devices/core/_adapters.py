@@ -69,6 +69,10 @@ class Adapter:
     def pins(self, obj: Any) -> Iterable[tuple[Any, Pin]]:
         return ()
 
+    def is_global(self, obj: Any) -> bool:
+        """Whether `obj` belongs to the whole process, and moves only if asked to itself."""
+        return False
+
     def copy_obstacle(self, obj: Any) -> str | None:
         """Why `obj` cannot be duplicated, if it cannot."""
         return None

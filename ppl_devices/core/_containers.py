@@ -18,6 +18,7 @@ from ppl_devices.core._adapters import (
     Parts,
     Pin,
     adapt,
+    adapter_for,
     attributes_of,
     put_attribute,
 )
@@ -195,6 +196,10 @@ class _ObjectArray(Adapter):
 
 class _Method(Adapter):
     def parts(self, obj: types.MethodType) -> Parts:
+        # Every parameter site of a trace holds a method of the store, which is no part of it.
+        owner_type: type = type(obj.__self__)
+        if (adapter := adapter_for(owner_type)) and adapter.is_global(obj.__self__):
+            return (), ()
         return ("__self__",), (obj.__self__,)
 
     def build(self, obj: Any, blank: None, keys: Sequence[Any], parts: Sequence[Any]) -> Any:
@@ -203,14 +208,17 @@ class _Method(Adapter):
 
 class _Partial(Adapter):
     def parts(self, obj: functools.partial[Any]) -> Parts:
-        return ("func", "args", "keywords"), (obj.func, obj.args, obj.keywords)
+        parts = {"func": obj.func, "args": obj.args, "keywords": obj.keywords} | attributes_of(obj)
+        return list(parts), list(parts.values())
 
     def build(self, obj: Any, blank: None, keys: Sequence[Any], parts: Sequence[Any]) -> Any:
-        function, args, keywords = parts
-        new = functools.partial.__new__(type(obj), function, *args, **keywords)
-        for name, value in attributes_of(obj).items():
-            # Pyro's handlers subclass partial, and keep the function in a slot of their own.
-            put_attribute(new, name, function if name == "func" else value)
+        named = dict(zip(keys, parts, strict=True))
+        new = functools.partial.__new__(
+            type(obj), named["func"], *named["args"], **named["keywords"]
+        )
+        # Pyro's handlers subclass partial, and keep the function in a slot of their own.
+        for name in attributes_of(obj):
+            put_attribute(new, name, named[name])
         return new
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.nn.parameter import is_lazy
 
@@ -48,15 +50,17 @@ class Copier:
         # back and unreadable after a fork. On MPS it may outlive its source.
         self._non_blocking = placement.device.type not in ("cpu", "meta", "mps")
         self._twins: dict[int, torch.Tensor] = {}
+        self._bases: dict[Node, Node] = {}
         self._copied = False
 
     def run(self) -> dict[int, torch.Tensor]:
         """The twins, by the id of the original. Every copy has finished."""
         nodes = self._without_unwanted_gradients() if self._detach else self._walk.tensors
         self._check_dtypes(nodes)
+        self._find_bases(nodes)
         # Bases go first, so that their views can be views again.
-        views = [node for node in nodes if node.value._base is not None]
-        bases = [node for node in nodes if node.value._base is None] if views else nodes
+        views = [node for node in nodes if node in self._bases]
+        bases = [node for node in nodes if node not in self._bases] if views else nodes
         for group, make in ((bases, self._twin), (views, self._view_twin)):
             for node in group:
                 try:
@@ -78,7 +82,8 @@ class Copier:
             changes = detach and (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
             return tensor.detach().resolve_conj().resolve_neg() if changes else None
         if type(tensor) is not torch.Tensor and is_lazy(tensor):
-            return type(tensor)(tensor.requires_grad, target.device, target.dtype_for(tensor.dtype))
+            lazy: Any = type(tensor)
+            return lazy(tensor.requires_grad, target.device, target.dtype_for(tensor.dtype))
         self._copied = True
         non_blocking = self._non_blocking and target.device == self._placement.device
         if detach:
@@ -87,14 +92,28 @@ class Copier:
             return copy_data(tensor, target, non_blocking=non_blocking)
         return as_leaf_like(copy_data(tensor.detach(), target, non_blocking=non_blocking), tensor)
 
+    def _find_bases(self, nodes: list[Node]) -> None:
+        """For each view, the tensor of this walk that spans all of its memory, if there is one."""
+        families: dict[int, list[Node]] = {}
+        for node in nodes:
+            if (base := node.value._base) is not None:
+                families.setdefault(id(base), []).append(node)
+        for key, views in families.items():
+            base = self._walk.nodes.get(key) or next(
+                (n for n in views if _spans_memory(n.value)), None
+            )
+            if base is not None:
+                self._bases.update(
+                    (n, base) for n in views if n is not base and n not in self._parameters
+                )
+
     def _view_twin(self, node: Node) -> torch.Tensor | None:
-        view, base = node.value, node.value._base
-        base_node = self._walk.nodes.get(id(base))
+        view, base = node.value, self._bases[node].value
         twin = self._twins.get(id(base))
-        follows_parameter = base_node in self._parameters and not view.is_leaf
+        follows_parameter = self._bases[node] in self._parameters and not view.is_leaf
         if follows_parameter and twin is None:
             return None
-        if twin is None or node in self._parameters or not _is_plain_view(view, base, twin):
+        if twin is None or not _is_plain_view(view, base, twin):
             return self._twin(node)
         if not view.requires_grad or (self._detach and not follows_parameter):
             twin = twin.detach() if twin.requires_grad else twin
@@ -147,11 +166,20 @@ def _is_plain_view(view: torch.Tensor, base: torch.Tensor, twin: torch.Tensor) -
         type(view) is torch.Tensor
         and view.layout is base.layout is torch.strided
         and view.dtype is base.dtype
-        and not (view.requires_grad and view.is_leaf)
-        and not (view.is_conj() or view.is_neg())
+        and not (view.requires_grad and (view.is_leaf or not base.requires_grad))
+        and not (view.is_conj() or view.is_neg() or base.is_conj() or base.is_neg())
         and base.stride() == twin.stride()
         and view.untyped_storage() is base.untyped_storage()
-        and base.untyped_storage().nbytes() == base.numel() * base.element_size()
+        and _spans_memory(base)
+    )
+
+
+def _spans_memory(tensor: torch.Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        return False
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return (
+        tensor.untyped_storage().nbytes() == tensor.nbytes and tensor.permute(order).is_contiguous()
     )
 
 

@@ -139,18 +139,24 @@ class PlacingMode(TorchFunctionMode):
         return tensor if id(tensor) in self._cast_on_purpose else self.stand_in(tensor)
 
     def _make(self, function: Any, args: Any, kwargs: _Kwargs) -> Any:
-        if kwargs.get("device") is None and not kwargs.get("pin_memory"):
-            kwargs["device"] = self._device
-        wanted, asked = self._dtype, kwargs.get("dtype")
-        if wanted is None:
+        if dtype := self._dtype_of_new(args, kwargs.get("dtype")):
+            kwargs["dtype"] = dtype
+        if kwargs.get("device") is not None or kwargs.get("pin_memory"):
             return function(*args, **kwargs)
-        if isinstance(asked, torch.dtype) and asked.is_floating_point:
-            # A request for more digits is honoured; one for fewer is a habit of float32 days.
-            if asked.itemsize < wanted.itemsize or not has_float64(self._device):
-                kwargs["dtype"] = wanted
-        elif asked is None and args and getattr(getattr(args[0], "dtype", None), "kind", "") == "f":
-            kwargs["dtype"] = wanted  # NumPy data, which would bring its own dtype.
-        return function(*args, **kwargs)
+        return function(*args, **{**kwargs, "device": self._device})
+
+    def _dtype_of_new(self, args: Any, asked: Any) -> torch.dtype | None:
+        """The policy's dtype, where a new tensor would not get it as torch's default."""
+        if self._dtype is None:
+            return None
+        if asked is None:
+            is_numpy_float = args and getattr(getattr(args[0], "dtype", None), "kind", "") == "f"
+            return self._dtype if is_numpy_float else None
+        if not getattr(asked, "is_floating_point", False):
+            return None
+        # A request for more digits is honoured, where the device has them.
+        is_honoured = asked.itemsize > self._dtype.itemsize and has_float64(self._device)
+        return None if is_honoured else self._dtype
 
     def _read_on_host(self, function: Any, args: Any, kwargs: _Kwargs) -> Any:
         tensor = args[0]

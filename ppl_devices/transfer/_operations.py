@@ -89,19 +89,7 @@ def writes_first_argument(function: Any) -> bool:
 
 _IN_PLACE_OPERATORS = frozenset(
     f"__i{name}__"
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-    )
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 )
 
 

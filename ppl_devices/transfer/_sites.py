@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from pyro.distributions import Distribution as PyroDistribution
+from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.runtime import _PYRO_PARAM_STORE, _PYRO_STACK, default_process_message
 from pyro.poutine.subsample_messenger import _Subsample
 from pyro.poutine.trace_struct import Trace
@@ -55,7 +57,7 @@ class PlacingMessenger(Messenger):
 
     def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
         super().__exit__(error_type, error, traceback)
-        if error is None and self._enumerates and self._has_float64:
+        if error is None and self._has_float64 and (self._enumerates or _is_enumerating_elbo()):
             _widen_recorded_sites()
 
     def _pyro_sample(self, msg: dict[str, Any]) -> None:
@@ -119,7 +121,7 @@ class PlacingMessenger(Messenger):
                 if field is not None:
                     (infer if name in extras else msg)[name] = field
         dtypes = {node.value.dtype for node in walk.tensors if node.value.is_floating_point()}
-        self._has_float64 |= self._mode.placement.dtype is None and torch.float64 in dtypes
+        self._has_float64 |= torch.float64 in dtypes
         self._enumerates |= bool(infer.get("enumerate"))
         if not self._is_self_contained(walk, dtypes, msg["value"]):
             msg["fn"] = self._with_placed_methods(msg["fn"])
@@ -150,6 +152,11 @@ def _with_methods(distribution: Any, decorate: Callable[[Any], Any]) -> Any:
         if hasattr(distribution, name):
             vars(twin)[name] = decorate(getattr(distribution, name))
     return twin
+
+
+def _is_enumerating_elbo() -> bool:
+    """`TraceEnum_ELBO` contracts its terms even where no site is enumerated."""
+    return {EnumMessenger, ReplayMessenger} <= set(map(type, _PYRO_STACK))
 
 
 def _widen_recorded_sites() -> None:

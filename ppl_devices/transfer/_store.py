@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ppl_devices.core._adapters import Adapter, Attributes, Parts, adapt, qualified_name
+from ppl_devices.core._placement import Placement
 
 BOUND_TO_STORE = "it is bound to Pyro's global parameter store, which a copy would share"
 
@@ -62,30 +63,65 @@ class _Entry(Adapter):
 
     def parts(self, obj: StoreEntry) -> Parts:
         store = global_store()
-        return ("unconstrained", "constraint"), (
-            store._params[obj.name],
-            store._constraints[obj.name],
-        )
+        parts = store._params[obj.name], store._constraints[obj.name], _NAMES
+        return ("unconstrained", "constraint", "names"), parts
 
     def build(self, obj: StoreEntry, blank: None, keys: Any, parts: Any) -> StoreEntry:
         return obj  # The copy of a plain module is not in the store.
 
     def put(self, obj: StoreEntry, key: str, part: Any) -> None:
         store = global_store()
-        if key == "constraint":
-            store._constraints[obj.name] = part
-        else:  # A frozen parameter, which was replaced like any other tensor.
-            store._param_to_name.pop(store._params[obj.name], None)
-            store._params[obj.name] = part
-            store._param_to_name[part] = obj.name
+        (store._constraints if key == "constraint" else store._params)[obj.name] = part
+
+
+class _Names:
+    """Stands in a walk for the global store's map from tensors to names, to renew it only once."""
+
+
+class _NamesAdapter(Adapter):
+    stateful = True
+
+    def parts(self, obj: _Names) -> Parts:
+        return (), ()
+
+    def build(self, obj: _Names, blank: None, keys: Any, parts: Any) -> _Names:
+        return obj
+
+    def settle(self, obj: _Names, placement: Placement) -> None:
+        _renew_names(global_store())
 
 
 class _Store(Attributes):
     stateful = owns_parameters = True
 
+    def parts(self, obj: Any) -> Parts:
+        return ("_params", "_constraints"), (obj._params, obj._constraints)
+
+    def settle(self, obj: Any, placement: Placement) -> None:
+        _renew_names(obj)
+
+    def is_global(self, obj: Any) -> bool:
+        return obj is global_store()
+
     def copy_obstacle(self, obj: Any) -> str | None:
-        return "it is Pyro's global parameter store" if obj is global_store() else None
+        return "it is Pyro's global parameter store" if self.is_global(obj) else None
 
 
+def _renew_names(store: Any) -> None:
+    """Pyro never forgets a tensor that a name once had, which would hold the old device's memory.
+
+    Every parameter of an autoguide has such a predecessor.
+    """
+    current = store._params
+    still_beside = {
+        tensor: name
+        for tensor, name in getattr(store, "_param_to_name", {}).items()
+        if name in current and Placement(tensor.device, tensor.dtype).holds(current[name])
+    }
+    store._param_to_name = {tensor: name for name, tensor in current.items()} | still_beside
+
+
+_NAMES = _Names()
 adapt(_Entry(), qualified_name(StoreEntry))
+adapt(_NamesAdapter(), qualified_name(_Names))
 adapt(_Store(), "pyro.params.param_store.ParamStoreDict")

@@ -188,8 +188,12 @@ def _from_scipy(matrix: Any, what: str) -> torch.Tensor:
         ) from error
     matrix = matrix.tocsr()
     matrix.sum_duplicates()
-    parts = (_from_array(each, what) for each in (matrix.indptr, matrix.indices, matrix.data))
-    return torch.sparse_csr_tensor(*parts, size=matrix.shape, device=CPU, check_invariants=False)  # type: ignore[misc]
+    rows, columns, values = (
+        _from_array(a, what) for a in (matrix.indptr, matrix.indices, matrix.data)
+    )
+    return torch.sparse_csr_tensor(
+        rows, columns, values, matrix.shape, device=CPU, check_invariants=False
+    )
 
 
 def _not_numbers(what: str, kind: str) -> UnsupportedTypeError:

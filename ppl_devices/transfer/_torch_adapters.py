@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 
-from ppl_devices.core._adapters import IMMUTABLE, Adapter, Attributes, Parts, Pin, adapt
+from ppl_devices.core._adapters import (
+    IMMUTABLE,
+    Adapter,
+    Attributes,
+    Parts,
+    Pin,
+    adapt,
+    qualified_name,
+)
 from ppl_devices.core._containers import Tuple, optimizer_pins
 from ppl_devices.core._placement import Placement
 from ppl_devices.transfer._store import StoreEntry, UsesStore, entries_of
@@ -22,7 +30,7 @@ def swap_contents(parameter: torch.Tensor, twin: torch.Tensor) -> None:
     `torch.utils.swap_tensors` refuses a tensor with a weak reference, which every Pyro parameter
     has, and `.data = ` does not work between all devices.
     """
-    torch._C._swap_tensor_impl(parameter, twin)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(parameter, twin)
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(parameter, name)) is not None:
             setattr(parameter, name, hooks)  # Assigning attaches them to the new contents.
@@ -113,4 +121,4 @@ adapt(
     "torch.distributions.distribution.Distribution",
     "torch.distributions.constraints.Constraint",
 )
-adapt(None, "torch._C.Generator", "torch.jit.ScriptFunction", "torch.storage.UntypedStorage")
+adapt(None, *map(qualified_name, (torch.Generator, torch.ScriptFunction, torch.UntypedStorage)))

@@ -158,7 +158,7 @@ def _adopt(wrapped: Wrapped, placement: Placement, name: str, initial: Any) -> N
         parameter.requires_grad and parameter.is_leaf
     ):
         return
-    if not placement.holds(parameter) and parameter._use_count() == 1:
+    if not placement.holds(parameter) and parameter._use_count() == 1:  # type: ignore[attr-defined]
         move(
             SimpleNamespace(parameter=parameter) if stored is None else StoreEntry(name), placement
         )
