@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ppl_devices.core._errors import InvalidValueError, warn
+from ppl_devices.export._energy import imputed_energy
 from ppl_devices.export._notices import warn_left_out, warn_of_likelihood
 from ppl_devices.export._read_samples import as_dense_tensor, as_tensors, with_chain_axis
 from ppl_devices.export._source import Group, Request, Source
@@ -42,7 +43,8 @@ def collect(
     if program is None and (predict or (prior and not isinstance(prior, Mapping))):
         raise InvalidValueError(
             "Prior and posterior predictive draws need the model, which the source does not hold. "
-            "Pass model= and args=, or pass the draws themselves as a dict."
+            "Pass model= and args=, or pass the draws themselves as a dict. For a PyMC model, "
+            "pass the export to pm.sample_posterior_predictive."
         )
 
     groups = {"posterior": dict(source.draws), "sample_stats": dict(source.stats), **source.groups}
@@ -56,7 +58,9 @@ def collect(
                     f'The model cannot be run on all {size} rows of the plate "{name}", so {used} '
                     "rows are exported. Pass all the data, and index it with the plate."
                 )
-    data = groups.get("observed_data", {})
+    data, stats = groups.get("observed_data", {}), groups["sample_stats"]
+    if source.momenta and "lp" in stats:
+        stats.update(imputed_energy(stats["lp"], source.momenta))
 
     if isinstance(posterior_predictive, Mapping):
         given = _given(posterior_predictive, "posterior_predictive", sites, data, request, source)

@@ -31,6 +31,13 @@ def warn_of_likelihood(
             "observations, so it is not pointwise. If it is a likelihood, write it as "
             f"pyro.sample(..., obs=...). {quiet}"
         )
+    for name in found:
+        stem, _, suffix = name.rpartition("_")
+        if suffix in ("base", "decentered") and stem in sites:
+            warn(
+                f'The observed site "{stem}" is reparameterised, so the log likelihood is that of '
+                f'"{name}" and lacks the Jacobian. To compare models, leave "{stem}" as it is.'
+            )
     if undefined := [name for name, value in found.items() if value.isnan().any()]:
         warn(
             f"The log likelihood of {quoted(undefined)} is NaN in places. Mask missing data, and "

@@ -10,6 +10,7 @@ from pyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 from ppl_devices.core._errors import InvalidValueError, warn
 from ppl_devices.export._read_samples import as_tensors, with_chain_axis
 from ppl_devices.export._source import Request, Source
+from ppl_devices.predictive._evaluate import undrawn
 from ppl_devices.predictive._forward import draw_forward
 from ppl_devices.predictive._program import Program, name_of
 from ppl_devices.predictive._site import quoted
@@ -31,7 +32,15 @@ def read_svi(svi: Any, request: Request) -> Source:
             "tensors that this SVI trained. Unless you loaded them on purpose, another fit has "
             "replaced them: export each fit before the next one starts."
         )
-    return _from_guide(guide, svi.model, request.draws or _GUIDE_DRAWS, request)
+    source = _from_guide(guide, svi.model, request.draws or _GUIDE_DRAWS, request)
+    model = source.program
+    unfitted = undrawn(model, source.draws) if model else []
+    if model and unfitted and not model.data and not model.names("factor"):
+        warn(
+            f"The model observes nothing and the guide does not draw {quoted(unfitted)}. If that "
+            "is data, pass it: an SVI does not hold its arguments, so give all of them as args=."
+        )
+    return source
 
 
 def read_predictive(predictive: Any, request: Request) -> Source:

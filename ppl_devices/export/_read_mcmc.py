@@ -1,5 +1,6 @@
 """Pyro's `MCMC` and `StreamingMCMC`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,6 +73,7 @@ def _source(mcmc: Any, draws: Group, groups: dict[str, Group], request: Request)
     model = getattr(kernel, "model", None)
     stats = _recorded_stats(mcmc)
     lp_offset = None
+    momenta = _unconstrained_size(draws, transforms) if isinstance(kernel, HMC) else 0
     if model is None:
         stats.update(_minus_potential(kernel, draws, transforms, request))
         if request.model is not None:
@@ -83,6 +85,7 @@ def _source(mcmc: Any, draws: Group, groups: dict[str, Group], request: Request)
         stats=stats,
         program=request.bind(draws, model, mcmc._args or (), mcmc._kwargs),
         lp_offset=lp_offset,
+        momenta=momenta,
         attrs={"sampler": type(kernel).__name__, "tuning_steps": mcmc.warmup_steps},
         groups=groups,
     )
@@ -102,6 +105,14 @@ def _recorded_stats(mcmc: Any) -> Group:
         if not isinstance(kernel, NUTS):
             stats["n_steps"] = torch.full(shape, kernel.num_steps, device="cpu")
     return stats
+
+
+def _unconstrained_size(draws: Group, transforms: Mapping[str, Any]) -> int:
+    shapes = (
+        transforms[name].forward_shape(value.shape[2:]) if name in transforms else value.shape[2:]
+        for name, value in draws.items()
+    )
+    return sum(math.prod(shape) for shape in shapes)
 
 
 def _is_own_model(mcmc: Any, request: Request) -> bool:

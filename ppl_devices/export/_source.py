@@ -79,6 +79,8 @@ class Source:
     program: Program | None = None
     # `lp` is the model's log joint plus this, unless `stats` has it. None gives no `lp`.
     lp_offset: Tensor | float | None = 0.0
+    # For a Hamiltonian sampler that kept no energy: the number of its unconstrained coordinates.
+    momenta: int = 0
     attrs: dict[str, Any] = field(default_factory=dict)
 
     # For a source that makes predictions.
@@ -89,4 +91,6 @@ class Source:
     # For a source that holds, without a model, what a model would give.
     groups: dict[str, Group] = field(default_factory=dict)
     sites: Mapping[str, Site] = field(default_factory=dict)
+    dims: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the caller's come first
+    coords: Mapping[str, Any] = field(default_factory=dict)
     arguments: Mapping[str, Any] = field(default_factory=dict)

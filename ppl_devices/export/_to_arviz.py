@@ -8,6 +8,7 @@ from typing import Any
 
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
 from ppl_devices.export._axes import SAMPLE_DIMS, name_axes
+from ppl_devices.export._energy import IMPUTED
 from ppl_devices.export._groups import collect, sites_of
 from ppl_devices.export._source import Request, Source
 from ppl_devices.predictive._site import quoted
@@ -48,8 +49,9 @@ def to_arviz(
     parameter store and the global random state are left as they were.
 
     Args:
-        obj: an `MCMC` or `StreamingMCMC` that has run, a fitted `SVI`, a `Predictive`, a dict of
-            samples, a trace, a list of traces, or a list of such lists, one for each chain.
+        obj: an `MCMC` or `StreamingMCMC` that has run, a fitted `SVI`, a `Predictive`, a
+            `MapResult`, a dict of samples, a trace, a list of traces, or a list of such lists, one
+            for each chain.
         model: the model, for a source that holds none, or in place of the one it holds. Without
             one, a dict of samples gives a posterior only.
         args: the model's positional arguments. An `SVI` and a `Predictive` hold none.
@@ -97,17 +99,20 @@ def to_arviz(
             posterior_predictive=posterior_predictive,
             constant_data=constant_data,
         )
-    variables, renamed = name_axes(groups, sites_of(source), checked_dims)
+    variables, renamed = name_axes(groups, sites_of(source), {**source.dims, **checked_dims})
     labels = {
         renamed.get(dim, dim) if dim not in SAMPLE_DIMS else dim: value
-        for dim, value in (coords or {}).items()
+        for dim, value in {**source.coords, **(coords or {})}.items()
     }
     if unknown := checked_dims.keys() - {name for group in variables.values() for name in group}:
         warn(f"dims has an entry for {quoted(sorted(unknown))}, but no variable has that name.")
 
     from ppl_devices.export._writer import write
 
-    return write(variables, labels, source.attrs)
+    result = write(variables, labels, source.attrs)
+    if source.momenta and "energy" in groups.get("sample_stats", ()):
+        result.sample_stats["energy"].attrs["origin"] = IMPUTED
+    return result
 
 
 def _reader_of(obj: Any) -> Callable[[Any, Request], Source]:
@@ -116,8 +121,8 @@ def _reader_of(obj: Any) -> Callable[[Any, Request], Source]:
             return getattr(import_module(f"ppl_devices.export.{entry[0]}"), entry[1])
     raise UnsupportedTypeError(
         f"to_arviz cannot read a {type(obj).__name__}; expected an MCMC, a StreamingMCMC, an SVI, "
-        "a Predictive, a dict of samples, a trace or a list of traces. For a guide alone, pass "
-        "Predictive(model, guide=guide, num_samples=1000)."
+        "a Predictive, a MapResult, a dict of samples, a trace or a list of traces. For a guide "
+        "alone, pass Predictive(model, guide=guide, num_samples=1000)."
     )
 
 

@@ -1,7 +1,9 @@
 """What a model says about each of many draws."""
 
+import math
 from collections.abc import Collection, Mapping
 from functools import cache
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +12,15 @@ from torch import Tensor
 from ppl_devices.core._memory import is_out_of_memory
 from ppl_devices.predictive._blocks import Draws, agree, draw_at, map_draws, spread
 from ppl_devices.predictive._joint import log_joint, marginal_log_joint
-from ppl_devices.predictive._likelihood import Cluster, find_clusters, pointwise
+from ppl_devices.predictive._likelihood import Cluster, find_clusters, log_probs_at, pointwise
 from ppl_devices.predictive._program import Program
 from ppl_devices.predictive._site import quoted
-from ppl_devices.predictive._traces import Node, sample_nodes
+from ppl_devices.predictive._traces import Node, has_density, log_prob, sample_nodes
 
 Key = tuple[str, str]  # the quantity and the site
 _LOG_JOINT = ("log_joint", "")
+_BROADCAST_TRIALS = 6
+_MOST_STATES = 1024
 
 
 class Evaluation(NamedTuple):
@@ -63,10 +67,11 @@ def evaluate(
     Nothing is given that the draws do not determine. A site without draws is summed out if it
     can be; otherwise it is filled at random, and whatever then varies is left out.
     """
-    sites, first = program.sites, draw_at(draws, 0)
+    sites, checked = program.sites, [draw_at(draws, index) for index in spread(count)]
+    first = checked[0]
     missing = undrawn(program, draws)
     needed = enumerate_sites(program, first, [name for name in missing if sites[name].enumerable])
-    chosen = _with_drawn_local_sites(program, first, needed) if likelihood else needed
+    chosen = _with_drawn_local_sites(program, checked, needed) if likelihood else needed
     clusters = {cluster.name: cluster for cluster in chosen.clusters if cluster.observed}
     unknown = [name for name in missing if name not in needed.summed]
 
@@ -109,8 +114,8 @@ def evaluate(
     def compute_all() -> dict[Key, Tensor]:
         return map_draws(lambda draw: compute(draw, keys), draws, count, program.placement.device)
 
-    for index in spread(count):
-        keep_equal(compute(draw_at(draws, index), keys), compute(draw_at(draws, index), keys))
+    for draw in checked:
+        keep_equal(compute(draw, keys), compute(draw, keys))
     results = compute_all()
     if unknown or (missing and any(kind == "deterministic" for kind, _ in keys)):
         # A few draws can agree by chance, as when a missing site is only compared with zero.
@@ -134,27 +139,67 @@ def evaluate(
     )
 
 
-def _with_drawn_local_sites(program: Program, draw: Draws, needed: Enumeration) -> Enumeration:
-    """Also sum out the local sites that are marked for enumeration, though they have draws.
+def _with_drawn_local_sites(
+    program: Program, checked: list[Draws], needed: Enumeration
+) -> Enumeration:
+    """Also sum out the local sites that have draws.
 
-    `Predictive` draws such a site from its prior, and a likelihood given those draws is wrong.
+    Such a draw has either seen its observation, which `az.loo` cannot undo, or comes from the
+    prior, as those of `Predictive` do.
     """
-    drawn = [
-        name
-        for name, site in program.sites.items()
-        if site.enumerable and site.marked_for_enumeration and name in draw
-    ]
+    draw = checked[0]
+    drawn = _worth_enumerating(program, draw)
     if not drawn:
         return needed
     everything = enumerate_sites(program, draw, [*needed.summed, *drawn])
     local = [
         name
         for cluster in everything.clusters
-        if cluster.obstacle is None
+        if cluster.observed and cluster.obstacle is None
         for name in cluster.discrete
         if name in drawn
     ]
-    return enumerate_sites(program, draw, [*needed.summed, *local]) if local else needed
+    if not local or not _broadcasts_over(program, checked, local):
+        return needed
+    return enumerate_sites(program, draw, [*needed.summed, *local])
+
+
+def _worth_enumerating(program: Program, draw: Draws) -> list[str]:
+    """The drawn discrete sites that lie in an observation's plates, if enumerating them is safe."""
+    plates = {frozenset(program.sites[name].plates) for name in program.names("observed")}
+    drawn = [
+        name
+        for name, site in program.sites.items()
+        if site.enumerable and name in draw and frozenset(site.plates) in plates
+    ]
+    marked = [name for name in drawn if program.sites[name].marked_for_enumeration]
+    if marked == drawn:
+        return drawn
+    # Nobody has promised that the others can be enumerated: their states may multiply.
+    nodes = program.run(draw).nodes
+    try:
+        states = math.prod(len(nodes[name]["fn"].enumerate_support(False)) for name in drawn)
+    except NotImplementedError:
+        return marked
+    return drawn if states <= _MOST_STATES else marked
+
+
+def _broadcasts_over(program: Program, checked: list[Draws], names: Collection[str]) -> bool:
+    """Whether enumerating `names` gives what plain runs do, unlike a model that takes `z.sum()`."""
+    for draw in islice(cycle(checked), _BROADCAST_TRIALS):
+        plain = sample_nodes(program.run({k: v for k, v in draw.items() if k not in names}))
+        values = {name: plain[name]["value"] for name in program.names("latent")}
+        enumerated = sample_nodes(program.run(values, summed=names))
+        scored = [
+            name
+            for name, node in plain.items()
+            if has_density(node) and program.sites[name].point_shape is not None
+        ]
+        for name, found in log_probs_at(scored, enumerated, values):
+            # In float32, since a wrap widens the terms of an enumerated run.
+            if not agree(found.flatten().float(), log_prob(plain[name]).flatten().float()):
+                return False
+    return True
 
 
 def _why_random(missing: list[str]) -> str:

@@ -65,7 +65,9 @@ class Substitute(Messenger):
             return
         if name in self.values:
             value = self._value_of(name, msg)
-            msg["value"] = value.to(self.placement.device, self.placement.dtype_for(value.dtype))
+            dtype = self.placement.dtype_for(value.dtype)
+            # A copy, since the model may write to it.
+            msg["value"] = value.to(self.placement.device, dtype, copy=True)
         elif msg["value"] is None:
             msg["value"] = _draw(msg) if self.missing == "draw" else self._any_point(fn, msg)
         msg["is_observed"] = True
@@ -77,8 +79,9 @@ class Substitute(Messenger):
         if getattr(fn, "has_enumerate_support", False):
             # Evenly, so that a rare value is tried too.
             support = fn.enumerate_support()
-            choice = torch.randint(len(support), (1,), device=support.device)
-            return support.index_select(0, choice)[0]
+            shape = (1, *fn.batch_shape, *(1 for _ in fn.event_shape))
+            choice = torch.randint(len(support), shape, device=support.device)
+            return support.gather(0, choice.expand(1, *support.shape[1:]))[0]
         if isinstance(base_distribution(fn), dist.ImproperUniform):
             transform = torch.distributions.biject_to(fn.support)
             shape = transform.inverse_shape(torch.Size([*fn.batch_shape, *fn.event_shape]))
@@ -126,7 +129,7 @@ def _draw_like(msg: Node) -> Tensor:
     """A fresh draw for every observation, also of those that the distribution broadcasts over."""
     fn = msg["fn"]
     if hasattr(fn, "batch_shape"):
-        shape = tuple(msg["value"].shape)
+        shape = tuple(getattr(msg["value"], "shape", ()))
         batch = torch.broadcast_shapes(fn.batch_shape, shape[: len(shape) - len(fn.event_shape)])
         if batch != fn.batch_shape:
             msg["fn"] = fn.expand(batch)
@@ -134,11 +137,12 @@ def _draw_like(msg: Node) -> Tensor:
 
 
 @contextmanager
-def fixed_rows(*, all_rows: bool) -> Iterator[None]:
+def fixed_rows(widened: set[str], *, all_rows: bool) -> Iterator[None]:
     """Make plates that subsample at random take all their rows, or else their first ones.
 
     No handler can do this: a plate checks the indices that it is given against the
     `subsample_size` in the model's source. So its method is replaced while the model runs.
+    The plates that get more rows than they asked for are added to `widened`.
     """
     original = vars(SubsampleMessenger)["_subsample"]
 
@@ -151,8 +155,11 @@ def fixed_rows(*, all_rows: bool) -> Iterator[None]:
         device: Any = None,
     ) -> Any:
         if subsample is None and size is not None and subsample_size is not None:
-            if all_rows or subsample_size >= size:
+            if subsample_size >= size:
                 subsample_size = None
+            elif all_rows:
+                subsample_size = None
+                widened.add(name)
             else:
                 subsample = torch.arange(subsample_size, device=device)
         return original.__func__(name, size, subsample_size, subsample, use_cuda, device)

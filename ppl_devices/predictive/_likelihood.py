@@ -1,6 +1,6 @@
 """Pointwise log likelihoods, with discrete sites summed out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -26,11 +26,7 @@ class Cluster(NamedTuple):
 
 def find_clusters(nodes: Mapping[str, Node], sites: Mapping[str, Site]) -> list[Cluster]:
     """Split one run of a model, enumerated or not, into its independent parts."""
-    owners = {
-        node["infer"]["_dim_to_id"][node["infer"]["_enumerate_dim"]]: name
-        for name, node in nodes.items()
-        if "_enumerate_dim" in node["infer"]
-    }
+    owners = _owners(nodes)
     uses = {
         name: set() if sites[name].point_shape is None else _discrete_sites_used(node, owners)
         for name, node in nodes.items()
@@ -60,6 +56,15 @@ def find_clusters(nodes: Mapping[str, Node], sites: Mapping[str, Site]) -> list[
         if observed or discrete:
             clusters.append(cluster._replace(obstacle=_obstacle(cluster, sites, uses)))
     return clusters
+
+
+def _owners(nodes: Mapping[str, Node]) -> dict[int, str]:
+    """The enumerated sites, under the numbers by which Pyro tells which of them a site uses."""
+    return {
+        node["infer"]["_dim_to_id"][node["infer"]["_enumerate_dim"]]: name
+        for name, node in nodes.items()
+        if "_enumerate_dim" in node["infer"]
+    }
 
 
 def _discrete_sites_used(node: Node, owners: Mapping[int, str]) -> set[str]:
@@ -118,3 +123,18 @@ def pointwise(cluster: Cluster, nodes: Mapping[str, Node], sites: Mapping[str, S
     joint = sum(rest, first + weight)
     result = joint.logsumexp(cluster.dims, True) - weight.logsumexp(cluster.dims, True)
     return result.reshape(sites[cluster.observed[0]].point_shape or ())
+
+
+def log_probs_at(
+    names: Iterable[str], nodes: Mapping[str, Node], values: Mapping[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Log probabilities of an enumerated run, read where its discrete sites take `values`."""
+    owners = _owners(nodes)
+    for name in names:
+        result = log_prob(nodes[name])
+        for used in _discrete_sites_used(nodes[name], owners):
+            chosen = nodes[used]["value"] == values[used]
+            for _ in nodes[used]["fn"].event_shape:
+                chosen = chosen.all(-1)
+            result = result.where(chosen, 0).sum(nodes[used]["infer"]["_enumerate_dim"], True)
+        yield name, result

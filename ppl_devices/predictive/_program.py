@@ -100,8 +100,8 @@ class Program:
         positional += [f"arg_{index}" for index in range(len(positional), len(self.args))]
         return {**dict(zip(positional, self.args, strict=False)), **self.kwargs}
 
-    def _trace(self, fn: Callable[..., Any]) -> Any:
-        with fixed_rows(all_rows=self.all_rows):
+    def _trace(self, fn: Callable[..., Any], widened: set[str] | None = None) -> Any:
+        with fixed_rows(set() if widened is None else widened, all_rows=self.all_rows):
             return poutine.trace(fn).get_trace(*self.args, **self.kwargs)
 
 
@@ -147,10 +147,12 @@ def bind(
 
 
 def _explored(program: Program, handler: Substitute) -> Program:
-    nodes: dict[str, Node] = sample_nodes(program._trace(handler(program.fn)))
+    widened: set[str] = set()
+    nodes: dict[str, Node] = sample_nodes(program._trace(handler(program.fn), widened))
     for name in handler.latent:
         nodes[name]["is_observed"] = False
     sites = {name: describe(node) for name, node in nodes.items()}
+    _check_one_row_is_not_stretched(sites, widened)
     return replace(
         program,
         sites=sites,
@@ -163,6 +165,16 @@ def _explored(program: Program, handler: Substitute) -> Program:
         parameters=tuple(handler.parameters),
         new_parameters=tuple(handler.new_parameters),
     )
+
+
+def _check_one_row_is_not_stretched(sites: Mapping[str, Site], widened: Collection[str]) -> None:
+    """A minibatch of one row broadcasts over all the rows of its plate, where others fail."""
+    for name, site in sites.items():
+        batch = site.shape[: len(site.shape) - site.event_dim]
+        lengths = dict(enumerate(batch, -len(batch)))
+        for plate in site.plates if site.kind == "observed" else ():
+            if plate.name in widened and plate.dim is not None and lengths.get(plate.dim) == 1:
+                raise ValueError(f'"{name}" has one row of the plate "{plate.name}"')
 
 
 def placements(

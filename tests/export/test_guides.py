@@ -7,6 +7,7 @@ import pytest
 import torch
 from pyro.infer import SVI, Predictive, Trace_ELBO, autoguide
 from pyro.nn import PyroModule, PyroParam, PyroSample
+from scipy import stats
 from scipy.stats import norm
 
 from ppl_devices import PplDevicesError, PplDevicesWarning, to_arviz, to_cpu
@@ -142,6 +143,8 @@ def test_an_svi_asks_for_its_arguments():
     svi = fit(regression, autoguide.AutoNormal(regression), *regression_data())
     with pytest.raises(PplDevicesError, match=r"args=\(...\)"):
         to_arviz(svi)
+    with pytest.warns(PplDevicesWarning, match='observes nothing.*"y"'):
+        to_arviz(svi, args=regression_data()[:1], draws=2)
 
 
 def test_a_subsampled_fit_is_exported_on_all_its_rows():
@@ -160,14 +163,15 @@ def test_a_subsampled_fit_is_exported_on_all_its_rows():
     assert svi.guide(y)["z"].shape == (2,)
 
 
-def test_a_model_that_takes_one_minibatch_is_exported_on_it():
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_model_that_takes_one_minibatch_is_exported_on_it(rows):
     def model(batch):
         mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
         with pyro.plate("row", 100, subsample_size=len(batch)):
             pyro.sample("y", dist.Normal(mu, 1.0), obs=batch)
 
-    mu, batch = torch.randn(5), torch.randn(3)
-    with pytest.warns(PplDevicesWarning, match="3 rows are exported"):
+    mu, batch = torch.randn(5), torch.randn(rows)
+    with pytest.warns(PplDevicesWarning, match=f"{rows} rows are exported"):
         result = to_arviz({"mu": mu}, model=model, args=(batch,))
 
     assert_close(result.log_likelihood["y"][0], norm.logpdf(batch, mu[:, None]), 1e-5)
@@ -256,3 +260,27 @@ def test_predictions_that_fall_back_on_a_prior_are_reported():
     options = {"posterior_predictive": True, "log_likelihood": False}
     with pytest.warns(PplDevicesWarning, match='"sigma".*from the prior'):
         to_arviz(samples, model=regression, args=regression_data(), **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "truth"),
+    [
+        (lambda: dist.Gamma(2.0, 1.0), stats.gamma(2)),
+        (lambda: dist.Beta(2.0, 3.0), stats.beta(2, 3)),
+        (lambda: dist.Poisson(9.0), stats.poisson(9)),
+        (lambda: dist.Binomial(20, 0.3), stats.binom(20, 0.3)),
+        (lambda: dist.Bernoulli(0.4), stats.bernoulli(0.4)),
+        (lambda: dist.Categorical(torch.ones(7)), stats.randint(0, 7)),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_batched_draws_have_the_right_moments(make, truth, policy):
+    def model():
+        with pyro.plate("row", 2):
+            pyro.sample("u", make())
+
+    drawn = to_arviz(Predictive(policy.wrap(model), num_samples=2000)).prior["u"].values[0]
+    standard = (drawn - truth.mean()) / truth.std()
+
+    assert_close(standard.mean(0), np.zeros(2), 0.1)
+    assert_close(np.cov(standard.T), np.eye(2), 0.1)

@@ -10,7 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pyro import poutine
-from pyro.infer.reparam import LocScaleReparam
+from pyro.infer import Predictive
+from pyro.infer.reparam import LocScaleReparam, TransformReparam
 from scipy.special import logsumexp
 from scipy.stats import norm
 
@@ -137,6 +138,54 @@ def test_a_local_discrete_site_is_summed_out(drawn):
     result = export(body, {"k": torch.ones(5, 4)} if drawn else {})
 
     assert_close(result.log_likelihood["y"], MIXED)
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_an_unmarked_local_site_that_predictive_drew_from_its_prior_is_summed_out(one_hot, policy):
+    def model():
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("row", 4):
+            if one_hot:
+                k = pyro.sample("k", dist.OneHotCategorical(torch.tensor([0.75, 0.25])))[..., 1]
+            else:
+                k = pyro.sample("k", dist.Bernoulli(0.25))
+            pyro.sample("y", dist.Normal(mu * k, 1.0), obs=Y)
+
+    draws = Predictive(model, {"mu": MU}, return_sites=["mu", "k"])()
+    assert_close(to_arviz(draws, model=policy.wrap(model)).log_likelihood["y"], MIXED)
+
+
+@pytest.mark.parametrize("coupled", [lambda k: k.sum(), lambda k: k.cumsum(0), lambda k: k - k[0]])
+def test_drawn_discrete_sites_that_the_model_combines_are_conditioned_on(coupled):
+    def body(mu):
+        with pyro.plate("row", 4):
+            k = pyro.sample("k", dist.Bernoulli(0.25))
+            pyro.sample("y", dist.Normal(mu + coupled(k), 1.0), obs=Y)
+
+    k = torch.rand(5, 4).round()
+    expected = [norm.logpdf(Y, mu + coupled(row)) for mu, row in zip(MU, k, strict=True)]
+    assert_close(export(body, {"k": k}).log_likelihood["y"][0], expected)
+
+
+def test_drawn_discrete_sites_whose_states_multiply_are_conditioned_on():
+    def body(mu):
+        total = sum(pyro.sample(f"k{i}", dist.Bernoulli(0.25)) for i in range(50))
+        pyro.sample("y", dist.Normal(mu + total, 1.0), obs=Y[0] + 50)
+
+    result = export(body, {f"k{i}": torch.ones(5) for i in range(50)})
+    assert_close(result.log_likelihood["y"], NORMAL[..., 0])
+
+
+def test_a_partly_observed_discrete_site_is_summed_out_where_it_is_missing():
+    known = torch.tensor([True, True, False, False])
+
+    def body(mu):
+        with pyro.plate("row", 4):
+            k = pyro.sample("k", dist.Bernoulli(0.25), obs=torch.ones(4), obs_mask=known)
+            pyro.sample("y", dist.Normal(mu * k, 1.0), obs=Y)
+
+    with pytest.warns(PplDevicesWarning, match='deterministic site "k"'):
+        assert_close(export(body).log_likelihood["y"], np.where(known, NORMAL, MIXED))
 
 
 def test_two_local_discrete_sites_in_nested_plates_are_summed_out():
@@ -309,3 +358,32 @@ def test_each_broadcast_observation_gets_its_own_prediction():
         lambda mu: pyro.sample("y", dist.Normal(mu, 1.0), obs=Y), posterior_predictive=True
     )
     assert len(np.unique(result.posterior_predictive["y"])) == 5 * 4
+
+
+def test_a_python_number_can_be_observed_and_predicted():
+    def body(mu):
+        pyro.sample("y", dist.Normal(mu, 1e-3), obs=0.5)
+
+    result = export(body, posterior_predictive=True)
+
+    assert_close(result.log_likelihood["y"][0], norm.logpdf(0.5, MU, 1e-3))
+    assert_close(result.posterior_predictive["y"][0], MU, 0.01)
+
+
+def test_a_model_that_writes_to_a_draw_leaves_the_source_alone():
+    def body(mu):
+        mu += 1
+        pyro.sample("y", dist.Normal(mu - 1, 1.0), obs=Y)
+
+    draws = MU.clone()
+    assert_close(export(body, {"mu": draws}).log_likelihood["y"], NORMAL)
+    assert torch.equal(draws, MU)
+
+
+def test_a_reparameterised_observation_is_reported():
+    def body(mu):
+        with poutine.reparam(config={"y": TransformReparam()}):
+            pyro.sample("y", dist.LogNormal(mu, 1.0), obs=Y.exp())
+
+    with pytest.warns(PplDevicesWarning, match="lacks the Jacobian"):
+        assert_close(export(body).log_likelihood["y_base"], NORMAL)

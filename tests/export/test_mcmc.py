@@ -103,10 +103,10 @@ def test_only_statistics_that_pyro_kept_are_given():
     kernel = HMC(regression, step_size=0.25, num_steps=2, adapt_step_size=False)
     stats = to_arviz(run(regression, *data, kernel=kernel)).sample_stats
 
-    assert set(stats.data_vars) == {"diverging", "lp", "step_size", "n_steps"}
+    assert set(stats.data_vars) == {"diverging", "energy", "lp", "step_size", "n_steps"}
     assert (stats["step_size"] == 0.25).all() and (stats["n_steps"] == 2).all()
     several = to_arviz(run(regression, *data, num_chains=2)).sample_stats
-    assert set(several.data_vars) == {"diverging", "lp"}
+    assert set(several.data_vars) == {"diverging", "energy", "lp"}
 
 
 def test_a_random_walk_exports():
@@ -115,7 +115,7 @@ def test_a_random_walk_exports():
     result = to_arviz(mcmc)
 
     assert_regression_is_right(result, mcmc.get_samples(group_by_chain=True), x, y)
-    assert "diverging" not in result.sample_stats
+    assert list(result.sample_stats.data_vars) == ["lp"]
 
 
 def test_a_streaming_run_gives_the_draws_it_stacked():
