@@ -164,7 +164,7 @@ def _widen_recorded_sites() -> None:
     for handler in _PYRO_STACK:
         if isinstance(trace := getattr(handler, "trace", None), Trace):
             for site in trace.nodes.values():
-                if site["type"] == "sample" and not _is_widened(site["fn"]):
+                if site["type"] == "sample" and "fn" in site and not _is_widened(site["fn"]):
                     site["fn"] = _with_methods(site["fn"], _widened)
 
 
