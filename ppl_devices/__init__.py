@@ -11,11 +11,13 @@ from ppl_devices.core._errors import PplDevicesError, PplDevicesWarning
 if TYPE_CHECKING:
     from ppl_devices.export._to_arviz import to_arviz
     from ppl_devices.policy import DevicePolicy
+    from ppl_devices.results._map import MapResult
     from ppl_devices.transfer._move import to_cpu
     from ppl_devices.transfer._register import register_type
 
 __all__ = [
     "DevicePolicy",
+    "MapResult",
     "PplDevicesError",
     "PplDevicesWarning",
     "register_type",
@@ -26,6 +28,7 @@ __all__ = [
 # Loaded at first use: torch, Pyro, PyMC and ArviZ take seconds to import, and Pyro patches torch.
 _HOMES = {
     "DevicePolicy": "ppl_devices.policy",
+    "MapResult": "ppl_devices.results._map",
     "register_type": "ppl_devices.transfer._register",
     "to_arviz": "ppl_devices.export._to_arviz",
     "to_cpu": "ppl_devices.transfer._move",

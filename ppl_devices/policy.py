@@ -19,6 +19,7 @@ from ppl_devices.transfer._wrap import wrap
 
 if TYPE_CHECKING:
     from ppl_devices.diagnose._report import AuditReport
+    from ppl_devices.results._map import MapResult
     from ppl_devices.sparse._matrix import SparseMatrix
 
 T = TypeVar("T")
@@ -119,3 +120,41 @@ class DevicePolicy:
         from ppl_devices.sparse._matrix import sparse_matrix
 
         return sparse_matrix(matrix, None if self.dtype is None else dtype_name(self.dtype))
+
+    def find_map(
+        self,
+        model: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        init: Any = None,
+        progress: bool = True,
+        tol: float | None = None,
+        max_steps: int = 500,
+        max_evaluations: int = 100_000,
+    ) -> MapResult:
+        """The posterior mode of a Pyro or PyMC model: constrained values, no Jacobian.
+
+        It computes in float64 unless the policy has a dtype. Ctrl-C returns the best point so far.
+
+        Args:
+            model: a `pm.Model`, or a Pyro model, called as `model(*args, **kwargs)`.
+            init: where to start: a dict of constrained values, or an earlier `MapResult`.
+            progress: whether to show a progress bar.
+            tol: the Newton step below which the search has converged.
+            max_steps: the budget of Newton steps.
+            max_evaluations: the budget of gradients and Hessian-vector products.
+        """
+        from ppl_devices.inference._find_map import find_map
+
+        return find_map(
+            self._placement,
+            model,
+            args,
+            kwargs,
+            init=init,
+            progress=progress,
+            tol=tol,
+            max_steps=max_steps,
+            max_evaluations=max_evaluations,
+        )
