@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
+from itertools import accumulate, pairwise
 from operator import add
 
 import pytensor.tensor as pt
@@ -56,6 +57,10 @@ class Expression(ABC):
 
     def map(self, function: Map) -> Expression:
         return self.with_values(function(self.values()))
+
+    def masked(self, keep: TensorVariable, axis: int) -> Expression:
+        """With zeros stored in the rows (axis 0) or columns (axis 1) where `keep` is false."""
+        return self.with_values(pt.switch(keep[self.coordinates()[axis]], self.values(), 0))
 
     def stored(self) -> TensorVariable:
         return self.coordinates()[1].shape[0]
@@ -160,6 +165,9 @@ class Transposed(_View):
 
     def map(self, function: Map) -> Expression:
         return self.inner.map(function).transpose()
+
+    def masked(self, keep: TensorVariable, axis: int) -> Expression:
+        return self.inner.masked(keep, 1 - axis).transpose()
 
     def transpose(self) -> Expression:
         return self.inner
@@ -292,7 +300,21 @@ class Selected(Expression):
         return self._gathered().with_values(values)
 
     def map(self, function: Map) -> Expression:
-        return Selected(self.inner.map(function), self.selection)
+        if is_huge(self.inner.shape[0]):
+            return super().map(function)
+        # The other rows may lie outside the function's domain, and products would spread their
+        # NaN. They are zeroed, not dropped, as JAX could not foresee the size of what is left.
+        places = self.selection.checked
+        chosen = scatter(pt.ones_like(places), places, self.inner.lengths[0]) > 0
+        return Selected(self.inner.masked(chosen, 0).map(function), self.selection)
+
+    def masked(self, keep: TensorVariable, axis: int) -> Expression:
+        if axis == 0:
+            return super().masked(keep, axis)
+        return Selected(self.inner.masked(keep, axis), self.selection)
+
+    def occupied(self, axis: int) -> TensorVariable:
+        return Selected(self.inner.map(pt.ones_like), self.selection).sum(1 - axis) > 0
 
     def select(self, selection: Selection, axis: int) -> Expression:
         if axis == 0:
@@ -376,8 +398,5 @@ def _stacked_shape(shapes: Sequence[Shape]) -> Shape:
 
 def _split(dense: TensorVariable, lengths: Sequence[Length]) -> list[TensorVariable]:
     """The last piece takes what is left, so that its user notices a wrong total."""
-    pieces = []
-    for length in lengths[:-1]:
-        pieces.append(dense[:length])
-        dense = dense[length:]
-    return [*pieces, dense]
+    cuts = [None, *accumulate(lengths[:-1]), None]
+    return [dense[start:stop] for start, stop in pairwise(cuts)]

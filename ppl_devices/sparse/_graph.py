@@ -14,6 +14,7 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.type import RandomType
 
 from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.sparse._ops import SampledProduct
 from ppl_devices.sparse.backends._checks import check_length
 
 Length: TypeAlias = int | TensorVariable
@@ -66,7 +67,13 @@ def scatter(terms: TensorVariable, places: TensorVariable, length: Length) -> Te
     return pt.inc_subtensor(pt.zeros((length, *rest), terms.dtype)[places], terms)
 
 
+def positions(length: Length) -> TensorVariable:
+    """`arange(length)`, which the JAX back end takes only of a constant."""
+    return pt.cumsum(pt.ones((length,), "int64"), axis=0) - 1
+
+
 def entry_rows(indptr: TensorVariable, stored: Length) -> TensorVariable:
     """The row of each stored entry. Unlike `repeat`, this has a shape that JAX can foresee."""
-    starts = indptr[1:-1]
-    return pt.cumsum(scatter(pt.ones_like(starts, dtype="int64"), starts, stored + 1))[:-1]
+    one_column = pt.zeros((stored,), indptr.dtype)
+    rows = positions(indptr.shape[0] - 1).astype("float64")
+    return SampledProduct()(one_column, indptr, rows, np.ones(1)).astype("int64")

@@ -24,6 +24,14 @@ from ppl_devices.sparse._store import Store
 from ppl_devices.sparse.backends._checks import BAD_VALUES, check_length
 
 
+def _elementwise(name: str) -> Callable[[SparseMatrix], SparseMatrix]:
+    def method(self: SparseMatrix) -> SparseMatrix:
+        return self.map(getattr(pt, name))
+
+    method.__name__, method.__doc__ = name, f"The same as `X.map(pt.{name})`."
+    return method
+
+
 class SparseMatrix(Operand):
     """A sparse matrix for PyTensor graphs and PyMC models. Make one with `policy.sparse`.
 
@@ -179,6 +187,24 @@ class SparseMatrix(Operand):
         name = getattr(function, "__name__", None) or str(function)
         return self._of(_arithmetic.map_values(self._expression, function, f"The map {name}"))
 
+    # Under the names that SciPy gives them.
+    arcsinh = _elementwise("arcsinh")
+    arctan = _elementwise("arctan")
+    expm1 = _elementwise("expm1")
+    log1p = _elementwise("log1p")
+    sign = _elementwise("sign")
+    sin = _elementwise("sin")
+    sqrt = _elementwise("sqrt")
+    tanh = _elementwise("tanh")
+
+    def maximum(self, other: Any) -> SparseMatrix:
+        """The larger of each entry and a scalar that is not positive."""
+        return self._with(pt.maximum, other, "maximum")
+
+    def minimum(self, other: Any) -> SparseMatrix:
+        """The smaller of each entry and a scalar that is not negative."""
+        return self._with(pt.minimum, other, "minimum")
+
     def astype(self, dtype: Any) -> SparseMatrix:
         """The matrix in float32 or float64."""
         name = np.dtype(dtype).name
@@ -198,6 +224,8 @@ class SparseMatrix(Operand):
             return self._with(operator.mul, other, "`*`")
         return self._of(_arithmetic.scale(self._expression, other, divide=False))
 
+    multiply = __mul__
+
     def __rmul__(self, other: Any) -> SparseMatrix:
         return self * other
 
@@ -210,11 +238,16 @@ class SparseMatrix(Operand):
     def __neg__(self) -> SparseMatrix:
         return self * -1
 
+    def __pos__(self) -> SparseMatrix:
+        return self
+
     def __abs__(self) -> SparseMatrix:
         return self.map(pt.abs)
 
     def __pow__(self, other: Any) -> SparseMatrix:
         return self._with(operator.pow, other, "`**`")
+
+    power = __pow__
 
     def __rpow__(self, other: Any) -> NoReturn:
         raise would_densify("Use as an exponent", "Write X.map(lambda x: base**x - 1).")
@@ -258,10 +291,21 @@ class SparseMatrix(Operand):
             if name in _OPERATORS:
                 forward, reflected = _OPERATORS[name]
                 if inputs[0] is self:
-                    return getattr(self, f"__{forward}__")(inputs[1])
-                return getattr(self, f"__{reflected}__")(inputs[0])
+                    return getattr(self, forward)(inputs[1])
+                return getattr(self, reflected)(inputs[0])
             if len(inputs) == 1 and (function := getattr(pt, _RENAMED.get(name, name), None)):
                 return self.map(function)
+        raise would_densify(f"numpy.{name}")
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """`np.sum(X)`, `np.hstack([X, Y])` and the few others that have a sparse meaning."""
+        name = function.__name__
+        if name in ("hstack", "vstack"):
+            return getattr(self, name)(*args, **kwargs)
+        if name in ("sum", "mean", "transpose") and args and args[0] is self:
+            return getattr(self, name)(*args[1:], **kwargs)
+        if name in ("shape", "ndim"):
+            return getattr(self, name)
         raise would_densify(f"numpy.{name}")
 
     def __copy__(self) -> SparseMatrix:
@@ -290,16 +334,18 @@ class SparseMatrix(Operand):
 _KEEP_SHARED_ZEROS = (operator.add, operator.sub, operator.mul)
 _RENAMED = {"absolute": "abs", "fabs": "abs", "negative": "neg", "rint": "round_half_to_even"}
 _OPERATORS = {
-    "add": ("add", "radd"),
-    "divide": ("truediv", "rtruediv"),
-    "greater": ("gt", "lt"),
-    "greater_equal": ("ge", "le"),
-    "less": ("lt", "gt"),
-    "less_equal": ("le", "ge"),
-    "matmul": ("matmul", "rmatmul"),
-    "multiply": ("mul", "rmul"),
-    "power": ("pow", "rpow"),
-    "subtract": ("sub", "rsub"),
+    "add": ("__add__", "__radd__"),
+    "divide": ("__truediv__", "__rtruediv__"),
+    "greater": ("__gt__", "__lt__"),
+    "greater_equal": ("__ge__", "__le__"),
+    "less": ("__lt__", "__gt__"),
+    "less_equal": ("__le__", "__ge__"),
+    "matmul": ("__matmul__", "__rmatmul__"),
+    "maximum": ("maximum", "maximum"),
+    "minimum": ("minimum", "minimum"),
+    "multiply": ("__mul__", "__rmul__"),
+    "power": ("__pow__", "__rpow__"),
+    "subtract": ("__sub__", "__rsub__"),
 }
 
 

@@ -12,6 +12,7 @@ _ADVICE = (
     "Use the matrix's own operations: X @ b, b @ X, X.T, X[rows], X * scale, X.map(function), "
     "X.sum(axis), X.values, SparseMatrix.hstack([...]). X.toarray() makes a small matrix dense."
 )
+_SCIPY_ADVICE = "X.get_value() gives a SciPy matrix, and X.toarray() a dense one if it is small."
 _PYMC_ADVICE = (
     "It needs no pm.Data: swap its rows with X.set_value(new). For minibatches, write "
     "rows, y_batch = pm.Minibatch(np.arange(len(y)), y, batch_size=...) and use X[rows]."
@@ -55,7 +56,7 @@ def _refuse_conversion(matrix: Operand, *args: Any, **kwargs: Any) -> NoReturn:
 
 def _refused_method(name: str, advice: str = _ADVICE) -> Any:
     def refuse(self: Operand, *args: Any, **kwargs: Any) -> NoReturn:
-        raise DensifyError(f"{name} is for dense tensors, not for a SparseMatrix. {advice}")
+        raise DensifyError(f"{name} is not for a SparseMatrix, which is never dense. {advice}")
 
     refuse.__doc__ = "Not available on a sparse matrix."
     return refuse
@@ -79,6 +80,8 @@ def _switch_off_inheritance() -> None:
     others = ("invert", "ceil", "floor", "trunc", "iter", "setitem", "int", "float", "index")
     for name in (*binary, *(f"r{name}" for name in binary), *others):
         setattr(Operand, f"__{name}__", _refused_method(f"The operator `{name}`"))
+    for name in ("todense", "tocoo", "tocsc", "tocsr"):
+        setattr(Operand, name, _refused_method(name, _SCIPY_ADVICE))
     # `pm.Data` and `observed=` look for these two, which is our chance to say what to write.
     for name in ("to_numpy", "isnull"):
         setattr(Operand, name, _refused_method("Use as PyMC data", _PYMC_ADVICE))

@@ -11,7 +11,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor import TensorVariable
 
 from ppl_devices.core._errors import UnsupportedTypeError
-from ppl_devices.sparse._graph import Length, length_of, require, sized
+from ppl_devices.sparse._graph import Length, length_of, positions, require, sized
 from ppl_devices.sparse.backends._checks import BAD_ROW, SparseIndexError
 
 if TYPE_CHECKING:
@@ -115,6 +115,5 @@ def _slice(source: Expression, axis: int, key: slice) -> Selection:
         if not isinstance(length, int):
             places = require(places, pt.eq(length, now), _RESIZED)
         return Selection(places, places)
-    # JAX takes `arange` only of a constant.
-    places = (pt.cumsum(pt.ones((length,), "int64")) - 1)[key]
+    places = positions(length)[key]
     return Selection(places, places, None if is_symbolic else (source, axis, key))

@@ -3,7 +3,6 @@
 import pickle
 import subprocess
 import sys
-import tracemalloc
 from functools import cache
 
 import numpy as np
@@ -19,7 +18,17 @@ from pytensor.tensor.blockwise import Blockwise
 from ppl_devices import PplDevicesError
 from ppl_devices.sparse import SparseMatrix
 from ppl_devices.sparse._ops import Product, SampledProduct
-from tests.sparse.twins import COLUMNS, PYTHON, ROWS, assert_all_close, example, run, twins
+from tests.sparse.twins import (
+    COLUMNS,
+    PYTHON,
+    ROWS,
+    assert_all_close,
+    example,
+    memory_below,
+    run,
+    too_large,
+    twins,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:Numba will use object mode")
 
@@ -105,7 +114,7 @@ def test_derived_matrices_and_gradients_compile_whole(mode):
     point = {values: MATRIX.data, b: GOOD["vector"], rows: GOOD["rows"]}
 
     def outputs(x):
-        cost = ((x**2)[rows] @ b).sum() + ((x * b).mean(0) ** 2).sum() + (b @ x[1:].T)[0]
+        cost = ((x**2)[rows] @ b).sum() + ((x * b).mean(0) ** 2).sum() + (b @ x.T)[0]
         return [cost, *pytensor.grad(cost, [values, b])]
 
     sparse, dense = twins(MATRIX, values)
@@ -119,12 +128,25 @@ def test_a_product_does_not_copy_the_matrix(mode, monkeypatch):
     x, b = SparseMatrix(matrix), pt.vector()
     function = pytensor.function([b], (x @ b) @ x, mode=MODES[mode])
     function(start := np.ones(x.shape[1]))
-    tracemalloc.start()
-    result = function(start)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < matrix.indices.nbytes / 4
+    with memory_below(matrix.indices.nbytes / 4):
+        result = function(start)
     assert_all_close([result], [matrix.T @ (matrix @ start)])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_back_end_takes_a_matrix_too_large_to_be_dense(mode):
+    if mode == "jax":
+        pytest.importorskip("jax")
+    large, b, u = too_large(), pt.vector(), pt.vector()
+    x, start = SparseMatrix(large), np.cos(np.arange(large.shape[1]))
+    product = x @ b
+    outputs = [product, *pytensor.grad(None, [b, x.values], known_grads={product: u})]
+    expected = [
+        large @ start,
+        start**2 @ large,
+        start[large.tocoo().row] ** 2 * start[large.indices],
+    ]
+    assert_all_close(run(outputs, {b: start, u: start**2}, MODES[mode]), expected)
 
 
 def test_scipy_kernels_give_the_same_in_small_blocks(monkeypatch):

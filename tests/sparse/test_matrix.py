@@ -11,6 +11,7 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pytensor.compile.mode import Mode
 
 import ppl_devices.sparse
 from ppl_devices import DevicePolicy, PplDevicesError
@@ -104,6 +105,13 @@ def test_derived_matrix_equals_its_dense_twin(name):
     assert_twins_agree(lambda x: uses(DERIVED[name](x)))
 
 
+@pytest.mark.parametrize("name", ["rows of columns", "scaled repeats", "rows of hstack"])
+def test_rewrites_change_nothing(name):
+    sparse, dense = (DERIVED[name](x) for x in twins(MATRIX, V.w))
+    found, expected = (with_gradients(x @ pt.cos(x.sum(0)), PARAMETERS) for x in (sparse, dense))
+    assert_all_close(run(found, POINT, Mode("py", "fast_run")), run(expected, POINT))
+
+
 @settings(max_examples=15)
 @given(st.lists(st.sampled_from(["T", "rows", "scale", "map", "stack"]), min_size=2, max_size=5))
 def test_any_chain_of_operations_equals_its_dense_twin(steps):
@@ -180,6 +188,43 @@ def test_normalising_leaves_empty_rows_and_columns_empty():
     totals = run([by_row.sum(1), by_column.sum(0)], POINT)
     assert_all_close(totals, [np.arange(ROWS) != 2, np.arange(COLUMNS) != 3])
     assert np.isfinite(run(pytensor.grad((by_row @ V.c).sum(), V.w), POINT)).all()
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda x: x[[0, 2, 0]][:, [0, 2]],
+        lambda x: x[:, ::2][np.array([True, False, True])],
+        lambda x: x[:1],
+        lambda x: x[:, 2:],
+        lambda x: vstack([x, -x])[[0, 0]],
+    ],
+)
+def test_a_map_is_not_spoiled_by_entries_that_were_not_selected(select):
+    matrix = sp.csr_array([[1.0, 0, 2], [-3, -4, 0], [5, -6, 7]])
+    point = {V.w: matrix.data, V.a: 1.7}
+    found, expected = (
+        run(with_gradients(uses(mapped(select(x), pt.log1p)), point), point)
+        for x in twins(matrix, V.w)
+    )
+    assert_all_close(found, expected)
+
+
+def test_scipy_and_numpy_spellings_mean_what_they_do_there():
+    names = ["arcsinh", "arctan", "expm1", "log1p", "sign", "sin", "sqrt", "tanh"]
+    for call in [
+        *(lambda x, name=name: getattr(abs(x), name)() for name in names),
+        lambda x: x.power(3).multiply(POINT[V.c]),
+        lambda x: x.maximum(-0.5).minimum(0),
+    ]:
+        assert_all_close([call(SparseMatrix(MATRIX)).toarray()], [call(MATRIX).toarray()])
+
+    def through_numpy(x):
+        x = np.vstack([np.hstack([np.maximum(0, +x), DENSE]), np.ones((1, 2 * COLUMNS))])
+        assert (np.shape(x), np.ndim(x)) == ((ROWS + 1, 2 * COLUMNS), 2)
+        return [np.sum(x), np.mean(np.transpose(x), axis=0)]
+
+    assert_all_close(run(through_numpy(SparseMatrix(MATRIX))), through_numpy(DENSE))
 
 
 def test_shapes_are_static_but_for_the_stored_rows():

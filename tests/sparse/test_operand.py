@@ -1,8 +1,5 @@
 """Nothing densifies: it works on a matrix too large for that, or it raises with advice."""
 
-import contextlib
-import tracemalloc
-
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -11,32 +8,22 @@ import scipy.sparse as sp
 
 from ppl_devices import PplDevicesError
 from ppl_devices.sparse import SparseMatrix, shape, structured_dot
-from tests.sparse.twins import PYTHON, assert_all_close, eager_test_values, example, run
-
-SIZE = 200_000  # 298 GiB if dense
-
-
-@pytest.fixture(scope="module")
-def large():
-    rng = np.random.default_rng(0)
-    places = tuple(rng.integers(SIZE, size=(2, 20_000)))
-    return sp.csr_array((rng.normal(size=20_000), places), shape=(SIZE, SIZE))
-
-
-@contextlib.contextmanager
-def memory_below(limit):
-    tracemalloc.start()
-    try:
-        yield
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < limit
+from tests.sparse.twins import (
+    LARGE,
+    PYTHON,
+    assert_all_close,
+    eager_test_values,
+    example,
+    memory_below,
+    run,
+    too_large,
+)
 
 
 @pytest.mark.parametrize("mode", [PYTHON, "FAST_COMPILE"], ids=["no rewrites", "rewrites"])
-def test_every_operation_and_gradient_runs_on_a_large_matrix(large, mode):
-    start, rows = np.cos(np.arange(SIZE)), np.unique(large.tocoo().row)[:50]
+def test_every_operation_and_gradient_runs_on_a_large_matrix(mode):
+    large = too_large()
+    start, rows = np.cos(np.arange(LARGE)), np.unique(large.tocoo().row)[:50]
     values, b = pytensor.shared(large.data), pytensor.shared(start)
     with eager_test_values():
         x = SparseMatrix(large).with_values(values)
@@ -94,6 +81,8 @@ def test_every_operation_and_gradient_runs_on_a_large_matrix(large, mode):
         lambda x: x == 0,
         lambda x: x.T @ x,
         lambda x: x.map(pt.cos),
+        lambda x: x.maximum(1),
+        lambda x: x.todense(),
         lambda x: x.std(),
         lambda x: x.eval(),
         lambda x: x.reshape(-1),
@@ -114,12 +103,13 @@ def test_a_map_that_stops_keeping_zeros_raises_when_it_runs():
         function(0.0)
 
 
-def test_toarray_checks_the_size_first(large):
+def test_toarray_checks_the_size_first():
+    large = too_large()
     x, rows = SparseMatrix(large), pt.lvector()
     with memory_below(2**20), pytest.raises(MemoryError, match="298 GiB"):
         x.toarray()
     with pytest.raises(PplDevicesError, match="max_bytes"):
-        run(x[rows].toarray(), {rows: np.arange(SIZE)})
+        run(x[rows].toarray(), {rows: np.arange(LARGE)})
     with pytest.raises(PplDevicesError, match="280 bytes"):
         SparseMatrix(example()).toarray(max_bytes=279)
     np.testing.assert_array_equal(x[:3].toarray(), large[:3].toarray())
@@ -128,14 +118,17 @@ def test_toarray_checks_the_size_first(large):
 @pytest.mark.parametrize("size", [(3, 2**33), (2**33, 3), (2**33, 2**32)], ids=str)
 def test_dimensions_above_32_bits(size):
     rows, columns = [0, size[0] - 1, size[0] - 1], [size[1] - 1, 1, size[1] - 1]
-    with memory_below(50 * 2**20):
+    with memory_below(2**20):
         x = SparseMatrix(sp.coo_array(([1.0, 2.0, 4.0], (rows, columns)), shape=size))
-        corner = x[[-1, 1, 0]][:, [1, -1]]
-        results = run([x.sum(), (x**2).T.sum(), x.mean() * float(size[0]) * float(size[1])])
-        results += run([corner @ np.array([1.0, 10.0]), np.ones(3) @ corner, *x.coords])
-        results += [x[-2:, :2].toarray()]
-        if 3 in size:
-            assert run(x.sum(1 - size.index(3))).tolist() in ([1, 0, 6], [0, 2, 5])
+    corner = x[[-1, 1, 0]][:, [1, -1]]
+    totals = [x.sum(), (x**2).T.sum(), x.mean() * float(size[0]) * float(size[1])]
+    outputs = [*totals, corner @ np.array([1.0, 10.0]), np.ones(3) @ corner, *x.coords]
+    function = pytensor.function([], outputs, mode=PYTHON)
+    with memory_below(50 * 2**20):
+        results = function()
+    results += [(x[-2:, :2] ** 2).toarray() ** 0.5]
+    if 3 in size:
+        assert run(x.sum(1 - size.index(3))).tolist() in ([1, 0, 6], [0, 2, 5])
     assert (x.shape, x.T.shape, x.get_value().shape) == (size, size[::-1], size)
     assert_all_close(results, [7, 21, 7, [42, 0, 10], [2, 5], rows, columns, [[0, 0], [0, 2]]])
 

@@ -9,7 +9,7 @@ import pytest
 
 from ppl_devices import PplDevicesError
 from ppl_devices.sparse import SparseMatrix
-from tests.sparse.twins import COLUMNS, assert_all_close, example
+from tests.sparse.twins import COLUMNS, LARGE, assert_all_close, example, too_large
 
 MATRIX = example(30)
 DENSE = MATRIX.toarray()
@@ -108,6 +108,26 @@ def test_a_result_can_be_saved_and_keeps_the_rows_it_was_made_with(tmp_path):
     data = data.to_dataset() if hasattr(data, "to_dataset") else data
     data.to_netcdf(tmp_path / "data.nc", engine="scipy")
     assert (tmp_path / "data.nc").stat().st_size > MATRIX.data.nbytes
+
+
+def test_the_workflow_runs_on_a_matrix_too_large_to_be_dense():
+    large, pattern = too_large(), np.cos(np.arange(LARGE))
+    with pm.Model():
+        x = SparseMatrix(large)
+        mu = x @ (pm.Normal("slope") * pattern)
+        pm.Normal("y", mu, 0.01, observed=3 * large @ pattern, shape=mu.shape)
+        best = pm.find_MAP(progressbar=False)
+        x.set_value(large[::2])
+        result = pm.sample_posterior_predictive([best], random_seed=0, progressbar=False)
+    assert best["slope"] == pytest.approx(3, abs=1e-5)
+    assert_all_close(draws(result.posterior_predictive, "y"), [3 * large[::2] @ pattern], 0.06)
+
+
+def test_a_model_made_from_another_follows_set_value():
+    model, x = regression()
+    fixed = pm.do(model, {"beta": MEAN})
+    x.set_value(new := example(4, seed=5))
+    assert_all_close([fixed["mu"].eval()], [new @ MEAN])
 
 
 def test_stored_values_may_be_random_variables():

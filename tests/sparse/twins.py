@@ -1,6 +1,8 @@
 """Comparing an expression on a `SparseMatrix` with the same one on a dense tensor."""
 
 import contextlib
+import tracemalloc
+from functools import cache
 
 import numpy as np
 import pytensor
@@ -13,6 +15,7 @@ from ppl_devices.sparse import SparseMatrix
 # No rewrites and no compiler: quick, and the mode in which stock sparse graphs densify.
 PYTHON = Mode("py", None)
 ROWS, COLUMNS = 7, 5
+LARGE = 200_000
 
 
 def example(rows=ROWS, columns=COLUMNS, seed=0):
@@ -21,6 +24,25 @@ def example(rows=ROWS, columns=COLUMNS, seed=0):
     dense = rng.normal(size=(rows, columns)) * (rng.random((rows, columns)) < 0.6)
     dense[2:3] = dense[:, 3:4] = 0
     return sp.csr_array(dense)
+
+
+@cache
+def too_large():
+    """A square matrix that would take 298 GiB if it were dense."""
+    rng = np.random.default_rng(0)
+    places = tuple(rng.integers(LARGE, size=(2, 20_000)))
+    return sp.csr_array((rng.normal(size=20_000), places), shape=(LARGE, LARGE))
+
+
+@contextlib.contextmanager
+def memory_below(limit):
+    tracemalloc.start()
+    try:
+        yield
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < limit
 
 
 def run(outputs, point=None, mode=PYTHON):

@@ -34,6 +34,8 @@ def check_length(found: int, expected: int, message: str) -> None:
 
 
 def row_count(indptr: Any, rows: Any) -> int:
+    if indptr.shape[0] == 0:
+        raise InvalidValueError(CORRUPT)
     return int(indptr.shape[0] - 1 if rows is None else rows.shape[0])
 
 
@@ -41,7 +43,8 @@ def check_product(
     transposed: bool, values: Any, indices: Any, indptr: Any, columns: int, dense: Any, rows: Any
 ) -> None:
     check_length(values.shape[0], indices.shape[0], BAD_VALUES)
-    check_length(dense.shape[0], row_count(indptr, rows) if transposed else columns, BAD_OPERAND)
+    count = row_count(indptr, rows)
+    check_length(dense.shape[0], count if transposed else columns, BAD_OPERAND)
 
 
 def check_sampled_product(indptr: Any, left: Any, right: Any, rows: Any) -> None:
@@ -53,8 +56,7 @@ def check_sampled_product(indptr: Any, left: Any, right: Any, rows: Any) -> None
 def check_indices(indices: Any, indptr: Any, columns: int, rows: Any) -> None:
     """For NumPy arrays and torch tensors alike."""
     if (
-        len(indptr) == 0
-        or indptr[0] != 0
+        indptr[0] != 0
         or indptr[-1] != len(indices)
         or (indptr[1:] < indptr[:-1]).any()
         or (len(indices) and not 0 <= int(indices.min()) <= int(indices.max()) < columns)

@@ -20,17 +20,21 @@ def _entry_rows(indices: Any, indptr: Any) -> Any:
 
 def _take(dense: Any, places: Any) -> Any:
     if dense.shape[0] == 0:
-        return jnp.full((len(places), *dense.shape[1:]), jnp.nan, dense.dtype)
-    return jnp.asarray(dense).at[places].get(mode="fill", fill_value=jnp.nan)
+        return jnp.zeros((len(places), *dense.shape[1:]), dense.dtype)
+    return jnp.asarray(dense).at[places].get(mode="clip")
 
 
 def _scatter(terms: Any, places: Any, length: int) -> Any:
     return jnp.zeros((length, *terms.shape[1:]), terms.dtype).at[places].add(terms, mode="drop")
 
 
-def _checked_scatter(terms: Any, places: Any, length: int) -> Any:
-    inside = jnp.all((places >= -length) & (places < length))
-    return _scatter(terms, places, length) * jnp.where(inside, 1, jnp.nan).astype(terms.dtype)
+def _if_valid(result: Any, indices: Any, indptr: Any, columns: int, rows: Any) -> Any:
+    height = indptr.shape[0] - 1
+    valid = (indptr[0] == 0) & (indptr[-1] == len(indices)) & jnp.all(indptr[1:] >= indptr[:-1])
+    valid &= jnp.all((indices >= 0) & (indices < columns))
+    if rows is not None:
+        valid &= jnp.all((rows >= -height) & (rows < height))
+    return jnp.where(valid, result, jnp.nan)
 
 
 @jax_funcify.register(Product)
@@ -52,10 +56,12 @@ def _product(op: Product, node: Any, **kwargs: Any) -> Any:
         # Shapes must not depend on data here, so a selection costs a pass over all rows.
         if op.transposed:
             if rows is not None:
-                dense = _checked_scatter(dense, rows, height)
-            return _checked_scatter(weights * _take(dense, entry_rows), indices, columns)
-        result = _scatter(weights * _take(dense, indices), entry_rows, height)
-        return result if rows is None else _take(result, rows)
+                dense = _scatter(dense, rows, height)
+            result = _scatter(weights * _take(dense, entry_rows), indices, columns)
+        else:
+            result = _scatter(weights * _take(dense, indices), entry_rows, height)
+            result = result if rows is None else _take(result, rows)
+        return _if_valid(result, indices, indptr, columns, rows)
 
     return product
 
@@ -65,8 +71,9 @@ def _sampled_product(op: SampledProduct, **kwargs: Any) -> Any:
     def sampled_product(indices: Any, indptr: Any, left: Any, right: Any, rows: Any = None) -> Any:
         _checks.check_sampled_product(indptr, left, right, rows)
         if rows is not None:
-            left = _checked_scatter(left, rows, indptr.shape[0] - 1)
+            left = _scatter(left, rows, indptr.shape[0] - 1)
         terms = _take(left, _entry_rows(indices, indptr)) * _take(right, indices)
-        return terms if terms.ndim == 1 else terms.sum(axis=1)
+        result = terms if terms.ndim == 1 else terms.sum(axis=1)
+        return _if_valid(result, indices, indptr, right.shape[0], rows)
 
     return sampled_product
