@@ -31,7 +31,19 @@ def write(
     datasets = {name: dataset for name, dataset in datasets.items() if dataset.data_vars}
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**datasets)
-    return xarray.DataTree.from_dict(datasets)
+    return xarray.DataTree.from_dict({k: _without_slashes(v) for k, v in datasets.items()})
+
+
+def _without_slashes(dataset: Any) -> Any:
+    """`pyro.contrib.autoname.scope` makes names like "a/b", which a `DataTree` takes for paths."""
+    names = {name: name.replace("/", ".") for name in dataset.variables if "/" in name}
+    for name, dotted in names.items():
+        if dotted in dataset.variables:
+            raise InvalidValueError(
+                f'ArviZ 1.x allows no "/" in a name, and "{name}" cannot become "{dotted}", which '
+                "is taken. Rename one of the two."
+            )
+    return dataset.rename(names)
 
 
 def _dataset(

@@ -98,7 +98,8 @@ def _fill_in_blocks(
         rows = slice(start, min(start + block, count))
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message=".*performance drop")
+                # Remarks on torch's own batching rules; the second comes from `binomial`'s.
+                warnings.filterwarnings("ignore", message=".*(performance drop|was resized)")
                 values = {name: value.to(device) for name, value in draw_at(draws, rows).items()}
                 # The first argument tells vmap the block's size when there are no draws to read.
                 _store(results, rows, batched(torch.empty(rows.stop - start), values))

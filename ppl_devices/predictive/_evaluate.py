@@ -1,7 +1,7 @@
 """What a model says about each of many draws."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -140,7 +140,7 @@ def evaluate(
 
 
 def _with_drawn_local_sites(
-    program: Program, checked: list[Draws], needed: Enumeration
+    program: Program, checked: Sequence[Draws], needed: Enumeration
 ) -> Enumeration:
     """Also sum out the local sites that have draws.
 
@@ -184,7 +184,7 @@ def _worth_enumerating(program: Program, draw: Draws) -> list[str]:
     return drawn if states <= _MOST_STATES else marked
 
 
-def _broadcasts_over(program: Program, checked: list[Draws], names: Collection[str]) -> bool:
+def _broadcasts_over(program: Program, checked: Sequence[Draws], names: Collection[str]) -> bool:
     """Whether enumerating `names` gives what plain runs do, unlike a model that takes `z.sum()`."""
     for draw in islice(cycle(checked), _BROADCAST_TRIALS):
         plain = sample_nodes(program.run({k: v for k, v in draw.items() if k not in names}))

@@ -4,6 +4,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.contrib.autoname import scope
 from scipy.stats import norm
 
 from ppl_devices import PplDevicesWarning, to_arviz
@@ -45,6 +46,19 @@ def test_a_plate_whose_name_is_taken_gets_another(plate):
 
     assert result.log_likelihood["y"].dims == ("chain", "draw", f"{plate}_dim")
     assert list(az.summary(result, kind="stats").index) == ["z[a]", "z[b]", "z[c]"]
+
+
+def test_scoped_names_are_exported():
+    def model(y):
+        with scope(prefix="a"), pyro.plate("b/row", 2):
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=y)
+
+    z, y = torch.randn(5, 2), torch.randn(2)
+    result = to_arviz({"a/z": z}, model=model, args=(y,), coords={"b/row": ["p", "q"]})
+
+    mark = "/" if az.__version__.startswith("0.") else "."
+    assert list(az.summary(result, kind="stats").index) == [f"a{mark}z[p]", f"a{mark}z[q]"]
+    assert_close(result.log_likelihood[f"a{mark}y"][0], norm.logpdf(y, z), 1e-5)
 
 
 def test_an_argument_may_share_its_name_with_a_plate():

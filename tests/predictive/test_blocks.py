@@ -57,3 +57,12 @@ def test_blocks_shrink_until_they_fit_the_device(device, sim):
 def test_a_result_whose_shape_changes_is_refused():
     with pytest.raises(PplDevicesError, match="must have one shape"):
         map_draws(lambda draw: {"b": torch.ones(int(draw["a"]))}, {"a": torch.arange(3)}, 3, CPU)
+
+
+@pytest.mark.filterwarnings("error")
+def test_batched_binomial_draws_follow_their_own_parameter():
+    def fn(draw):
+        return {"b": torch.binomial(torch.tensor(50.0), draw["p"])}
+
+    draws = {"p": torch.tensor([0.0, 1.0]).repeat(5)}
+    assert torch.equal(map_draws(fn, draws, 10, CPU, random=True)["b"], 50 * draws["p"])
