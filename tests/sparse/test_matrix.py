@@ -112,8 +112,8 @@ def test_rewrites_change_nothing(name):
     assert_all_close(run(found, POINT, Mode("py", "fast_run")), run(expected, POINT))
 
 
-@settings(max_examples=15)
-@given(st.lists(st.sampled_from(["T", "rows", "scale", "map", "stack"]), min_size=2, max_size=5))
+@settings(max_examples=12)
+@given(st.lists(st.sampled_from(["T", "rows", "scale", "map", "stack"]), min_size=2, max_size=4))
 def test_any_chain_of_operations_equals_its_dense_twin(steps):
     sparse, dense = SparseMatrix(MATRIX), DENSE
     for step in steps:

@@ -43,7 +43,7 @@ def test_every_operation_and_gradient_runs_on_a_large_matrix(mode):
             (pytensor.grad((x @ b).sum(), values), start[large.indices]),
         ]
     function = pytensor.function([], [found for found, _ in pairs], mode=mode)
-    with memory_below(100 * 2**20):
+    with memory_below(50 * 2**20):
         results = function()
     assert_all_close(results, [expected for _, expected in pairs])
 
@@ -106,7 +106,7 @@ def test_a_map_that_stops_keeping_zeros_raises_when_it_runs():
 def test_toarray_checks_the_size_first():
     large = too_large()
     x, rows = SparseMatrix(large), pt.lvector()
-    with memory_below(2**20), pytest.raises(MemoryError, match="298 GiB"):
+    with memory_below(2**20), pytest.raises(MemoryError, match=r"47\.68 GiB"):
         x.toarray()
     with pytest.raises(PplDevicesError, match="max_bytes"):
         run(x[rows].toarray(), {rows: np.arange(LARGE)})

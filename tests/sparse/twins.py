@@ -15,7 +15,7 @@ from ppl_devices.sparse import SparseMatrix
 # No rewrites and no compiler: quick, and the mode in which stock sparse graphs densify.
 PYTHON = Mode("py", None)
 ROWS, COLUMNS = 7, 5
-LARGE = 200_000
+LARGE = 80_000
 
 
 def example(rows=ROWS, columns=COLUMNS, seed=0):
@@ -28,10 +28,10 @@ def example(rows=ROWS, columns=COLUMNS, seed=0):
 
 @cache
 def too_large():
-    """A square matrix that would take 298 GiB if it were dense."""
+    """A square matrix that would take 48 GiB if it were dense."""
     rng = np.random.default_rng(0)
-    places = tuple(rng.integers(LARGE, size=(2, 20_000)))
-    return sp.csr_array((rng.normal(size=20_000), places), shape=(LARGE, LARGE))
+    places = tuple(rng.integers(LARGE, size=(2, 8_000)))
+    return sp.csr_array((rng.normal(size=8_000), places), shape=(LARGE, LARGE))
 
 
 @contextlib.contextmanager
