@@ -37,7 +37,7 @@ def to_dense(matrix: Expression, max_bytes: float) -> Any:
     itemsize = np.dtype(matrix.dtype).itemsize
     advice = "Select fewer rows or columns first, or raise max_bytes."
     entries = values, rows, columns, height, width = _entries(matrix)
-    shape = matrix.shape
+    shape: tuple[Any, ...] = matrix.shape
     if not all(isinstance(length, int) for length in shape) and is_known(height, width):
         shape = tuple(map(int, evaluate(height, width)))
     if all(isinstance(length, int) for length in shape):

@@ -30,7 +30,7 @@ def shape(x: Any) -> Shape:
         )
     if not _is_stock(x):
         return tuple(x.shape)
-    return _stock_expression(x).shape if _held(x) is None else tuple(map(int, _held(x).shape))
+    return _stock_expression(x).shape if _held(x) is None else _held_shape(x)
 
 
 def structured_dot(a: Any, b: Any) -> TensorVariable:
@@ -58,6 +58,11 @@ def _held(variable: Any) -> Any:
     if isinstance(variable, SharedVariable):
         return variable.get_value(borrow=True)
     return variable.data if isinstance(variable, Constant) else None
+
+
+def _held_shape(variable: Any) -> Shape:
+    height, width = _held(variable).shape
+    return int(height), int(width)
 
 
 def _as_matrix(x: Any) -> SparseMatrix:
@@ -103,11 +108,12 @@ def _stock_expression(variable: Any) -> Expression:
         static = variable.data.shape
     else:
         static = evaluate(sizes)[0] if is_constant(sizes) else variable.type.shape
-    lengths = tuple(
+    height, width = (
         pt.cast(sizes[axis], "int64") if length is None else int(length)
         for axis, length in enumerate(static)
     )
-    now = lengths if _held(variable) is None else tuple(map(int, _held(variable).shape))
+    lengths = height, width
+    now = lengths if _held(variable) is None else _held_shape(variable)
     if variable.type.format == "csr":
         return _Stock(values, indices, indptr, lengths, now)
     return _Stock(values, indices, indptr, lengths[::-1], now[::-1]).transpose()
