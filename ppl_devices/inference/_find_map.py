@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from ppl_devices.core._errors import InvalidValueError, warn
 from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.inference._map_problem import make_problem
+from ppl_devices.inference._map_problem import differentiating, make_problem
 from ppl_devices.models._layout import quoted
 from ppl_devices.models._precision import working_placement
 from ppl_devices.optimize._newton import Optimum, maximize
@@ -74,7 +74,7 @@ def find_map(
     placement, moved_because = working_placement(placement, "find_map")
     assert placement.dtype is not None
     tol = _DEFAULT_TOL[placement.dtype] if tol is None else float(tol)
-    with torch.inference_mode(False), torch.enable_grad():
+    with differentiating():
         problem = make_problem(placement, model, args, kwargs, init)
         objective = problem.objective(max_evaluations)
         bar = tqdm(desc="find_map", unit=" steps", disable=not progress)
@@ -107,6 +107,7 @@ def find_map(
         engine=Engine(
             kind=problem.kind, device=problem.placement.device, reason="; ".join(reasons) or None
         ),
+        _params=problem.param_names,
         _fit=Held(problem),
     )
 

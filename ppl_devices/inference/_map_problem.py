@@ -24,19 +24,34 @@ from ppl_devices.optimize._variance import variances
 _MOST_UNINDEXED_ERRORS = 1000
 
 
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    """Turn autograd on, whatever the caller has turned off."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            # Leaving inference mode also starts autograd's threads, which not every device has.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
 class Problem:
     """A model, ready to be maximised. `reason` says why it is not run as the policy asks."""
 
     kind: Literal["traced", "eager"]
     model: Any
+    density: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     placement: Placement
     layout: Layout
     start: Tensor
     reason: str | None = None
+    param_names: tuple[str, ...] = ()
     use_differences = False
-    _optimum: tuple[Tensor, float]
+    position: Tensor  # Of the optimum, once it has been found.
+    _log_prob: float
 
     def log_prob(self, flat: Tensor, tape: Tape) -> Tensor:
         raise NotImplementedError
@@ -81,11 +96,11 @@ class Problem:
             torch.set_num_threads(threads)
 
     def settle(self, position: Tensor, log_prob: float) -> None:
-        self._optimum = (position, log_prob)
+        self.position, self._log_prob = position, log_prob
 
     def standard_errors(self, name: str, index: Any) -> Tensor:
-        position, log_prob = self._optimum
-        with torch.inference_mode(False), torch.enable_grad(), self.sharing_cores():
+        position, log_prob = self.position, self._log_prob
+        with differentiating(), self.sharing_cores():
             point = self.objective().at(position)
             slack = torch.finfo(position.dtype).eps ** (2 / 3)
             if not math.isclose(-point.loss, log_prob, rel_tol=slack, abs_tol=slack):
@@ -130,7 +145,7 @@ class _PyMCProblem(Problem):
     def __init__(self, placement: Placement, model: Any, init: Any) -> None:
         from ppl_devices.models._pymc import PyMCDensity
 
-        self._density = density = PyMCDensity(model, placement, init)
+        self.density = density = PyMCDensity(model, placement, init)
         self.model, self.args, self.kwargs = model, (), {}
         self.placement, self.layout, self.start = density.placement, density.layout, density.start
         if density.host_ops:
@@ -140,13 +155,13 @@ class _PyMCProblem(Problem):
         density.check(self.start)
 
     def log_prob(self, flat: Tensor, tape: Tape) -> Tensor:
-        return self._density.log_prob(flat, tape)
+        return self.density.log_prob(flat, tape)
 
     def constrain(self, flat: Tensor, *, deterministic: bool = False) -> dict[str, Tensor]:
-        return self._density.constrain(flat, deterministic=deterministic)
+        return self.density.constrain(flat, deterministic=deterministic)
 
     def kernels(self) -> list[Kernel]:
-        return self._density.kernels
+        return self.density.kernels
 
 
 class _PyroProblem(Problem):
@@ -157,7 +172,7 @@ class _PyroProblem(Problem):
         from ppl_devices.models.products._torch_mode import SparseProducts
 
         self._products = products = SparseProducts(placement)
-        self._density = density = PyroDensity(
+        self.density = density = PyroDensity(
             model,
             args,
             kwargs,
@@ -169,13 +184,14 @@ class _PyroProblem(Problem):
         )
         self.model, self.args, self.kwargs = density.model, density.args, density.kwargs
         self.placement, self.layout, self.start = placement, density.layout, density.start
+        self.param_names = density.param_names
         density.check(self.start)
         self.use_differences = self._has_wrong_curvature()
 
     def log_prob(self, flat: Tensor, tape: Tape) -> Tensor:
         self._products.tape = tape
         try:
-            return self._density.log_prob(flat)
+            return self.density.log_prob(flat)
         except torch.linalg.LinAlgError:  # A trial step has made a covariance singular.
             return flat.new_full((), -math.inf)
         finally:
@@ -183,7 +199,7 @@ class _PyroProblem(Problem):
 
     def constrain(self, flat: Tensor, *, deterministic: bool = False) -> dict[str, Tensor]:
         try:
-            return self._density.constrain(flat, deterministic=deterministic)
+            return self.density.constrain(flat, deterministic=deterministic)
         except torch.linalg.LinAlgError:
             return {name: flat.new_full((), math.nan) for name in self.layout.slices}
 
@@ -192,7 +208,7 @@ class _PyroProblem(Problem):
 
     def complaint(self, flat: Tensor) -> str | None:
         try:
-            self._density.check(flat, "the point found")
+            self.density.check(flat, "the point found")
         except ValueError as error:
             return str(error)
         return None
@@ -200,9 +216,7 @@ class _PyroProblem(Problem):
     def _has_wrong_curvature(self) -> bool:
         """A hand-written backward pass is often not differentiable, and torch does not say so."""
         with torch.enable_grad():
-            if not has_foreign_backward(
-                self._density.log_prob(self.start.clone().requires_grad_())
-            ):
+            if not has_foreign_backward(self.density.log_prob(self.start.clone().requires_grad_())):
                 return False
         probe = Probes(self.start).draw()
         point = self.objective().at(self.start + 0.01 * probe)

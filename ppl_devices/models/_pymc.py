@@ -7,8 +7,10 @@ import numpy as np
 import pytensor
 import torch
 from pymc.initial_point import make_initial_point_expression, make_initial_point_fn
+from pytensor.compile import optdb
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
@@ -25,6 +27,12 @@ from ppl_devices.models.products._kernels import Kernel
 from ppl_devices.models.products._product import Tape
 
 _LARGEST_REWRITTEN_CONSTANT = 64
+# The first turns -1 * x back into -x, without which log1p(-sigmoid(x)) is not recognised.
+_STABLE_SPECIALISATIONS = (
+    "local_mul_specialize",
+    "local_exp_log_nan_switch",
+    "slogdet_specialization",
+)
 
 
 class PyMCDensity:
@@ -86,6 +94,21 @@ class PyMCDensity:
             values.update(zip(names, program(pieces), strict=True))
         return values
 
+    def log_likelihood(self, flat: Tensor) -> dict[str, Tensor]:
+        """The log density of each observation, with the data that the model holds now."""
+        observed = self.model.observed_RVs
+        graphs = self.model.logp(observed, jacobian=False, sum=False) if observed else []
+        return self._evaluate([rv.name for rv in observed], graphs, flat)
+
+    def has_same_data(self, flat: Tensor) -> bool:
+        """Whether the model's density at `flat` is still what it was."""
+        try:
+            (now,) = self._evaluate(["all"], [self.model.logp(jacobian=False)], flat).values()
+        except (ValueError, RuntimeError, IndexError):  # Shapes no longer fit.
+            return False
+        slack = torch.finfo(flat.dtype).eps ** (2 / 3)
+        return bool(torch.isclose(now.to(flat), self.log_prob(flat), rtol=slack, atol=slack))
+
     def check(self, flat: Tensor, where: str = "the starting point") -> None:
         """Name any variable whose density or gradient is not finite at `flat`."""
         remedy = "Check the data for NaN and for values outside the support, or pass another init."
@@ -105,6 +128,9 @@ class PyMCDensity:
                 raise ModelError(
                     f"The gradient for {quoted(names)} is not finite at {where}. {remedy}"
                 )
+
+    def _evaluate(self, names: list[str], graphs: list[Any], flat: Tensor) -> dict[str, Tensor]:
+        return dict(zip(names, self._lower(graphs)(self._pieces(flat)), strict=True))
 
     def _place(self, placement: Placement) -> None:
         self.placement, self._builder = placement, Builder(placement)
@@ -148,7 +174,9 @@ def _stabilised(outputs: list[Any]) -> tuple[list[Any], dict[Any, Any]]:
             clone_replace(outputs, stand_ins),
             include=("canonicalize", "stabilize"),
             exclude=("local_greedy_distributor",),  # It can turn 0 * log(0) into NaN.
+            custom_rewrite=optdb["specialize"].query(RewriteDatabaseQuery(_STABLE_SPECIALISATIONS)),
         )
+        graph = rewrite_graph(graph, include=("stabilize",), exclude=("local_greedy_distributor",))
     return graph, {variable: Known(constant.data) for constant, variable in stand_ins.items()}
 
 

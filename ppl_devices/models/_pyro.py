@@ -53,10 +53,10 @@ class PyroDensity:
     ) -> None:
         _check_call(model, args, kwargs)
         self.model, self.placement = unwrap(model), placement
+        self._jacobian, self._params, self._context = jacobian, params, context
         self.args, self.kwargs = tree_map_only(
             Tensor, self._place, (tuple(args or ()), dict(kwargs or {}))
         )
-        self._jacobian, self._params, self._context = jacobian, params, context
         self._has_module_params = params
         self._placed_call = wrap(_call_within, placement)
 
@@ -114,9 +114,16 @@ class PyroDensity:
         self, flat: Tensor, where: str = "the starting point", *, allow_random: bool = False
     ) -> None:
         """Validate the model at `flat`; name any site whose density or gradient is not finite."""
+        remedy = "Check the data for NaN and for values outside the support, or pass another init."
         flat = flat.detach().requires_grad_()
         with private_randomness(flat.device, 0) as drew, torch.enable_grad():
-            run = self._run_at(flat, None, None)
+            try:
+                run = self._run_at(flat, None, None)
+            except (ValueError, torch.linalg.LinAlgError) as error:
+                if isinstance(error, ValueError) and not str(error).startswith("Expected param"):
+                    raise
+                found = str(error).partition(", but found")[0].rstrip(".")
+                raise ModelError(f"The model fails at {where}: {found}. {remedy}") from error
             total = self._total(run)
             if drew() and not allow_random:
                 raise ModelError(
@@ -124,7 +131,6 @@ class PyroDensity:
                     "dropout or a blocked site), so its log density changes at each evaluation. "
                     "Make each draw a pyro.sample site, or pass it in as an argument."
                 )
-        remedy = "Check the data for NaN and for values outside the support, or pass another init."
         if not total.isfinite():
             names = [name for name, term in run.terms.items() if not term.log_prob.isfinite().all()]
             raise ModelError(

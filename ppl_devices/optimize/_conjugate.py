@@ -29,8 +29,8 @@ class ConjugateGradients:
         self._rounding = 200 * torch.finfo(target.dtype).eps
         self._limit = min(20 * target.numel() + 50, 10_000)
         self.solution = self.best = torch.zeros_like(target)
-        self.residual = target
-        self.scaled_residual = self.direction = target / scale
+        self.residual, self.scaled_residual = target.clone(), target / scale
+        self.direction = self.scaled_residual.clone()
         self._residual_square = torch.dot(target, self.scaled_residual).item()
         self.target_norm = self.best_norm = self.residual_norm
         # Of `direction`, relative to `scale`.
@@ -86,12 +86,12 @@ class ConjugateGradients:
 
         self.iterations += 1
         self.solution = torch.add(self.solution, self.direction, alpha=length)
-        self.residual = torch.add(self.residual, product, alpha=-length)
-        self.scaled_residual = self.residual / self._scale
+        self.residual.add_(product, alpha=-length)
+        torch.div(self.residual, self._scale, out=self.scaled_residual)
         previous = self._residual_square
         self._residual_square = torch.dot(self.residual, self.scaled_residual).item()
         carry = self._residual_square / previous
-        self.direction = torch.add(self.scaled_residual, self.direction, alpha=carry)
+        torch.add(self.scaled_residual, self.direction, alpha=carry, out=self.direction)
         # Norms by recurrence: Conn, Gould and Toint, Trust-Region Methods, section 7.5.1.
         self._solution_square = square
         self._overlap = carry * (self._overlap + length * self._direction_square)

@@ -24,13 +24,12 @@ _PATIENCE = 6
 
 
 class Optimum(NamedTuple):
-    """The best point found. `remaining` is the last Newton step's largest change of a value."""
+    """The best point found."""
 
     position: Tensor
     log_prob: float
     verdict: Verdict
     steps: int
-    remaining: float
 
 
 def maximize(
@@ -42,28 +41,31 @@ def maximize(
     report: Callable[[float], None] = lambda log_prob: None,
 ) -> Optimum:
     """Climb from `start`, where the density and its gradient must be finite."""
-    newton = _Newton(objective, start, tol)
-    verdict = None
+    newton = _Newton(objective, objective.at(start), tol)
+    best = newton.point
     try:
-        while verdict is None and newton.steps < max_steps:
-            verdict = newton.step()
-            report(-newton.point.loss)
-        verdict = verdict or newton.give_up(Status.OUT_OF_STEPS)
-    except OutOfEvaluations:
-        verdict = newton.give_up(Status.OUT_OF_EVALUATIONS)
-    except KeyboardInterrupt:
-        verdict = Verdict(Status.INTERRUPTED)
-    point = newton.point
-    return Optimum(point.position, -point.loss, verdict, newton.steps, newton.remaining)
+        verdict = newton.climb(max_steps, report)
+        best = newton.point
+        if verdict.status is Status.CONVERGED and (shaken := newton.shaken()):
+            steps, newton = newton.steps, _Newton(objective, shaken, tol)
+            newton.steps = steps
+            second = newton.climb(max_steps, report)
+            if newton.point.loss < best.loss - newton.negligible:
+                best, verdict = newton.point, second
+    except (OutOfEvaluations, KeyboardInterrupt) as stop:
+        is_spent = isinstance(stop, OutOfEvaluations)
+        verdict = newton.give_up(Status.OUT_OF_EVALUATIONS if is_spent else Status.INTERRUPTED)
+        best = min(newton.point, best, key=lambda point: point.loss)
+    return Optimum(best.position, -best.loss, verdict, newton.steps)
 
 
 class _Newton:
-    def __init__(self, objective: Objective, start: Tensor, tol: float) -> None:
+    def __init__(self, objective: Objective, point: Point, tol: float) -> None:
+        start = point.position
         self._objective = objective
         self._search = Search(objective, start, tol)
         self._probes = Probes(start)
-        self.point = objective.at(start)
-        self.steps, self.remaining = 0, math.inf
+        self.point, self.steps, self.negligible = point, 0, self._search.negligible
         self._scale = torch.ones_like(start)
         self._is_dead = torch.zeros_like(start, dtype=torch.bool)
         self._last_step = torch.zeros_like(start)
@@ -72,6 +74,38 @@ class _Newton:
         self._kinks: Tensor | None = None
         self._has_sought_kinks = False
         self._progress = _Progress(self._search)
+
+    def climb(self, max_steps: int, report: Callable[[float], None]) -> Verdict:
+        while self.steps < max_steps:
+            verdict = self.step()
+            report(-self.point.loss)
+            if verdict is not None:
+                return verdict
+        if self._setbacks > max(10, self.steps / 5):  # More steps would not help on a kink.
+            verdict = explain_stall(self._search, self.point, self._scale, self._probes, None)
+            if verdict.status is Status.KINK:
+                return verdict
+        return self.give_up(Status.OUT_OF_STEPS)
+
+    def shaken(self) -> Point | None:
+        """A second start, if whole variables have sat where they began, with no slope at all.
+
+        That is usually symmetry, and derivatives need not show the way out: take a product of
+        three factors, or a ReLU network, at zero.
+        """
+        position = self.point.position
+        has_stirred = (position != self._search.start) | (self.point.gradient != 0)
+        stirred = self._objective.names_where(has_stirred)
+        idle = [part for name, part in self._objective.blocks.items() if name not in stirred]
+        if all(part.start == part.stop for part in idle):
+            return None
+        shake = 0.1 * self._probes.draw() * torch.minimum(self._scale.rsqrt(), 1 + position.abs())
+        position = position.clone()
+        for part in idle:
+            position[part] += shake[part]
+        self.point.release()
+        point = self._objective.at(position)
+        return point if point.is_finite else None
 
     def step(self) -> Verdict | None:
         """Move to a better point, or say why the search is over."""
@@ -136,6 +170,8 @@ class _Newton:
         return None
 
     def give_up(self, status: Status) -> Verdict:
+        if status is Status.INTERRUPTED:
+            return Verdict(status)
         if names := unbounded_names(self._search, self.point, self._scale):
             return Verdict(Status.UNBOUNDED, names)
         moving = self._last_step if self._last_step.any() else self.point.gradient
@@ -163,8 +199,7 @@ class _Newton:
     def _is_small(self, step: Tensor) -> bool:
         if -torch.dot(self.point.gradient, step) > self._search.negligible:
             return False
-        self.remaining = self._search.size(self.point, step)
-        return self.remaining <= self._search.tol
+        return self._search.size(self.point, step) <= self._search.tol
 
     def _inspect(self, solver: ConjugateGradients) -> Verdict | Point | None:
         """Judge a point after an exact solve. `None` means that it needs another step."""
@@ -181,6 +216,12 @@ class _Newton:
             is_level = abs(solver.curvature) < inspection.weak_curvature
             if not (is_level and solver.best_norm <= 10 * inspection.gradient_noise):
                 return None
+        # Steps that only halve may be closing in on a point of inflection, so look beyond it.
+        size = step.abs().masked_fill(step.abs() > math.sqrt(search.negligible), 0.0)
+        is_slow = (step / self._last_step > 0.2) & (size > size.max() / 3 + search.tol / 100)
+        is_slow &= step.abs() < self._last_step.abs()
+        if is_slow.any() and (beyond := inspection.escape(step * is_slow)):
+            return beyond
         verdict = inspection.judge(max(self._effort, solver.iterations))
         if isinstance(verdict, Point):
             return verdict
@@ -226,6 +267,7 @@ class _Newton:
                 self._radius = radius * (4 if move else 0.25)
                 if move:
                     return move, False
+                self._setbacks += 1
         step = solver.solution if solver.stop in (Stop.SOLVED, Stop.LIMIT) else solver.best
         if not step.any() and solver.iterations:
             step = solver.solution

@@ -85,7 +85,7 @@ class Point:
 
     @cached_property
     def gradient(self) -> Tensor:
-        return -self._differentiable_slope().detach()
+        return self._differentiable_slope().detach()
 
     @cached_property
     def values(self) -> Mapping[str, Tensor]:
@@ -140,19 +140,19 @@ class Point:
 
     def _differentiable_slope(self) -> Tensor:
         if self._slope is None:
-            self._slope = self._backward(self._forward().log_prob, None, create_graph=True)
+            self._slope = self._backward(-self._forward().log_prob, create_graph=True)
         return self._slope
 
     def _second_backward(self, vector: Tensor) -> Tensor:
-        return -self._backward(self._differentiable_slope(), vector, create_graph=False)
+        # Given a vector of weights instead, autograd would first spend half a second on SymPy.
+        return self._backward(torch.dot(self._differentiable_slope(), vector), create_graph=False)
 
-    def _backward(self, output: Tensor, weights: Tensor | None, *, create_graph: bool) -> Tensor:
+    def _backward(self, output: Tensor, *, create_graph: bool) -> Tensor:
         result = None
         if output.requires_grad:
             (result,) = torch.autograd.grad(
                 output,
                 self._leaf,
-                weights,
                 retain_graph=True,
                 create_graph=create_graph,
                 allow_unused=True,

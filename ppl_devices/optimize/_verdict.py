@@ -68,7 +68,7 @@ class Inspection:
         jumps = self._surprise.abs() > math.sqrt(self._search.negligible)
         if jumps.any():
             downhill = jumps & (self._nudged.gradient * self._nudge < 0)
-            better = self._escape(self._nudge * downhill) if downhill.any() else None
+            better = self.escape(self._nudge * downhill) if downhill.any() else None
             return better or Verdict(Status.KINK, self._objective.names_where(jumps))
 
         findings = [
@@ -101,7 +101,7 @@ class Inspection:
             direction = solver.solution  # Dominated by the direction of least curvature.
         else:
             return Verdict(Status.CONVERGED)
-        if better := self._escape(direction):
+        if better := self.escape(direction):
             return better
         names = self._objective.names_of_largest(direction * self._root)
         if solver.curvature < -self.weak_curvature:
@@ -115,7 +115,7 @@ class Inspection:
         """Coordinates with neither slope nor curvature: unused, or far out on a plateau."""
         names = self._objective.names_where(mask)
         position = self._point.position * mask
-        if better := self._escape(self._probes.draw() * mask):
+        if better := self.escape(self._probes.draw() * mask):
             return better
         return self._judge_direction(position if position.any() else mask.to(position), names)
 
@@ -136,7 +136,9 @@ class Inspection:
         near, _, far, away = rises
         level = max(10 * search.negligible, search.rounding(point))
         if far < level or (math.isfinite(away) and away > far / 1000):
-            return Verdict(Status.CONVERGED, names)
+            # Spare coordinates, as above a Cholesky factor's diagonal, change no value.
+            changes = search.changes(point, inward)
+            return Verdict(Status.CONVERGED, tuple(n for n in names if changes[n] > 0))
         if search.size(point, outward) > 1e-3 * search.size(point, inward):
             return Verdict(Status.DIVERGING, names)
         # The values have stopped moving, so this is a constraint's edge.
@@ -145,7 +147,7 @@ class Inspection:
         edges = tuple(name for name in names if name in self._objective.constrained)
         return Verdict(Status.CONVERGED, at_boundary=edges)
 
-    def _escape(self, direction: Tensor) -> Point | None:
+    def escape(self, direction: Tensor) -> Point | None:
         """Look for a clearly lower loss along `direction`, either way."""
         direction = direction / (direction * self._root).norm()
         largest = (direction.abs() * self._search.is_constrained).max().item()
@@ -176,9 +178,14 @@ def explain_stall(
     if not (ahead.is_finite and behind.is_finite and bend.isfinite().all()):
         return Verdict(Status.WALL, objective.names_of_largest(point.gradient / root))
     jump = (ahead.gradient - behind.gradient - 2 * bend) / root
-    if jump.abs().max() > math.sqrt(search.negligible):
-        return Verdict(Status.KINK, objective.names_of_largest(jump))
-    return Verdict(Status.ROUNDING, objective.names_of_largest(point.gradient / root))
+    is_rough = jump.abs().max() > math.sqrt(search.negligible)
+    names = objective.names_of_largest(jump if is_rough else point.gradient / root)
+    # On the way to a limit such as infinite degrees of freedom, rounding error looks like a kink.
+    is_far = search.is_constrained & (point.position > 12) & (point.position > search.start + 5)
+    far = [n for n in objective.names_where(is_far) if point.values[n].abs().max() > 1e5]
+    if runaways := tuple(name for name in names if name in far):
+        return Verdict(Status.DIVERGING, runaways)
+    return Verdict(Status.KINK if is_rough else Status.ROUNDING, names)
 
 
 def unbounded_names(search: Search, point: Point, scale: Tensor) -> tuple[str, ...]:

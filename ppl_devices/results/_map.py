@@ -18,6 +18,8 @@ class Fit(Protocol):
     model: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    density: Any
+    position: Tensor
 
     def standard_errors(self, name: str, index: Any) -> Tensor: ...
 
@@ -57,6 +59,7 @@ class MapResult:
     logp: float
     evaluations: int
     engine: Engine
+    _params: tuple[str, ...] = field(default=(), repr=False)  # Which values are `pyro.param`s.
     _fit: Held = field(default_factory=Held, repr=False)
 
     def standard_errors(self, name: str, index: Any = None) -> Tensor:

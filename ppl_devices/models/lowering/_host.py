@@ -9,6 +9,7 @@ import pytensor
 import torch
 from pymc.pytensorf import compile as compile_function
 from pytensor.gradient import NullTypeGradError
+from pytensor.graph.utils import MethodNotDefined
 from torch import Tensor
 
 from ppl_devices.models._layout import ModelError
@@ -53,7 +54,7 @@ class HostFunction:
                 disconnected_inputs="ignore",
                 return_disconnected="zero",
             )
-        except (NotImplementedError, NullTypeGradError, AttributeError) as error:
+        except (NotImplementedError, MethodNotDefined, NullTypeGradError, AttributeError) as error:
             if self._order > 0:
                 raise NotImplementedError(f"{self.name}: curvature is not implemented") from error
             raise ModelError(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, linalg
 
@@ -50,7 +51,7 @@ def _solve(op: Any, a: Tensor, b: Tensor) -> Tensor:
         a = _mirrored(a, op.lower)
     elif op.assume_a != "gen":
         raise NotLowered
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     solution, info = linalg.solve_ex(a, b.expand(*batch, *b.shape[-2:]))
     return _nan_where(info != 0, solution)
 

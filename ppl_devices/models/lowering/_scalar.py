@@ -25,6 +25,19 @@ class _Softplus(torch.autograd.Function):
         return cotangent * torch.sigmoid(*ctx.saved_tensors)
 
 
+class _Square(torch.autograd.Function):
+    """One multiplication in each Hessian product, where torch's own takes five."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
+        return (2 * cotangent) * ctx.saved_tensors[0]
+
+
 def _log1mexp(x: Tensor) -> Tensor:
     # Maechler (2012). Each branch gets only inputs at which it has finite derivatives.
     is_small = x < -math.log(2)
@@ -38,7 +51,7 @@ def _gamma(x: Tensor) -> Tensor:
 
 def _switch(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     if condition.is_cpu:  # Where looking is free, leave an unused branch out of the graph.
-        shape = torch.broadcast_shapes(condition.shape, chosen.shape, other.shape)
+        shape = np.broadcast_shapes(condition.shape, chosen.shape, other.shape)
         if condition.all():
             return _expanded(chosen, shape)
         if not condition.any():
@@ -94,7 +107,7 @@ _SMOOTH: dict[str, Callable[..., Tensor]] = {
     "TrueDiv": torch.div,
     "Pow": torch.pow,
     "Abs": torch.abs,
-    "Sqr": torch.square,
+    "Sqr": _Square.apply,
     "Sigmoid": torch.sigmoid,
     "Softplus": _Softplus.apply,
     "Log1mexp": _log1mexp,
@@ -144,7 +157,8 @@ def lower_scalar(builder: Builder, op: Any, dtype: str, values: list[Value]) -> 
         raise NotLowered  # Torch has no derivative in the shape parameter.
     operands: list[Any] = [cast(builder, value, kind) for value in values]
     if name == "Pow" and isinstance(operands[1], Known) and operands[1].array.size == 1:
-        operands[1] = operands[1].array.item()
+        exponent = operands[1].array.item()
+        name, operands[1:] = ("Sqr", []) if exponent == 2 else (name, [exponent])
     if name in _TAME:
         return builder.emit(_TAME[name], *operands)
     if name == "Mul":

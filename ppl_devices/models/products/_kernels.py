@@ -1,5 +1,6 @@
 """`X @ v`, `X.T @ u` and `(X * X).T @ u`, on all cores or on a device."""
 
+import copy
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,11 +19,16 @@ from ppl_devices.models._layout import ModelError
 # With fewer entries than this each, threads cost more than they save.
 ENTRIES_PER_THREAD = 400_000
 _ENTRIES_PER_PIECE = 2_000_000
+# Gathering is up to three times as fast as scattering, but needs a transposed copy. A long search
+# over a matrix of moderate size earns one.
+_PASSES_BEFORE_TRANSPOSING = 200
+_MOST_ENTRIES_TRANSPOSED = 10_000_000
 
 
 class Kernel(Protocol):
     shape: tuple[int, int]
     threads: int
+    passes: int  # How many products have been taken.
 
     def multiply(self, dense: Tensor, *, transposed: bool, squared: bool = False) -> Tensor:
         """The product with a vector or matrix. `squared` squares each stored value first."""
@@ -81,10 +87,10 @@ class _Piece(NamedTuple):
 
 
 class HostKernel:
-    """SciPy's kernels, which release the GIL, on views of the rows: nothing is copied."""
+    """SciPy's kernels, which release the GIL, on views of the rows."""
 
     def __init__(self, matrix: Csr) -> None:
-        self.shape = matrix.shape
+        self.shape, self.passes = matrix.shape, 0
         self._values = matrix.values
         entries = len(matrix.values)
         # Each piece adds a vector of length `columns` to the transposed product.
@@ -98,29 +104,34 @@ class HostKernel:
         self._pool = ThreadPoolExecutor(self.threads - 1) if self.threads > 1 else None
 
     def multiply(self, dense: Tensor, *, transposed: bool, squared: bool = False) -> Tensor:
+        self.passes += 1
+        is_moderate = len(self._values) <= _MOST_ENTRIES_TRANSPOSED
+        if self.passes == _PASSES_BEFORE_TRANSPOSING and is_moderate:
+            self._shares = self._in_parallel(lambda share: list(map(_gathering, share)))
         array = np.ascontiguousarray(dense.detach().numpy())
         squared = squared and not self._is_own_square
 
-        def matrix_of(piece: _Piece) -> Any:
+        def times(piece: _Piece, operand: np.ndarray) -> np.ndarray:
             matrix = piece.transpose if transposed else piece.matrix
-            if not squared:
-                return matrix
-            parts = np.square(matrix.data), matrix.indices, matrix.indptr
-            return _assemble(type(matrix), matrix.shape, *parts)
+            if squared:
+                matrix = copy.copy(matrix)
+                matrix.data = np.square(matrix.data)
+            # A coordinate matrix of one row gives a scalar.
+            return np.reshape(matrix @ operand, (matrix.shape[0], *operand.shape[1:]))
 
         if transposed:
 
             def add_up(share: Sequence[_Piece]) -> np.ndarray:
-                return _sum(matrix_of(piece) @ array[piece.rows] for piece in share)
+                return _sum(times(piece, array[piece.rows]) for piece in share)
 
             return torch.from_numpy(_sum(self._in_parallel(add_up)))
         if len(self._shares) == len(self._shares[0]) == 1:
-            return torch.from_numpy(matrix_of(self._shares[0][0]) @ array)
+            return torch.from_numpy(times(self._shares[0][0], array))
         result = np.empty((self.shape[0], *array.shape[1:]), array.dtype)
 
         def fill(share: Sequence[_Piece]) -> None:
             for piece in share:
-                result[piece.rows] = matrix_of(piece) @ array
+                result[piece.rows] = times(piece, array)
 
         self._in_parallel(fill)
         return torch.from_numpy(result)
@@ -140,11 +151,16 @@ def _piece(matrix: Csr, start: int, stop: int) -> _Piece:
     stored = slice(indptr[0], indptr[-1])
     parts = matrix.values[stored], matrix.indices[stored], indptr - indptr[0]
     shape = (int(stop - start), matrix.columns)
-    return _Piece(
-        slice(start, stop),
-        _assemble(scipy.sparse.csr_array, shape, *parts),
-        _assemble(scipy.sparse.csc_array, shape[::-1], *parts),
-    )
+    rows = _assemble(scipy.sparse.csr_array, shape, *parts)
+    if rows.nnz < shape[0]:  # Stepping through empty rows would cost more than the entries do.
+        entries = rows.tocoo(copy=False)
+        return _Piece(slice(start, stop), entries, entries.T)
+    return _Piece(slice(start, stop), rows, _assemble(scipy.sparse.csc_array, shape[::-1], *parts))
+
+
+def _gathering(piece: _Piece) -> _Piece:
+    has_long_columns = piece.matrix.format == "csr" and piece.matrix.nnz > 8 * piece.matrix.shape[1]
+    return piece._replace(transpose=piece.transpose.tocsr()) if has_long_columns else piece
 
 
 def _assemble(kind: Any, shape: Any, values: np.ndarray, indices: Any, indptr: Any) -> Any:
@@ -169,7 +185,7 @@ class DeviceKernel:
 
     def __init__(self, values: Tensor, indices: Tensor, indptr: Tensor, columns: int) -> None:
         rows = len(indptr) - 1
-        self.shape = (rows, columns)
+        self.shape, self.passes = (rows, columns), 0
         places = torch.arange(len(values), dtype=indptr.dtype, device=values.device)
         narrow = indptr.dtype is torch.int32
         row_of = torch.searchsorted(indptr, places, right=True, out_int32=narrow).sub_(1)
@@ -185,6 +201,7 @@ class DeviceKernel:
         self._has_csr = True
 
     def multiply(self, dense: Tensor, *, transposed: bool, squared: bool = False) -> Tensor:
+        self.passes += 1
         indptr, indices, values = self._parts[transposed]
         values = values.square() if squared else values
         shape = self.shape[::-1] if transposed else self.shape

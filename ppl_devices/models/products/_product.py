@@ -85,9 +85,8 @@ def _curvature_diagonal(link: _Link, output: Tensor, cotangent: Tensor) -> Tenso
         if width > 1:  # The columns of one row do interact, as in a softmax.
             probe = torch.zeros_like(signs)
             probe[:, start::width] = signs[:, start::width]
-        (image,) = torch.autograd.grad(
-            cotangent, output, probe, retain_graph=True, allow_unused=True
-        )
+        along = (cotangent * probe).sum()
+        (image,) = torch.autograd.grad(along, output, retain_graph=True, allow_unused=True)
         if image is None:  # Such as `v @ (Q @ v)`, whose curvature is `Q` itself.
             return None
         rowwise.addcmul_(image, probe)

@@ -1,0 +1,215 @@
+"""`find_map` on large sparse regressions, against `pm.find_MAP` and scikit-learn.
+
+    python benchmarks/sparse_map.py                      # everything: several minutes
+    python benchmarks/sparse_map.py flights --peers sklearn
+    python benchmarks/sparse_map.py products scaling
+
+Each fit runs in a process of its own, and is timed from the call to the result. Priors are
+N(0, 1), and the noise of the Gaussian problems has scale 1. Errors are measured against Newton's
+method in plain SciPy. PyTensor's compiler cache is filled beforehand, and scikit-learn's
+tolerance is tightened tenfold at a time until it is accurate enough; only that fit is timed.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import LinearOperator, cg
+from scipy.special import expit
+
+import harness
+from problems import sparse as problems
+
+IS_LOGISTIC = {"sms_spam": True, "flights": False, "million": False, "clicks": True}
+PEERS = ("pymc", "sklearn")
+ACCURACY = 1e-4
+
+
+def optimum(matrix, y, is_logistic):
+    beta, squares = np.zeros(matrix.shape[1]), matrix.power(2)
+    for _ in range(50):
+        mean = expit(matrix @ beta) if is_logistic else matrix @ beta
+        weights = mean * (1 - mean) if is_logistic else np.ones_like(mean)
+        gradient = matrix.T @ (y - mean) - beta
+        # The prior bounds the curvature below by 1, so this bounds the error.
+        if np.linalg.norm(gradient) < 1e-7:
+            return beta
+        hessian = LinearOperator(
+            (len(beta),) * 2, lambda v, w=weights: matrix.T @ (w * (matrix @ v)) + v, dtype=float
+        )
+        beta += cg(hessian, gradient, rtol=1e-3, M=sp.diags(1 / (squares.T @ weights + 1)))[0]
+    raise RuntimeError("The reference did not converge.")
+
+
+def regression(predictor, columns, y, is_logistic):
+    import pymc as pm
+
+    with pm.Model() as model:
+        eta = predictor(pm.Normal("beta", shape=columns))
+        if is_logistic:
+            pm.Bernoulli("y", logit_p=eta, observed=y)
+        else:
+            pm.Normal("y", eta, 1, observed=y)
+    return model
+
+
+def fit_ours(matrix, y, is_logistic, device):
+    import pymc  # noqa: F401  (imports are not part of the time or the memory)
+
+    from ppl_devices import DevicePolicy
+    from ppl_devices.inference import _find_map  # noqa: F401
+    from ppl_devices.models import _pymc  # noqa: F401
+
+    policy, before = DevicePolicy(device), harness.peak_memory()
+    design = policy.sparse(matrix)
+    model = regression(lambda beta: design @ beta, matrix.shape[1], y, is_logistic)
+    start = time.perf_counter()
+    best = policy.find_map(model, progress=False)
+    seconds = time.perf_counter() - start
+    if not best.converged:
+        raise RuntimeError(best.message)
+    passes = sum(kernel.passes for kernel in best._fit.get().kernels())
+    memory = harness.peak_memory() - before
+    return best.values["beta"].numpy(), {"seconds": seconds, "passes": passes, "memory": memory}
+
+
+def fit_pymc(matrix, y, is_logistic):
+    import pymc as pm
+    from pytensor import sparse
+
+    design = sparse.as_sparse_variable(matrix.astype(float))
+    model = regression(
+        lambda beta: sparse.structured_dot(design, beta[:, None])[:, 0],
+        matrix.shape[1],
+        y,
+        is_logistic,
+    )
+    pm.find_MAP(model=model, progressbar=False, maxeval=1)
+    start = time.perf_counter()
+    best = pm.find_MAP(model=model, progressbar=False)
+    return best["beta"], {"seconds": time.perf_counter() - start}
+
+
+def fit_sklearn(matrix, y, is_logistic, truth):
+    from sklearn.linear_model import LogisticRegression, Ridge
+
+    warnings.simplefilter("ignore")
+    estimator, solver = (LogisticRegression, "newton-cg") if is_logistic else (Ridge, "sparse_cg")
+    # Its tolerance is on the gradient for each row, so looser ones are not worth the wait.
+    for power in range(int(np.log10(len(y) / ACCURACY)) - 3, 16):
+        model = estimator(solver=solver, tol=10.0**-power, fit_intercept=False, max_iter=100_000)
+        seconds = harness.seconds(lambda model=model: model.fit(matrix, y))
+        if np.abs(model.coef_.ravel() - truth).max() <= ACCURACY:
+            break
+    return model.coef_.ravel(), {"seconds": seconds, "note": f"{solver}, tol=1e-{power}"}
+
+
+def work(side, folder, is_logistic, device):
+    """One fit. The problem comes from a file, so that making it sets no memory record."""
+    stored = {path.stem: np.load(path) for path in Path(folder).glob("*.npy")}
+    parts = stored["data"], stored["indices"], stored["indptr"]
+    problem = sp.csr_matrix(parts, tuple(stored["shape"])), stored["y"], is_logistic == "True"
+    if side == "ours":
+        beta, figures = fit_ours(*problem, device)
+    else:
+        beta, figures = fit_pymc(*problem) if side == "pymc" else fit_sklearn(*problem, stored["b"])
+    print(json.dumps({**figures, "error": np.abs(beta - stored["b"]).max()}))
+
+
+def measure(matrix, y, is_logistic, sides, device):
+    parts = {part: getattr(matrix, part) for part in ("data", "indices", "indptr")}
+    arrays = {**parts, "shape": matrix.shape, "y": y, "b": optimum(matrix, y, is_logistic)}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, array in arrays.items():
+            np.save(Path(folder) / name, array)
+        runs = {
+            side: harness.in_new_process(__file__, "--work", side, folder, is_logistic, device)
+            for side in sides
+        }
+    runs["ours"]["bytes"] = sum(part.nbytes for part in parts.values())
+    return runs
+
+
+def compare(name, peers, device):
+    runs = measure(*getattr(problems, name)(), IS_LOGISTIC[name], ["ours", *peers], device)
+    ours = runs["ours"]
+    ours["note"] = (
+        f"{ours['passes']} passes; {ours['memory'] / 1e6:.0f} MB, "
+        f"{ours['memory'] / ours['bytes']:.1f} times the matrix"
+    )
+    rows = [
+        (
+            side,
+            f"{run['seconds']:.2f}",
+            f"{run['seconds'] / ours['seconds']:.2f}",
+            f"{run['error']:.0e}",
+            run.get("note", ""),
+        )
+        for side, run in runs.items()
+    ]
+    harness.print_table((name, "seconds", "times ours", "largest error", ""), rows)
+
+
+def products():
+    import torch
+
+    from ppl_devices.models.products._kernels import Csr, HostKernel
+
+    matrix, cores = problems.clicks()[0], torch.get_num_threads()
+    kernels = []
+    for threads in (1, cores):
+        torch.set_num_threads(threads)
+        kernels.append(HostKernel(Csr(matrix.data, matrix.indices, matrix.indptr, matrix.shape[1])))
+    rows = []
+    for label, stock in (("X @ v", matrix), ("X.T @ u", matrix.T)):
+        dense = torch.randn(stock.shape[1], dtype=torch.float64)
+        ours = [
+            lambda k=kernel, d=dense, t=stock is not matrix: k.multiply(d, transposed=t)
+            for kernel in kernels
+        ]
+        scipy, one, many = harness.best_of(15, lambda m=stock, d=dense: m @ d.numpy(), *ours)
+        rows.append((label, f"{1e3 * scipy:.1f}", f"{one / scipy:.2f}", f"{one / many:.2f}"))
+    header = ("clicks", "SciPy, ms", "one thread / SciPy", f"speed-up on {cores} threads")
+    harness.print_table(header, rows)
+
+
+def scaling(device):
+    small, large = (
+        measure(*problems.clicks(rows), True, ["ours"], device)["ours"] for rows in (10**5, 10**6)
+    )
+    rows = [
+        (label, f"{small[key] / unit:.2f}", f"{large[key] / unit:.2f}", f"{ratio:.1f}")
+        for label, key, unit in (("seconds", "seconds", 1), ("MB", "memory", 1e6))
+        for ratio in [large[key] / small[key]]
+    ]
+    harness.print_table(("clicks", "100,000 rows", "1,000,000 rows", "ratio"), rows)
+
+
+def main():
+    parts = [*IS_LOGISTIC, "products", "scaling"]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", default=parts, help=f"any of {', '.join(parts)}")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"unknown part {', '.join(unknown)}; choose from {', '.join(parts)}")
+    harness.print_hardware(options.device)
+    for part in options.parts:
+        if part == "products":
+            products()
+        elif part == "scaling":
+            scaling(options.device)
+        else:
+            compare(part, options.peers, options.device)
+        print(flush=True)
+
+
+if __name__ == "__main__":
+    work(*sys.argv[2:]) if sys.argv[1:2] == ["--work"] else main()

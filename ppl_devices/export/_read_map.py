@@ -1,0 +1,87 @@
+"""A `MapResult`, of a Pyro or a PyMC model, as one chain of one draw."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ppl_devices.core._errors import InvalidValueError, warn
+from ppl_devices.core._placement import Placement
+from ppl_devices.export._read_samples import as_dense_tensor
+from ppl_devices.export._source import Group, Request, Source
+from ppl_devices.results._map import Fit, MapResult
+
+
+def read(result: MapResult, request: Request) -> Source:
+    source = Source(
+        draws=_as_draws(result.values),
+        stats=_as_draws({"lp": torch.tensor(result.logp, dtype=torch.float64, device="cpu")}),
+        attrs={
+            "inference_method": "find_map",
+            "converged": int(result.converged),  # NetCDF has no booleans.
+            "message": result.message,
+        },
+    )
+    fit = result._fit.get()
+    if fit is not None and hasattr(fit.model, "observed_RVs"):
+        return _with_pymc_model(source, fit, request)
+    model = fit.model if request.model is None and fit is not None else request.model
+    if model is None:
+        return source
+
+    from ppl_devices.models._pyro_fitted import with_parameters
+
+    params = {name: result.values[name] for name in result._params}
+    dtype = next(value.dtype for value in result.values.values() if value.is_floating_point())
+    placement = Placement(torch.device("cpu") if fit is None else fit.position.device, dtype)
+    request.isolation.protect(model)
+    arguments = ((), {}) if fit is None else (fit.args, fit.kwargs)
+    program = request.bind_function(
+        with_parameters(model, params, placement), source.draws, *arguments
+    )
+    return replace(source, program=program)
+
+
+def _with_pymc_model(source: Source, fit: Fit, request: Request) -> Source:
+    import pymc
+    from pymc.backends.arviz import find_observations
+
+    from ppl_devices.sparse._store import Part
+
+    if request.model is not None:
+        raise InvalidValueError("This is the result of a PyMC model, which it holds. Omit model=.")
+    model = fit.model
+    library = {"inference_library": "pymc", "inference_library_version": pymc.__version__}
+    source = replace(source, attrs=source.attrs | library)
+    groups: dict[str, Group] = {}
+    constants = {}
+    with torch.no_grad():
+        is_current = fit.density.has_same_data(fit.position)
+        if is_current and request.log_likelihood:
+            groups["log_likelihood"] = _as_draws(fit.density.log_likelihood(fit.position))
+    if not is_current:
+        warn(
+            "The model's data has changed since the fit, so only the posterior is exported, "
+            "without labels. Export before calling set_data or set_value."
+        )
+        return source
+    observations = {name: as_dense_tensor(v) for name, v in find_observations(model).items()}
+    groups["observed_data"] = {name: v for name, v in observations.items() if v is not None}
+    for variable in model.data_vars:
+        if not isinstance(variable, Part):
+            constants[variable.name] = variable.get_value(borrow=True)
+    return replace(
+        source,
+        groups=groups,
+        arguments=constants,
+        dims={name: _named(name, dims) for name, dims in model.named_vars_to_dims.items()},
+        coords={dim: labels for dim, labels in model.coords.items() if labels is not None},
+    )
+
+
+def _named(name: str, dims: Any) -> list[str]:
+    return [f"{name}_dim_{axis}" if dim is None else dim for axis, dim in enumerate(dims)]
+
+
+def _as_draws(values: Group) -> Group:
+    return {name: value[None, None] for name, value in values.items()}

@@ -1,0 +1,101 @@
+"""The optimiser on plain functions whose maxima are known."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppl_devices.optimize._newton import maximize
+from ppl_devices.optimize._objective import Evaluation, Objective
+from ppl_devices.optimize._variance import variances
+from ppl_devices.optimize._verdict import Status
+
+
+def objective_of(log_prob, size):
+    return Objective(
+        evaluate=lambda x: Evaluation(log_prob(x)),
+        blocks={"x": slice(0, size)},
+        constrained=frozenset(),
+        constrain=lambda x: {"x": x},
+    )
+
+
+def climb(log_prob, start):
+    start = torch.as_tensor(start, dtype=torch.float64)
+    return maximize(objective_of(log_prob, len(start)), start, tol=1e-6, max_steps=500)
+
+
+def random_precision(size, spread, condition, seed):
+    """With units that span 10**spread, and a condition number of 10**condition beside that."""
+    torch.manual_seed(seed)
+    basis = torch.linalg.qr(torch.randn(size, size, dtype=torch.float64))[0]
+    units = 10 ** (spread * (torch.rand(size, dtype=torch.float64) - 0.5))
+    inner = basis * torch.logspace(0, condition, size, dtype=torch.float64) @ basis.T
+    return units[:, None] * inner * units
+
+
+PRECISIONS = st.builds(
+    random_precision, st.integers(1, 20), st.integers(0, 6), st.integers(0, 6), st.integers(0, 99)
+)
+
+
+@given(PRECISIONS)
+def test_finds_the_centre_of_any_gaussian(precision):
+    centre = torch.randn(len(precision), dtype=torch.float64)
+    found = climb(lambda x: -(x - centre) @ precision @ (x - centre) / 2, torch.zeros_like(centre))
+    assert found.verdict == (Status.CONVERGED, (), ())
+    torch.testing.assert_close(found.position, centre, atol=1e-6, rtol=0)
+
+
+@given(PRECISIONS)
+def test_variances_are_the_inverse_hessians_diagonal(precision):
+    size = len(precision)
+    objective = objective_of(lambda x: -x @ precision @ x / 2, size)
+    point = objective.at(torch.zeros(size, dtype=torch.float64))
+    found = list(variances(point, torch.eye(size, dtype=torch.float64)[:3]))
+    assert found == pytest.approx(precision.inverse().diag()[:3].tolist(), rel=1e-5)
+
+
+def rosenbrock(x):
+    return -(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+
+
+@pytest.mark.parametrize(
+    ("log_prob", "start", "highest"),
+    [
+        pytest.param(rosenbrock, [-1.2] * 10, 0, id="curved valley"),
+        pytest.param(lambda x: -((x @ x - 1) ** 2) - x[0] ** 2, [1, 0], 0, id="saddle"),
+        pytest.param(lambda x: -((x.prod() - 2) ** 2), [0, 0, 0], 0, id="third-order saddle"),
+        pytest.param(lambda x: (x.abs() - x**2).sum(), [0], 0.25, id="kink that is a minimum"),
+        pytest.param(lambda x: (-(x**2)).exp().sum(), [40], 1, id="plateau"),
+        pytest.param(lambda x: -((x - 1) ** 4).sum(), [0], 0, id="no curvature at the top"),
+        pytest.param(lambda x: (x**3 - x**4).sum(), [-1], 27 / 256, id="inflection on the way"),
+        pytest.param(
+            lambda x: -((x[0].relu() * x[1] - 1) ** 2), [0, 0], 0, id="saddle behind a ReLU"
+        ),
+    ],
+)
+def test_does_not_stop_where_the_gradient_merely_vanishes(log_prob, start, highest):
+    found = climb(log_prob, start)
+    assert found.verdict.status is Status.CONVERGED
+    assert found.log_prob == pytest.approx(highest, abs=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("log_prob", "status"),
+    [
+        (lambda x: x.sum(), Status.DIVERGING),
+        (lambda x: ((x - 1) ** 3).sum(), Status.DIVERGING),
+        (lambda x: -(-x).exp().sum(), Status.DIVERGING),
+        (lambda x: -((x - 1).abs() + x**2 / 9).sum(), Status.KINK),
+        (lambda x: torch.where(x < 1, x - x**2 / 9, -torch.inf).sum(), Status.WALL),
+    ],
+)
+def test_says_why_there_is_no_smooth_maximum(log_prob, status):
+    assert climb(log_prob, [0, 0]).verdict[:2] == (status, ("x",))
+
+
+def test_a_ridge_of_equal_maxima_is_converged_and_named():
+    found = climb(lambda x: -((x.sum() - 3) ** 2), [0, 0])
+    assert found.verdict == (Status.CONVERGED, ("x",), ())
+    assert found.position.sum().item() == pytest.approx(3)
