@@ -19,10 +19,11 @@ Parts = tuple[Sequence[Any], Sequence[Any]]
 
 
 class Pin(Enum):
-    """Exceptions to a placement, for the tensors that torch is particular about."""
+    """Exceptions to a placement, for the tensors that torch or Pyro is particular about."""
 
     HOST = "stays on the CPU, in its own dtype"
     DTYPE = "goes to the device, in its own dtype"
+    TRAINABLE = "is a parameter, though nothing here owns it, and is never detached"
 
 
 class Adapter:
@@ -33,6 +34,7 @@ class Adapter:
     transparent = False  # The parameters in it belong to whatever holds it.
     owns_parameters = False  # The trainable leaves in it keep their identity when they move.
     revises = False  # `revise` does something.
+    always_settles = False  # `settle` has work to do even if nothing has moved.
     caches: tuple[str, ...] = ()  # Parts with a device baked in, which a move empties.
 
     def parts(self, obj: Any) -> Parts:

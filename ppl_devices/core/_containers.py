@@ -238,12 +238,16 @@ class _Namespace(Attributes):
 
 
 class _StateDict(Dict):
-    """Any dict, with an eye for an optimiser's `state_dict()`."""
+    """Any dict, with an eye for an optimiser's `state_dict()` and the store's `get_state()`."""
 
     def pins(self, obj: Any) -> Iterable[tuple[Any, Pin]]:
         state, groups = dict.get(obj, "state"), dict.get(obj, "param_groups")
         if isinstance(state, dict) and isinstance(groups, list):
             return optimizer_pins(state, groups)
+        # `set_state` takes tensors as they come, and SVI passes over a detached one in silence.
+        parameters = dict.get(obj, "params")
+        if isinstance(parameters, dict) and dict.__contains__(obj, "constraints"):
+            return [(each, Pin.TRAINABLE) for each in parameters.values()]
         return ()
 
 

@@ -81,7 +81,12 @@ class Walk:
         pin = self._pins.get(id(node.value))
         if pin is Pin.HOST or (node.value.dtype is torch.uint8 and _is_generator_state(node)):
             return _HOST
-        return placement if pin is None else Placement(placement.device)
+        return Placement(placement.device) if pin is Pin.DTYPE else placement
+
+    def is_parameter(self, node: Node) -> bool:
+        """Whether a tensor is known to be one, whatever holds it."""
+        pin = self._pins.get(id(node.value))
+        return pin is Pin.TRAINABLE or isinstance(node.value, torch.nn.Parameter)
 
     def describe(self, node: Node) -> str:
         return node.path(type(self.root).__name__)

@@ -22,7 +22,7 @@ from ppl_devices.core._source import location, module_of, user_frames
 from ppl_devices.core._walk import Walk
 from ppl_devices.diagnose._report import Finding
 from ppl_devices.transfer import _operations as operations
-from ppl_devices.transfer._wrap import placement_of
+from ppl_devices.transfer._wrap import placement_of, unwrap
 
 _NEW = "new tensor"
 # A plate's indices and the like: Pyro makes them on the CPU, and they work from there.
@@ -40,7 +40,7 @@ def watch_run(
     """The findings of one run, which leaves the store and the generators as they were."""
     ledger = _Ledger(placement, sys._getframe())
     given = {"args": tuple(args), "kwargs": dict(kwargs)}
-    for name, root in (*given.items(), (type(owner).__name__, owner)):
+    for name, root in (*given.items(), (type(unwrap(owner)).__name__, owner)):
         for node in Walk(root).tensors:
             ledger.names.setdefault(id(node.value), node.path(name))
     with _leaving_no_trace(placement), pyro.poutine.block(), _Sites(ledger), _Operations(ledger):

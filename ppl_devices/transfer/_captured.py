@@ -42,10 +42,11 @@ class Copy:
         """Give the original whatever the model has written into the copy."""
         source = self.source()
         counted = self.data._version != self._data_version
-        if source is None or self.data.requires_grad or not (counted or self.may_be_written):
+        is_parameter_now = self.data.requires_grad and self.data.is_leaf
+        if source is None or is_parameter_now or not (counted or self.may_be_written):
             return
         self.may_be_written = False
-        written = self.data.to(source.device)
+        written = self.data.detach().to(source.device)
         if source.shape != written.shape:
             source.data = written.to(source.dtype)
         elif source.layout is not torch.strided:

@@ -121,7 +121,7 @@ class Copier:
         return twin.as_strided(view.shape, view.stride(), offset)
 
     def _loses_history(self, node: Node) -> bool:
-        return node not in self._parameters and not isinstance(node.value, torch.nn.Parameter)
+        return node not in self._parameters and not self._walk.is_parameter(node)
 
     def _without_unwanted_gradients(self) -> list[Node]:
         """A detached tensor has no gradient, so do not copy one only to drop it."""

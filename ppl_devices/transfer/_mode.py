@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch._C._functorch import maybe_current_level
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
 from ppl_devices.core._placement import Placement, check_dtype_fits, dtype_name, has_float64
@@ -106,8 +107,8 @@ class PlacingMode(TorchFunctionMode):
             return function(*args, **kwargs)
         originals = args
         args, kwargs = self._placed_arguments(function, args, kwargs)
-        if (generator := kwargs.get("generator")) and generator.device.type != self._device.type:
-            return self._call_beside_generator(function, args, kwargs)
+        if operations.draws_elsewhere(kwargs, self._device):
+            return operations.call_beside_generator(function, args, kwargs, self.fresh_copy)
         if operations.is_factory(function, args, kwargs):
             return self._make(function, args, kwargs)
         if function in operations.PRODUCTS and (
@@ -150,8 +151,7 @@ class PlacingMode(TorchFunctionMode):
         if self._dtype is None:
             return None
         if asked is None:
-            is_numpy_float = args and getattr(getattr(args[0], "dtype", None), "kind", "") == "f"
-            return self._dtype if is_numpy_float else None
+            return self._dtype if operations.takes_numpy_floats(args) else None
         if not getattr(asked, "is_floating_point", False):
             return None
         # A request for more digits is honoured, where the device has them.
@@ -166,21 +166,11 @@ class PlacingMode(TorchFunctionMode):
             else:
                 with DisableTorchFunction():
                     known[2].write_back()
-        if function in operations.NUMPY_READS:
-            tensor = tensor.cpu()
-        return function(tensor, *args[1:], **kwargs)
-
-    def _call_beside_generator(self, function: Any, args: Any, kwargs: _Kwargs) -> Any:
-        """A generator draws only on its own device, so draw there and bring the result over."""
-        home = kwargs["generator"].device
-        there = operations.converted((args, kwargs), lambda tensor: tensor.to(home))
-        if operations.is_factory(function, args, kwargs):
-            there[1]["device"] = home
-        result = function(*there[0], **there[1])
-        if operations.writes_first_argument(function) and args:
-            with torch.no_grad():
-                return args[0].copy_(result)
-        return operations.converted(result, self.fresh_copy)
+        if function not in operations.NUMPY_READS or tensor.is_cpu:
+            return function(tensor, *args[1:], **kwargs)
+        array = function(tensor.cpu(), *args[1:], **kwargs)
+        array.flags.writeable = False  # The model expects a view, and a write would be lost.
+        return array
 
     def _note_dtypes(self, result: Any, args: Any) -> None:
         if not isinstance(result, Tensor | tuple | list) or type(result) is torch.Size:
@@ -225,9 +215,14 @@ def _is_being_transformed() -> bool:
     """Under a tracer or `vmap`, the copy must be part of the graph, and must not outlive it."""
     return (
         torch._C._get_tracing_state() is not None
-        or torch._C._len_torch_dispatch_stack() > 0
         or maybe_current_level() is not None
+        or any(map(_is_tracer, _get_current_dispatch_mode_stack()))
     )
+
+
+def _is_tracer(mode: TorchDispatchMode) -> bool:
+    """Torch's and ours. A user's mode, which counts or profiles, must not change what happens."""
+    return mode.is_infra_mode() or type(mode).__module__.startswith("ppl_devices.")
 
 
 def _must_return_itself(function: Any, args: Any) -> bool:

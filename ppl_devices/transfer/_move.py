@@ -16,7 +16,7 @@ from ppl_devices.core._walk import Node, Walk
 from ppl_devices.transfer import _pyro_adapters  # noqa: F401  (registers them)
 from ppl_devices.transfer._copies import Copier
 from ppl_devices.transfer._torch_adapters import swap_contents
-from ppl_devices.transfer._wrap import wrap
+from ppl_devices.transfer._wrap import Wrapped, retarget, wrap
 
 T = TypeVar("T")
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
@@ -43,7 +43,13 @@ def move(obj: Any, placement: Placement, *, copy: bool = False, detach: bool = F
     # A parameter made in inference mode could never be trained again.
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
         moved = _move_walk(walk, placement, copy, detach) if walk.nodes else obj
+    if type(obj) is Wrapped and not copy and _is_stateful(walk, obj.__wrapped__):
+        return retarget(obj, placement)
     return wrap(moved, placement) if issubclass(type(obj), _FUNCTIONS) else moved
+
+
+def _is_stateful(walk: Walk, obj: Any) -> bool:
+    return id(obj) in walk.nodes and walk.nodes[id(obj)].adapter.stateful
 
 
 def _move_walk(walk: Walk, placement: Placement, copy: bool, detach: bool) -> Any:
@@ -68,6 +74,8 @@ def _move_walk(walk: Walk, placement: Placement, copy: bool, detach: bool) -> An
     if moves_something or any(_changes(node, parts) for node, parts in new_parts.items()):
         updates = {n: _changes(n, _without_caches(n, parts)) for n, parts in new_parts.items()}
         _commit(swaps, updates, placement)
+    else:
+        _commit([], {node: {} for node in stateful if node.adapter.always_settles}, placement)
     return rewrite.twin(walk.root)
 
 

@@ -66,6 +66,29 @@ def is_factory(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return function in FACTORIES
 
 
+def takes_numpy_floats(args: Any) -> bool:
+    """Whether a factory would give the new tensor an array's dtype, and not the default."""
+    return bool(args) and getattr(getattr(args[0], "dtype", None), "kind", "") == "f"
+
+
+def draws_elsewhere(kwargs: dict[str, Any], device: torch.device) -> bool:
+    generator = kwargs.get("generator")
+    return generator is not None and generator.device.type != device.type
+
+
+def call_beside_generator(function: Any, args: Any, kwargs: dict[str, Any], bring: Convert) -> Any:
+    """A generator draws only on its own device, so draw there and `bring` the result over."""
+    home = kwargs["generator"].device
+    there = converted((args, kwargs), lambda tensor: tensor.to(home))
+    if is_factory(function, args, kwargs):
+        there[1]["device"] = home
+    result = function(*there[0], **there[1])
+    if writes_first_argument(function) and args:
+        with torch.no_grad():
+            return args[0].copy_(result)
+    return converted(result, bring)
+
+
 def wants_second_argument_on_host(function: Any, args: Any) -> bool:
     if function not in SECOND_ARGUMENT_ON_HOST or len(args) < 2:
         return False

@@ -111,7 +111,7 @@ def _is_made_by_pyro(potential: Any) -> bool:
 
 
 class _MCMC(Attributes):
-    stateful = True
+    stateful = always_settles = True  # Its kernel may have been built with a wrapped model.
 
     def settle(self, obj: Any, placement: Placement) -> None:
         from pyro.infer.mcmc.api import _MultiSampler, _UnarySampler
@@ -147,10 +147,10 @@ class _NamesDevice(Attributes):
 
 class _CallsModel(Attributes):
     stateful = revises = True
-    model_attribute: str
+    models: tuple[str, ...]
 
     def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
-        _wrap_parts(parts, placement, self.model_attribute)
+        _wrap_parts(parts, placement, *self.models)
 
 
 adapt(_PyroModule(), "pyro.nn.module.PyroModule")
@@ -163,15 +163,16 @@ adapt(
 adapt(_RunsModels(owns_parameters=False), "pyro.infer.predictive.Predictive")
 adapt(_RunsModels(), "pyro.infer.elbo.ELBOModule")
 adapt(_PyroOptim(), "pyro.optim.optim.PyroOptim")
-adapt(_SVI(), "pyro.infer.svi.SVI")
+adapt(_SVI(), "pyro.infer.svi.SVI", "pyro.infer.svgd.SVGD")
+adapt(_CallsModel(models=("model", "guide")), "pyro.infer.importance.Importance")
 adapt(_Elbo(), "pyro.infer.elbo.ELBO")
 adapt(_GraphElbo(), "pyro.infer.tracegraph_elbo.TraceGraph_ELBO")
 adapt(Attributes(stateful=True, caches=("compiled",)), "pyro.ops.jit.CompiledFunction")
 adapt(_Kernel(), "pyro.infer.mcmc.mcmc_kernel.MCMCKernel")
-adapt(_CallsModel(model_attribute="model", caches=("_compiled_fn",)), _POTENTIAL_MAKER)
+adapt(_CallsModel(models=("model",), caches=("_compiled_fn",)), _POTENTIAL_MAKER)
 adapt(_MCMC(), "pyro.infer.mcmc.api.AbstractMCMC")
 adapt(_NamesDevice(stateful=True), "pyro.poutine.indep_messenger.IndepMessenger")
 adapt(_NamesDevice(), "pyro.poutine.subsample_messenger._Subsample")
-adapt(_CallsModel(model_attribute="fn"), "pyro.poutine.trace_messenger.TraceHandler")
+adapt(_CallsModel(models=("fn",)), "pyro.poutine.trace_messenger.TraceHandler")
 adapt(RECORD, "pyro.poutine.trace_struct.Trace")
 adapt(IMMUTABLE, "pyro.distributions.distribution.Distribution")

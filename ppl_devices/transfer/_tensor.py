@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core._errors import InvalidValueError, PplDevicesError, UnsupportedTypeError
 from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
 from ppl_devices.core._placement import CPU, Placement, check_dtype_fits
 from ppl_devices.transfer._copies import copy_data
@@ -41,6 +41,8 @@ def _host_tensor(data: Any, placement: Placement, what: str) -> torch.Tensor:
     if pandas is not None:
         if isinstance(data, pandas.DataFrame):
             return _from_frame(data)
+        if isinstance(data, pandas.MultiIndex):
+            return _from_frame(data.to_frame())
         if isinstance(data, pandas.Series | pandas.Index | pandas.api.extensions.ExtensionArray):
             name = getattr(data, "name", None)
             return _from_array(_column(data, what if name is None else f"column {name!r}"), what)
@@ -66,9 +68,12 @@ def _from_python(data: Any, placement: Placement, what: str) -> torch.Tensor:
             ]
             return torch.stack(items)
         array = np.array(data)
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
+        if isinstance(error, PplDevicesError):
+            raise
         raise InvalidValueError(
-            f"The rows of {what} differ in length or kind, and a tensor's cannot. Pad them first."
+            f"The rows of {what} differ in length or kind, and a tensor's cannot. Pad them, and "
+            "make all or none of them tensors."
         ) from error
     tensor = _from_array(array, what)
     if tensor.is_floating_point() and placement.dtype is None and not hasattr(first, "dtype"):

@@ -13,6 +13,7 @@ from torch._C import DisableTorchFunction
 
 from ppl_devices.core._adapters import Adapter, Parts, adapt, qualified_name
 from ppl_devices.core._errors import UnsupportedTypeError
+from ppl_devices.core._memory import OutOfMemoryError
 from ppl_devices.core._placement import Placement, check_dtype_fits
 from ppl_devices.core._rewrite import replace_tensors
 from ppl_devices.core._walk import Walk
@@ -24,6 +25,8 @@ from ppl_devices.transfer._store import StoreEntry, global_store
 
 _RUNNING: contextvars.ContextVar[PlacingMode | None] = contextvars.ContextVar("wrap", default=None)
 _DESCRIPTIONS = ("__name__", "__qualname__", "__annotations__")
+# Run under the wrap too, which they would otherwise slip past without a word.
+_ENTRY_POINTS = frozenset({"forward", "model", "guide", "median", "quantiles"})
 
 
 class Wrapped:
@@ -92,7 +95,10 @@ class Wrapped:
     def __getattr__(self, name: str) -> Any:
         if name in Wrapped.__slots__ or (name.startswith("__") and name not in _DESCRIPTIONS):
             raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
+        value = getattr(self.__wrapped__, name)
+        if name in _ENTRY_POINTS and getattr(value, "__self__", None) is self.__wrapped__:
+            return Wrapped(value, self._wrap_at, self._wrap_adopts, self._wrap_copies)
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)
@@ -151,17 +157,24 @@ def _adopt(wrapped: Wrapped, placement: Placement, name: str, initial: Any) -> N
 
     if not wrapped._wrap_adopts or name in wrapped._wrap_met:
         return
-    wrapped._wrap_met.add(name)
     stored = global_store()._params.get(name)
     parameter = initial if stored is None else stored
-    if not isinstance(parameter, torch.Tensor) or not (
-        parameter.requires_grad and parameter.is_leaf
-    ):
-        return
-    if not placement.holds(parameter) and parameter._use_count() == 1:  # type: ignore[attr-defined]
-        move(
-            SimpleNamespace(parameter=parameter) if stored is None else StoreEntry(name), placement
-        )
+    if _is_free_to_move(parameter) and not placement.holds(parameter):
+        owner = SimpleNamespace(parameter=parameter) if stored is None else StoreEntry(name)
+        try:
+            move(owner, placement)
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(
+                f'{placement.device} ran out of memory at the parameter "{name}", which this SVI '
+                "moves at its first step. Free memory on the device and step again, or bring the "
+                "SVI back with to_cpu."
+            ) from error
+    wrapped._wrap_met.add(name)
+
+
+def _is_free_to_move(parameter: Any) -> bool:
+    is_trainable = isinstance(parameter, torch.Tensor) and parameter.requires_grad
+    return bool(is_trainable and parameter.is_leaf and parameter._use_count() == 1)
 
 
 def wrap(model: Callable[..., Any], placement: Placement) -> Any:
@@ -181,7 +194,16 @@ def rewrap(model: Any, placement: Placement, *, adopts: bool = False) -> Any:
     placement, adopts = _after_move(model._wrap_at, placement), adopts or model._wrap_adopts
     if (model._wrap_at, model._wrap_adopts) == (placement, adopts):
         return model
-    return Wrapped(model.__wrapped__, placement, adopts)
+    copies = model._wrap_copies if model._wrap_at == placement else None
+    return Wrapped(model.__wrapped__, placement, adopts, copies)
+
+
+def retarget(wrapped: Wrapped, placement: Placement) -> Wrapped:
+    """Change a wrap in place, as the guide or module that it stands for has been changed."""
+    new = rewrap(wrapped, placement)
+    for name in ("_wrap_at", "_wrap_copies", "_wrap_met"):
+        object.__setattr__(wrapped, name, getattr(new, name))
+    return wrapped
 
 
 def unwrap(model: Any) -> Any:

@@ -105,3 +105,18 @@ def test_an_audit_changes_neither_the_store_nor_the_generator(policy):
 def test_a_call_that_cannot_be_audited_says_why(policy, obj, args, message):
     with pytest.raises(PplDevicesError, match=message):
         policy.audit(obj, args)
+
+
+def test_a_wrapped_modules_findings_bear_its_own_name(policy):
+    report = policy.audit(policy.wrap(_Registering()), args=(torch.ones(1),))
+    assert [each.path for each in report.findings] == [
+        'site "w", param (_Registering.weight)',
+    ]
+
+
+class _Registering(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1, bias=False)
+
+    def forward(self, x):
+        return x @ pyro.param("w", self.weight)

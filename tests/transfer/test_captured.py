@@ -1,5 +1,6 @@
 """A captured tensor is copied once, and again when it changes."""
 
+import contextlib
 import gc
 
 import pyro
@@ -10,15 +11,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyro.infer import SVI, Trace_ELBO
 from pyro.optim import ClippedAdam
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from ppl_devices import DevicePolicy
 from ppl_devices.transfer._captured import _sample_positions
-from tests.support import CPU, assert_all_on
+from tests.support import CPU, HostNoise, assert_all_on
 
 LARGE = 2**19  # float32 elements: too many to compare in full
 
 
-def test_arguments_are_copied_at_every_call_and_captured_tensors_once(policy, sim):
+@pytest.mark.parametrize("users_mode", [contextlib.nullcontext, HostNoise])
+def test_arguments_are_copied_at_every_call_and_captured_tensors_once(policy, sim, users_mode):
     matrix, weight = torch.ones(100, 100), torch.ones(100, requires_grad=True)
     model = policy.wrap(lambda x: matrix.T @ x + matrix[0] + matrix.to(x.device) @ weight)
     guide = policy.wrap(lambda: matrix.sum())
@@ -27,7 +30,8 @@ def test_arguments_are_copied_at_every_call_and_captured_tensors_once(policy, si
     model(x)
     assert sim.stats().h2d_bytes == matrix.nbytes + weight.nbytes + x.nbytes
     sim.reset_stats()
-    model(x), guide()
+    with users_mode():
+        model(x), guide()
     assert (sim.stats().h2d_bytes, sim.stats().d2h_copies) == (x.nbytes, 0)
 
 
@@ -131,6 +135,34 @@ def test_a_models_writes_reach_the_original(device, dtype):
         ]
 
     assert run(DevicePolicy(device, dtype).wrap) == pytest.approx(run(lambda model: model))
+
+
+def test_a_written_value_with_a_history_is_read_back_and_keeps_its_gradient(policy):
+    record, weight = torch.zeros(2), torch.tensor(2.0, requires_grad=True)
+
+    def model():
+        record[0] = 3 * weight
+        return record.tolist(), record.sum()
+
+    seen, total = policy.wrap(model)()
+    total.backward()
+    assert (seen, record.tolist(), weight.grad.item()) == ([6, 0], [6, 0], 3)
+
+
+def test_a_tracer_records_the_copy_and_not_its_present_value(policy):
+    graph = make_fx(lambda x: policy.wrap(lambda: 2 * x)())(torch.ones(2))
+    assert graph(torch.full((2,), 3.0)).tolist() == [6, 6]
+
+
+def test_moving_a_wrapped_svi_to_where_it_is_keeps_its_copies(policy, sim):
+    y = torch.ones(100)
+    model = policy.wrap(lambda: pyro.sample("y", dist.Normal(y, y).to_event(1), obs=y))
+    svi = SVI(model, lambda: None, ClippedAdam({}), Trace_ELBO())
+    del model
+    svi.evaluate_loss()
+    sim.reset_stats()
+    policy.move(svi).evaluate_loss()
+    assert sim.stats().h2d_bytes == 0
 
 
 def test_a_narrower_copy_does_not_round_the_original(device):

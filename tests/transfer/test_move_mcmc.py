@@ -118,9 +118,12 @@ def test_streaming_statistics_move_and_go_on_counting(policy, device):
     assert mcmc.get_statistics()[0, "scale"]["count"] == 10
 
 
-def test_chains_that_would_fork_run_in_turn_on_a_device(policy, device, monkeypatch):
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_chains_that_would_fork_run_in_turn_on_a_device(policy, device, monkeypatch, is_wrapped):
     monkeypatch.setattr(torch.multiprocessing, "cpu_count", lambda: 8)
     mcmc = short_run(num_chains=2, mp_context="fork")
+    if is_wrapped:
+        mcmc.kernel.model = policy.wrap(model)
     parallel = mcmc.sampler
     with pytest.warns(PplDevicesWarning, match="one after another"):
         policy.move(mcmc)

@@ -1,6 +1,7 @@
 """The store, guides, Pyro's optimisers and SVI, against runs that never moved."""
 
 import contextlib
+import gc
 import pickle
 
 import pyro
@@ -359,3 +360,51 @@ def test_a_gaussian_process_trains_and_predicts_as_on_the_cpu(policy, make):
             return process(policy.tensor([0.5, 1.5]))[0].tolist()
 
     assert predict(policy) == pytest.approx(predict(DevicePolicy("cpu")), rel=1e-3)
+
+
+def test_the_stores_state_still_trains_after_to_cpu(policy):
+    def make():
+        return SVI(model, guide, optim.SGD({"lr": 0.01}), Trace_ELBO())
+
+    def restore(svi):
+        state = to_cpu(pyro.get_param_store().get_state())
+        to_cpu(svi)
+        pyro.clear_param_store()
+        pyro.get_param_store().set_state(state)
+
+    assert losses(make, {1: policy.move, 2: restore}) == pytest.approx(losses(make, {}), rel=1e-4)
+
+
+def test_a_parameter_that_did_not_fit_is_named_and_moves_at_the_next_step(policy, sim, device):
+    pyro.param("wide", torch.zeros(10_000))
+
+    def wide_model():
+        pyro.factor("sum", pyro.param("wide").sum())
+
+    svi = policy.move(SVI(wide_model, lambda: None, optim.Adam({}), Trace_ELBO()))
+    gc.collect()
+    limit = sim.memory_limit(torch.accelerator.memory_allocated() + 1000)
+    with limit, pytest.raises(PplDevicesError, match='parameter "wide"'):
+        svi.step()
+    svi.step()
+    assert pyro.param("wide").device == device
+
+
+def test_svgd_and_importance_sampling_work_after_a_move(policy, device):
+    def small(y):
+        loc = pyro.sample("loc", dist.Uniform(-UPPER, UPPER).to_event(1))
+        pyro.sample("y", dist.Normal(loc, 1.0).to_event(1), obs=y[:2])
+
+    def run(move):
+        pyro.clear_param_store()
+        torch.manual_seed(0)
+        with HostNoise():
+            svgd = infer.SVGD(small, infer.RBFSteinKernel(), optim.Adam({"lr": 0.1}), 3, 0)
+            svgd.step(Y)
+            move(svgd).step(Y)
+            weights = move(infer.Importance(small, num_samples=3)).run(Y).log_weights
+        return svgd.get_named_particles()["loc"], torch.stack(weights)
+
+    moved = run(policy.move)
+    assert_all_on(moved, device)
+    torch.testing.assert_close(moved, run(lambda each: each), check_device=False)

@@ -106,6 +106,8 @@ def corrupt():
         (pd.DataFrame({"id": [2**60 + 1], "x": [0.5]}), "column 'id' are too large"),
         ([1, None], "missing"),
         ([[1], [1, 2]], "differ in length"),
+        ([1.0, torch.ones((), requires_grad=True)], "all or none of them tensors"),
+        (pd.MultiIndex.from_tuples([(1, "a")], names=["n", "town"]), "text in column 'town'"),
         ([2**70], "64 signed bits"),
         ("12", "text"),
         ({"x": [1]}, "policy.move"),

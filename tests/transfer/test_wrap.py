@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pyro
+import pyro.contrib.gp as gp
 import pyro.distributions as dist
 import pytest
 import torch
@@ -16,6 +17,7 @@ from pyro.infer.mcmc.util import initialize_model
 from pyro.infer.reparam import LocScaleReparam
 from pyro.optim import Adam
 from scipy import stats
+from torch.utils.data import DataLoader
 
 from ppl_devices import DevicePolicy, PplDevicesError, to_cpu
 from problems import posteriors
@@ -218,6 +220,29 @@ def test_code_that_assumes_the_host_still_works(policy, device):
     assert result.tolist() == pytest.approx(model(OFFSET).tolist())
 
 
+def test_a_write_through_numpy_to_a_device_tensor_fails_and_is_not_lost(policy):
+    with pytest.raises(ValueError, match="read-only"):
+        policy.wrap(lambda: torch.zeros(2).numpy().fill(1))()
+
+
+def test_a_guides_summaries_and_a_modules_model_and_guide_run_under_the_wrap(policy, device):
+    guide = policy.wrap(AutoNormal(lambda: pyro.sample("x", dist.Uniform(-OFFSET, OFFSET))))
+    guide()
+    assert_all_on((guide.median(), guide.quantiles([0.1, 0.9])), device)
+    process = policy.wrap(gp.models.GPRegression(OFFSET, OFFSET, gp.kernels.RBF(1)))
+    assert poutine.trace(process.model).get_trace().log_prob_sum().device == device
+    assert_all_on(process.forward(OFFSET), device)
+    assert_all_on(process.state_dict(), CPU)
+
+
+def test_a_wrapped_guide_moves_in_place_and_a_wrapped_function_comes_back_new(policy, device):
+    guide, model = policy.wrap(AutoNormal(located)), policy.wrap(located)
+    guide()
+    assert to_cpu(guide) is guide
+    assert_all_on((guide, guide(), guide.median(), to_cpu(model)()), CPU)
+    assert model().device == device
+
+
 def test_a_wrap_looks_like_its_model_and_replaces_an_earlier_one(policy):
     wrapped = policy.wrap(DevicePolicy("cpu").wrap(posteriors.radon))
     assert (wrapped.__name__, wrapped.__wrapped__) == ("radon", posteriors.radon)
@@ -257,6 +282,16 @@ def test_activate_sets_the_defaults_and_restores_them(device):
         assert_all_on(
             (dist.Normal(0.0, 1.0).sample(), torch.nn.Linear(1, 1)), device, torch.float64
         )
+        assert_all_on(torch.tensor(np.ones(2, np.float32)), device, torch.float64)
         assert torch.arange(2).dtype == torch.int64
+        assert torch.get_default_device() == device
         raise KeyError
     assert (torch.ones(1).device, torch.ones(1).dtype) == (CPU, torch.float32)
+
+
+@pytest.mark.parametrize("generator", [None, torch.Generator()])
+def test_a_data_loader_shuffles_under_activate(policy, device, generator):
+    with policy.activate():
+        batches = list(DataLoader(range(6), 2, shuffle=True, generator=generator))
+    assert_all_on(batches, device)
+    assert sorted(torch.cat(batches).tolist()) == list(range(6))
