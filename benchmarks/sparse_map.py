@@ -1,6 +1,6 @@
 """`find_map` on large sparse regressions, against `pm.find_MAP` and scikit-learn.
 
-    python benchmarks/sparse_map.py                      # everything: several minutes
+    python benchmarks/sparse_map.py                      # everything: about 15 minutes
     python benchmarks/sparse_map.py flights --peers sklearn
     python benchmarks/sparse_map.py products scaling
 
@@ -105,7 +105,9 @@ def fit_sklearn(matrix, y, is_logistic, truth):
     for power in range(int(np.log10(len(y) / ACCURACY)) - 3, 16):
         model = estimator(solver=solver, tol=10.0**-power, fit_intercept=False, max_iter=100_000)
         seconds = harness.seconds(lambda model=model: model.fit(matrix, y))
-        if np.abs(model.coef_.ravel() - truth).max() <= ACCURACY:
+        error = np.abs(model.coef_.ravel() - truth).max()
+        print(f"sklearn, tol=1e-{power}: {seconds:.2f} s, error {error:.0e}", file=sys.stderr)
+        if error <= ACCURACY:
             break
     return model.coef_.ravel(), {"seconds": seconds, "note": f"{solver}, tol=1e-{power}"}
 
@@ -128,10 +130,12 @@ def measure(matrix, y, is_logistic, sides, device):
     with tempfile.TemporaryDirectory() as folder:
         for name, array in arrays.items():
             np.save(Path(folder) / name, array)
-        runs = {
-            side: harness.in_new_process(__file__, "--work", side, folder, is_logistic, device)
-            for side in sides
-        }
+        runs = {}
+        for side in sides:
+            runs[side] = harness.in_new_process(
+                __file__, "--work", side, folder, is_logistic, device
+            )
+            print(side, runs[side], file=sys.stderr)  # A whole table can take many minutes.
     runs["ours"]["bytes"] = sum(part.nbytes for part in parts.values())
     return runs
 

@@ -274,7 +274,7 @@ def test_the_matrix_crosses_once_and_only_the_answer_comes_back(product, sim, de
 
 class Cube(Op):
     __props__ = ()
-    itypes = otypes = [pt.dscalar]
+    itypes = otypes = (pt.dscalar,)
 
     def perform(self, node, inputs, outputs):
         outputs[0][0] = np.asarray(inputs[0] ** 3)

@@ -11,6 +11,7 @@ import torch
 from pyro.distributions import constraints
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO
 from pyro.infer.autoguide import AutoDelta, init_to_value
+from pyro.nn import PyroModule, PyroParam, PyroSample
 
 from ppl_devices import PplDevicesError, PplDevicesWarning, to_cpu
 from problems import posteriors
@@ -136,6 +137,46 @@ def test_a_modules_parameters_are_optimised(device):
     expected = torch.linalg.lstsq(torch.cat([x, torch.ones(30, 1)], 1).double(), y.double())[0]
     assert_close(best.values["net$$$weight"], expected[:2].T)
     assert_close(best.values["net$$$bias"], expected[2])
+
+
+def test_a_pyro_modules_constrained_parameter_and_prior(device):
+    class Model(PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.scale = PyroParam(torch.tensor(9.0), constraint=constraints.positive)
+            self.loc = PyroSample(dist.Uniform(-9.0, 9.0))
+
+        def forward(self, y):
+            pyro.sample("y", dist.Normal(self.loc, self.scale).expand([2]).to_event(1), obs=y)
+
+    best = fit(Model(), torch.tensor([1.0, 5.0]), device=device)
+    assert_close([best.values["loc"], best.values["scale"]], [3, 2])
+
+
+def test_scales_masks_and_missing_observations_are_honoured():
+    y, is_known = torch.tensor([1.0, 2, 90]), torch.tensor([True, True, False])
+
+    def model():
+        loc = normal("loc")
+        with pyro.plate("row", 3):
+            with pyro.poutine.scale(scale=3.0), pyro.poutine.mask(mask=is_known):
+                pyro.sample("weighted", dist.Normal(loc, 1.0), obs=y)
+            pyro.sample("gappy", dist.Normal(loc, 1.0), obs=y, obs_mask=is_known)
+
+    best = fit(model)
+    assert best.converged
+    assert_close(best.values["loc"], 4 * 3 / (1 + 4 * 2))
+    assert_close(best.values["gappy"], [1, 2, 4 / 3])
+
+
+def test_init_chooses_between_modes():
+    def model():
+        pyro.sample("y", dist.Normal(normal() ** 2, 1.0), obs=torch.tensor(4.5))
+
+    guide = AutoDelta(model, init_to_value(values={"x": torch.tensor(-1.0)}))
+    guide()
+    for init, mode in (({"x": 1}, 2), (init_to_value(values={"x": -3.0}), -2), (guide, -2)):
+        assert_close(fit(model, init=init).values["x"], mode)
 
 
 def test_a_backward_pass_that_cannot_be_differentiated_again():
