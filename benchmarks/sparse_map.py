@@ -1,6 +1,6 @@
 """`find_map` on large sparse regressions, against `pm.find_MAP` and scikit-learn.
 
-    python benchmarks/sparse_map.py                      # everything: about 15 minutes
+    python benchmarks/sparse_map.py                      # everything: over ten minutes
     python benchmarks/sparse_map.py flights --peers sklearn
     python benchmarks/sparse_map.py products scaling
 
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -173,11 +174,11 @@ def products():
     rows = []
     for label, stock in (("X @ v", matrix), ("X.T @ u", matrix.T)):
         dense = torch.randn(stock.shape[1], dtype=torch.float64)
-        ours = [
-            lambda k=kernel, d=dense, t=stock is not matrix: k.multiply(d, transposed=t)
-            for kernel in kernels
-        ]
-        scipy, one, many = harness.best_of(15, lambda m=stock, d=dense: m @ d.numpy(), *ours)
+        works = [partial(stock.dot, dense.numpy())]
+        works += [partial(k.multiply, dense, transposed=stock is not matrix) for k in kernels]
+        # Five in a row, as in a solve: an idle core takes a while to wake.
+        bursts = [lambda work=work: [work().shape for _ in range(5)] for work in works]
+        scipy, one, many = (seconds / 5 for seconds in harness.best_of(5, *bursts))
         rows.append((label, f"{1e3 * scipy:.1f}", f"{one / scipy:.2f}", f"{one / many:.2f}"))
     header = ("clicks", "SciPy, ms", "one thread / SciPy", f"speed-up on {cores} threads")
     harness.print_table(header, rows)
