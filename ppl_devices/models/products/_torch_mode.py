@@ -124,5 +124,4 @@ def _is_dense(value: Any) -> bool:
 
 
 def _swaps(dims: Any, kwargs: Any) -> bool:
-    first, second = (*dims, *kwargs.values())
-    return bool(first % 2 != second % 2)
+    return len({dim % 2 for dim in [*dims, *kwargs.values()]}) == 2
