@@ -1,6 +1,7 @@
 """`find_map` on large sparse regressions, against `pm.find_MAP` and scikit-learn.
 
-    python benchmarks/sparse_map.py                      # everything: over ten minutes
+    python benchmarks/sparse_map.py                      # everything: about ten minutes
+    python benchmarks/sparse_map.py clicks --cap-pymc 600
     python benchmarks/sparse_map.py flights --peers sklearn
     python benchmarks/sparse_map.py products scaling
 
@@ -8,10 +9,14 @@ Each fit runs in a process of its own, and is timed from the call to the result.
 N(0, 1), and the noise of the Gaussian problems has scale 1. Errors are measured against Newton's
 method in plain SciPy. PyTensor's compiler cache is filled beforehand, and scikit-learn's
 tolerance is tightened tenfold at a time until it is accurate enough; only that fit is timed.
+A peer's fit is stopped at its cap, and reported as taking more than that. By default the cap is
+16 times our time for `pm.find_MAP`, and 45 seconds for scikit-learn.
 """
 
 import argparse
+import contextlib
 import json
+import signal
 import sys
 import tempfile
 import time
@@ -28,7 +33,9 @@ import harness
 from problems import sparse as problems
 
 IS_LOGISTIC = {"sms_spam": True, "flights": False, "million": False, "clicks": True}
-PEERS = ("pymc", "sklearn")
+# The peers, and the seconds that one fit may take. `None` is a little more than the largest target.
+CAPS = {"pymc": None, "sklearn": 45.0}
+CAP_IN_OUR_TIMES = 16
 ACCURACY = 1e-4
 
 
@@ -80,7 +87,20 @@ def fit_ours(matrix, y, is_logistic, device):
     return best.values["beta"].numpy(), {"seconds": seconds, "passes": passes, "memory": memory}
 
 
-def fit_pymc(matrix, y, is_logistic):
+@contextlib.contextmanager
+def capped(seconds):
+    def stop(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def fit_pymc(matrix, y, is_logistic, cap):
     import pymc as pm
     from pytensor import sparse
 
@@ -93,19 +113,20 @@ def fit_pymc(matrix, y, is_logistic):
     )
     pm.find_MAP(model=model, progressbar=False, maxeval=1)
     start = time.perf_counter()
-    best = pm.find_MAP(model=model, progressbar=False)
+    with capped(cap):
+        best = pm.find_MAP(model=model, progressbar=False)
     return best["beta"], {"seconds": time.perf_counter() - start}
 
 
-def fit_sklearn(matrix, y, is_logistic, truth):
+def fit_sklearn(matrix, y, is_logistic, cap, truth):
     from sklearn.linear_model import LogisticRegression, Ridge
 
     warnings.simplefilter("ignore")
     estimator, solver = (LogisticRegression, "newton-cg") if is_logistic else (Ridge, "sparse_cg")
-    # Its tolerance is on the gradient for each row, so looser ones are not worth the wait.
-    for power in range(int(np.log10(len(y) / ACCURACY)) - 3, 16):
+    for power in range(4, 16):  # From its default.
         model = estimator(solver=solver, tol=10.0**-power, fit_intercept=False, max_iter=100_000)
-        seconds = harness.seconds(lambda model=model: model.fit(matrix, y))
+        with capped(cap):
+            seconds = harness.seconds(partial(model.fit, matrix, y))
         error = np.abs(model.coef_.ravel() - truth).max()
         print(f"sklearn, tol=1e-{power}: {seconds:.2f} s, error {error:.0e}", file=sys.stderr)
         if error <= ACCURACY:
@@ -113,36 +134,43 @@ def fit_sklearn(matrix, y, is_logistic, truth):
     return model.coef_.ravel(), {"seconds": seconds, "note": f"{solver}, tol=1e-{power}"}
 
 
-def work(side, folder, is_logistic, device):
+def work(side, folder, is_logistic, device, cap):
     """One fit. The problem comes from a file, so that making it sets no memory record."""
     stored = {path.stem: np.load(path) for path in Path(folder).glob("*.npy")}
     parts = stored["data"], stored["indices"], stored["indptr"]
     problem = sp.csr_matrix(parts, tuple(stored["shape"])), stored["y"], is_logistic == "True"
-    if side == "ours":
-        beta, figures = fit_ours(*problem, device)
-    else:
-        beta, figures = fit_pymc(*problem) if side == "pymc" else fit_sklearn(*problem, stored["b"])
-    print(json.dumps({**figures, "error": np.abs(beta - stored["b"]).max()}))
+    fit = {
+        "ours": partial(fit_ours, *problem, device),
+        "pymc": partial(fit_pymc, *problem, float(cap)),
+        "sklearn": partial(fit_sklearn, *problem, float(cap), stored["b"]),
+    }[side]
+    try:
+        beta, figures = fit()
+        figures["error"] = np.abs(beta - stored["b"]).max()
+    except TimeoutError:
+        figures = {"seconds": float(cap), "note": "stopped at its cap"}
+    print(json.dumps(figures))
 
 
-def measure(matrix, y, is_logistic, sides, device):
+def measure(matrix, y, is_logistic, caps, device):
     parts = {part: getattr(matrix, part) for part in ("data", "indices", "indptr")}
     arrays = {**parts, "shape": matrix.shape, "y": y, "b": optimum(matrix, y, is_logistic)}
     with tempfile.TemporaryDirectory() as folder:
         for name, array in arrays.items():
             np.save(Path(folder) / name, array)
         runs = {}
-        for side in sides:
+        for side, given in {"ours": 0, **caps}.items():
+            cap = CAP_IN_OUR_TIMES * runs["ours"]["seconds"] if given is None else given
             runs[side] = harness.in_new_process(
-                __file__, "--work", side, folder, is_logistic, device
+                __file__, "--work", side, folder, is_logistic, device, cap
             )
             print(side, runs[side], file=sys.stderr)  # A whole table can take many minutes.
     runs["ours"]["bytes"] = sum(part.nbytes for part in parts.values())
     return runs
 
 
-def compare(name, peers, device):
-    runs = measure(*getattr(problems, name)(), IS_LOGISTIC[name], ["ours", *peers], device)
+def compare(name, caps, device):
+    runs = measure(*getattr(problems, name)(), IS_LOGISTIC[name], caps, device)
     ours = runs["ours"]
     ours["note"] = (
         f"{ours['passes']} passes; {ours['memory'] / 1e6:.0f} MB, "
@@ -151,12 +179,13 @@ def compare(name, peers, device):
     rows = [
         (
             side,
-            f"{run['seconds']:.2f}",
-            f"{run['seconds'] / ours['seconds']:.2f}",
-            f"{run['error']:.0e}",
+            f"{bound}{run['seconds']:.2f}",
+            f"{bound}{run['seconds'] / ours['seconds']:.2f}",
+            "" if bound else f"{run['error']:.0e}",
             run.get("note", ""),
         )
         for side, run in runs.items()
+        for bound in ["" if "error" in run else "more than "]
     ]
     harness.print_table((name, "seconds", "times ours", "largest error", ""), rows)
 
@@ -186,7 +215,7 @@ def products():
 
 def scaling(device):
     small, large = (
-        measure(*problems.clicks(rows), True, ["ours"], device)["ours"] for rows in (10**5, 10**6)
+        measure(*problems.clicks(rows), True, {}, device)["ours"] for rows in (10**5, 10**6)
     )
     rows = [
         (label, f"{small[key] / unit:.2f}", f"{large[key] / unit:.2f}", f"{ratio:.1f}")
@@ -200,7 +229,9 @@ def main():
     parts = [*IS_LOGISTIC, "products", "scaling"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=parts, help=f"any of {', '.join(parts)}")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=list(CAPS), default=list(CAPS))
+    for peer, cap in CAPS.items():
+        parser.add_argument(f"--cap-{peer}", type=float, default=cap, metavar="SECONDS")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
@@ -212,7 +243,8 @@ def main():
         elif part == "scaling":
             scaling(options.device)
         else:
-            compare(part, options.peers, options.device)
+            caps = {peer: getattr(options, f"cap_{peer}") for peer in options.peers}
+            compare(part, caps, options.device)
         print(flush=True)
 
 

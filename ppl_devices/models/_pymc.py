@@ -7,11 +7,8 @@ import numpy as np
 import pytensor
 import torch
 from pymc.initial_point import make_initial_point_expression, make_initial_point_fn
-from pytensor.compile import optdb
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
-from pytensor.graph.rewriting.db import RewriteDatabaseQuery
-from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
 from torch import Tensor
@@ -22,17 +19,10 @@ from ppl_devices.models._layout import Block, Layout, ModelError, quoted
 from ppl_devices.models._start import check_names, given_value, given_values
 from ppl_devices.models.lowering._graph import lower_graph
 from ppl_devices.models.lowering._host import HostFunction
-from ppl_devices.models.lowering._program import Builder, Known, NotLowered, Program
+from ppl_devices.models.lowering._program import Builder, NotLowered, Program
+from ppl_devices.models.lowering._rewrites import rewritten
 from ppl_devices.models.products._kernels import Kernel
 from ppl_devices.models.products._product import Tape
-
-_LARGEST_REWRITTEN_CONSTANT = 64
-# The first turns -1 * x back into -x, without which log1p(-sigmoid(x)) is not recognised.
-_STABLE_SPECIALISATIONS = (
-    "local_mul_specialize",
-    "local_exp_log_nan_switch",
-    "slogdet_specialization",
-)
 
 
 class PyMCDensity:
@@ -145,7 +135,7 @@ class PyMCDensity:
     def _lower(self, outputs: list[Any], *, stabilise: bool = True) -> Program:
         builder = self._builder
         inputs = [builder.input(piece) for piece in self._pieces(self.start)]
-        graph, data = _stabilised(outputs) if stabilise and outputs else (outputs, {})
+        graph, data = rewritten(outputs) if stabilise and outputs else (outputs, {})
         with torch.no_grad():
             try:
                 results = lower_graph(
@@ -157,27 +147,6 @@ class PyMCDensity:
                 function = HostFunction(self._inputs, whole, str(error), self.start)
                 results = builder.emit_many(len(whole), function, *inputs, role=f"host:{error}")
         return builder.finish(inputs, results)
-
-
-def _stabilised(outputs: list[Any]) -> tuple[list[Any], dict[Any, Any]]:
-    """Apply the rewrites that PyMC relies on, such as log(sigmoid(x)) to -softplus(-x)."""
-    # Large constants are hidden, or the rewrites would hash them and fold them in Python.
-    large = [
-        variable
-        for variable in graph_inputs(outputs)
-        if isinstance(variable, Constant)
-        and np.prod(getattr(variable.data, "shape", ()), dtype=float) > _LARGEST_REWRITTEN_CONSTANT
-    ]
-    stand_ins = {constant: constant.type() for constant in large}
-    with pytensor.config.change_flags(cxx=""):
-        graph = rewrite_graph(
-            clone_replace(outputs, stand_ins),
-            include=("canonicalize", "stabilize"),
-            exclude=("local_greedy_distributor",),  # It can turn 0 * log(0) into NaN.
-            custom_rewrite=optdb["specialize"].query(RewriteDatabaseQuery(_STABLE_SPECIALISATIONS)),
-        )
-        graph = rewrite_graph(graph, include=("stabilize",), exclude=("local_greedy_distributor",))
-    return graph, {variable: Known(constant.data) for constant, variable in stand_ins.items()}
 
 
 def _is_random(outputs: Sequence[Any]) -> bool:

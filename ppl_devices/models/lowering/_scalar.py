@@ -45,6 +45,15 @@ def _log1mexp(x: Tensor) -> Tensor:
     return torch.where(is_small, torch.log1p(-small.exp()), torch.log(-large.expm1()))
 
 
+def _power(base: Tensor, exponent: Tensor | float) -> Tensor:
+    if not isinstance(exponent, Tensor) or not exponent.requires_grad:
+        return base**exponent
+    # Torch's second derivative in the exponent is NaN at a base of zero, such as a zero dose.
+    is_zero = base == 0
+    at_zero = torch.where(is_zero, base, 1.0) ** exponent.detach()
+    return torch.where(is_zero, at_zero, torch.where(is_zero, 1.0, base) ** exponent)
+
+
 def _gamma(x: Tensor) -> Tensor:
     return torch.where((x < 0) & (x.floor() % 2 == 1), -1.0, 1.0) * x.lgamma().exp()
 
@@ -105,7 +114,7 @@ _TAME: dict[str, Callable[..., Tensor]] = {
 _SMOOTH: dict[str, Callable[..., Tensor]] = {
     "Mul": _folded(torch.mul),
     "TrueDiv": torch.div,
-    "Pow": torch.pow,
+    "Pow": _power,
     "Abs": torch.abs,
     "Sqr": _Square.apply,
     "Sigmoid": torch.sigmoid,

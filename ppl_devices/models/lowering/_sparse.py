@@ -61,6 +61,8 @@ def lower_product(builder: Builder, node: Any, *inputs: Value) -> Value:
         selection = Known(np.arange(count)[rows[0].value])
     else:
         selection = builder.emit(torch.remainder, rows[0], count)
+    if isinstance(values, Traced) or not np.isfinite(values.array).all():
+        matrix = _only_rows(builder, matrix, selection)
     if not transposed:
         return builder.emit(torch.index_select, _multiply(builder, matrix, dense), 0, selection)
     spread = builder.emit(
@@ -115,6 +117,19 @@ def _as_matrix(value: Any) -> Matrix:
     transposed = held.format == "csc"
     columns = held.shape[0 if transposed else 1]
     return Matrix(Known(held.data), held.indices, held.indptr, columns, transposed)
+
+
+def _only_rows(builder: Builder, matrix: Matrix, selection: Value) -> Matrix:
+    """With zeros in the other stored rows, whose values may lie outside a map's domain."""
+    rows = Known(matrix.coordinates()[matrix.transposed])
+    count = len(matrix.indptr) - 1
+    is_kept = builder.emit(
+        lambda chosen, rows: chosen.new_zeros(count).index_fill(0, chosen, 1)[rows] > 0,
+        selection,
+        rows,
+    )
+    values = builder.emit(torch.where, is_kept, matrix.values, 0.0, role="switch")
+    return replace(matrix, values=values)
 
 
 def _transpose(matrix: Matrix) -> Matrix:

@@ -1,11 +1,13 @@
 """`X @ v`, `X.T @ u` and `(X * X).T @ u`, on all cores or on a device."""
 
 import copy
+import functools
 import itertools
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -111,32 +113,32 @@ class HostKernel:
         array = np.ascontiguousarray(dense.detach().numpy())
         squared = squared and not self._is_own_square
 
-        def times(piece: _Piece, operand: np.ndarray) -> np.ndarray:
+        def add_product(piece: _Piece, operand: np.ndarray, total: np.ndarray) -> None:
             matrix = piece.transpose if transposed else piece.matrix
             if squared:
                 matrix = copy.copy(matrix)
                 matrix.data = np.square(matrix.data)
-            # A coordinate matrix of one row gives a scalar.
-            return np.reshape(matrix @ operand, (matrix.shape[0], *operand.shape[1:]))
+            _add_product(matrix, operand, total)
+
+        def add_up(share: Sequence[_Piece]) -> np.ndarray:
+            total = np.zeros((self.shape[1], *array.shape[1:]), array.dtype)
+            for piece in share:
+                add_product(piece, array[piece.rows], total)
+            return total
 
         if transposed:
-
-            def add_up(share: Sequence[_Piece]) -> np.ndarray:
-                return _sum(times(piece, array[piece.rows]) for piece in share)
-
-            return torch.from_numpy(_sum(self._in_parallel(add_up)))
-        if len(self._shares) == len(self._shares[0]) == 1:
-            return torch.from_numpy(times(self._shares[0][0], array))
+            return torch.from_numpy(functools.reduce(operator.iadd, self._in_parallel(add_up)))
         result = np.empty((self.shape[0], *array.shape[1:]), array.dtype)
 
         def fill(share: Sequence[_Piece]) -> None:
             for piece in share:
-                result[piece.rows] = times(piece, array)
+                result[piece.rows] = 0
+                add_product(piece, array, result[piece.rows])
 
         self._in_parallel(fill)
         return torch.from_numpy(result)
 
-    @cached_property
+    @functools.cached_property
     def _is_own_square(self) -> bool:
         return not len(self._values) or bool(self._values.min() == self._values.max() == 1)
 
@@ -170,12 +172,24 @@ def _assemble(kind: Any, shape: Any, values: np.ndarray, indices: Any, indptr: A
     return matrix
 
 
-def _sum(arrays: Any) -> np.ndarray:
-    arrays = iter(arrays)
-    total = next(arrays)
-    for array in arrays:
-        total += array
-    return total
+def _add_product(matrix: Any, dense: np.ndarray, total: np.ndarray) -> None:
+    kernel = None if matrix.format == "coo" else _in_place_kernel(matrix.format)
+    if kernel is not None and dense.ndim == 1 and dense.dtype == matrix.dtype:
+        kernel(*matrix.shape, matrix.indptr, matrix.indices, matrix.data, dense, total)
+    else:  # A coordinate matrix of one row gives a scalar.
+        total += np.reshape(matrix @ dense, total.shape)
+
+
+@functools.cache
+def _in_place_kernel(format: str) -> Callable[..., None] | None:
+    """What SciPy's `@` calls, which needs no new array. It is private, so it is tried first."""
+    total, index = np.ones(1), np.arange(2, dtype=np.int32)
+    try:
+        kernel = getattr(import_module("scipy.sparse._sparsetools"), f"{format}_matvec")
+        kernel(1, 1, index, index[:1], np.array([2.0]), np.array([3.0]), total)
+    except (ImportError, AttributeError, TypeError, ValueError):
+        return None
+    return kernel if total[0] == 7 else None
 
 
 class DeviceKernel:

@@ -125,6 +125,19 @@ def missing_data():
 
 
 @model
+def zero_doses():
+    pm.Normal("y", (POSITIVE * GROUP) ** pm.Gamma("hill", 4, 2), observed=REAL)
+
+
+@model
+def alike_branches():
+    a, b = predictor(), pm.Normal("c")
+    pairs = [(pt.exp(a), pt.exp(-a)), (pt.sin(-a), pt.sin(a)), (pt.tanh(a), pt.tanh(b))]
+    for index, pair in enumerate(pairs):
+        pm.Normal(f"y{index}", pt.switch(GROUP, *pair) + pt.switch(a > b, *pair), observed=REAL)
+
+
+@model
 def moving_bounds():
     top = pm.HalfNormal("top", 2)
     pm.Normal("y", pm.Uniform("x", -1, top), observed=pm.Data("data", REAL))

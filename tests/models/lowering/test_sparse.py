@@ -14,6 +14,7 @@ from ppl_devices.sparse import SparseMatrix
 
 MATRIX = sp.random(9, 9, 0.4, format="csr", random_state=0)
 ROWS = np.array([4, 4, -1, 0])
+SIGNS = np.array([1.0, -1, -1, -1, 1, -1, -1, -1, 1])  # Positive at `ROWS`.
 # Each takes a matrix `x`, sparse or dense, and two vectors of variables.
 EXPRESSIONS = {
     "from the right": lambda x, b, s: b @ x.T,
@@ -25,6 +26,8 @@ EXPRESSIONS = {
     "mapped data": lambda x, b, s: np.log1p(x**2) @ b,
     "mapped variables": lambda x, b, s: np.tanh(x * s) @ b,
     "mapped rows of variables": lambda x, b, s: np.tanh((x * s[:, None])[ROWS]) @ b,
+    "mapped, then selected": lambda x, b, s: np.sqrt(x * SIGNS[:, None])[ROWS] @ b,
+    "mapped, then columns": lambda x, b, s: np.sqrt(x * SIGNS)[:, ROWS] @ b[:4],
     "centred": lambda x, b, s: x @ b - x.mean(0) @ b + (x * s).sum(1),
     "stacked": lambda x, b, s: _stack(x)([x, x * s]) @ b,
 }
