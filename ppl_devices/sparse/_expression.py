@@ -70,8 +70,8 @@ class Expression(ABC):
 
     def select(self, selection: Selection, axis: int) -> Expression:
         if axis == 0:
-            return Selected(self, selection)
-        return Selected(self.transpose(), selection).transpose()
+            return _select_rows(self, selection)
+        return _select_rows(self.transpose(), selection).transpose()
 
     def sum(self, axis: int) -> TensorVariable:
         """In float64, because a long float32 sum stops growing."""
@@ -302,11 +302,7 @@ class Selected(Expression):
     def map(self, function: Map) -> Expression:
         if is_huge(self.inner.shape[0]):
             return super().map(function)
-        # The other rows may lie outside the function's domain, and products would spread their
-        # NaN. They are zeroed, not dropped, as JAX could not foresee the size of what is left.
-        places = self.selection.checked
-        chosen = scatter(pt.ones_like(places), places, self.inner.lengths[0]) > 0
-        return Selected(self.inner.masked(chosen, 0).map(function), self.selection)
+        return Selected(_only_rows(self.inner, self.selection).map(function), self.selection)
 
     def masked(self, keep: TensorVariable, axis: int) -> Expression:
         if axis == 0:
@@ -318,7 +314,7 @@ class Selected(Expression):
 
     def select(self, selection: Selection, axis: int) -> Expression:
         if axis == 0:
-            return Selected(self.inner, self.selection.then(selection))
+            return _select_rows(self.inner, self.selection.then(selection))
         if isinstance(self.inner, Compressed):  # its kernels skip the other rows: keep that
             return super().select(selection, axis)
         return Selected(self.inner.select(selection, axis), self.selection)
@@ -387,6 +383,27 @@ _BAD_BLOCKS = (
     "Shape mismatch: stacked sparse matrices must agree along the other axis. After set_value "
     "on one block, call it on the others too."
 )
+
+
+def _select_rows(matrix: Expression, selection: Selection) -> Expression:
+    skips_the_rest = isinstance(matrix, Compressed) or is_huge(matrix.shape[0])
+    if not skips_the_rest and any(_is_computed(part) for part in matrix.walk()):
+        matrix = _only_rows(matrix, selection)
+    return Selected(matrix, selection)
+
+
+def _is_computed(matrix: Expression) -> bool:
+    """Whether its values come from a map or from the user's graph, and so may not be finite."""
+    return isinstance(matrix, Compressed) and matrix.arrays[0].owner is not None
+
+
+def _only_rows(matrix: Expression, selection: Selection) -> Expression:
+    """With zeros in the other rows, which may lie outside a map's domain: products spread NaN.
+
+    They are not dropped, as JAX could not foresee the size of what is left.
+    """
+    places = selection.checked
+    return matrix.masked(scatter(pt.ones_like(places), places, matrix.lengths[0]) > 0, 0)
 
 
 def _stacked_shape(shapes: Sequence[Shape]) -> Shape:

@@ -208,6 +208,9 @@ def test_a_map_is_not_spoiled_by_entries_that_were_not_selected(select):
         for x in twins(matrix, V.w)
     )
     assert_all_close(found, expected)
+    with np.errstate(invalid="ignore"):
+        mapped_first = run([uses(select(SparseMatrix(matrix).log1p()))], point)
+    assert_all_close(mapped_first, expected[:1])
 
 
 def test_scipy_and_numpy_spellings_mean_what_they_do_there():
