@@ -1,0 +1,1 @@
+"""Recording a function of tensors as a graph; replaying, batching and compiling it. Internal."""
