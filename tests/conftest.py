@@ -56,3 +56,10 @@ def fresh_global_state():
     yield
     if "pyro" in sys.modules:
         sys.modules["pyro"].clear_param_store()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_compile_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PPL_DEVICES_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
+        yield

@@ -1,0 +1,61 @@
+"""Building C++ source into a loaded library, through the cache on disk."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ppl_devices.core.tracing._errors import CompileError, NoCompilerError
+from ppl_devices.core.tracing.native import _cache
+
+# Not -ffast-math: NaN and infinity must mean what they do in torch.
+_FLAGS = (
+    *("-std=c++17", "-O2", "-shared", "-fPIC", "-pipe", "-w", "-fopenmp-simd", "-fwrapv"),
+    *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fno-exceptions"),
+    *(["-march=native"] if platform.machine() == "x86_64" else []),
+)
+_USUAL_COMPILERS = ("g++", "clang++", "c++")
+
+
+def load_library(source: str, libraries: Sequence[str] = ("-lm",)) -> ctypes.CDLL:
+    """Needs no compiler if any process on a machine like this one has built `source` before."""
+    key = _cache.cache_key(f"{_FLAGS} {tuple(libraries)}\n{source}")
+    if (cached := _cache.find(key)) is not None:
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(str(cached))
+    compiler = _compiler()
+    try:
+        with tempfile.TemporaryDirectory(prefix="ppl_devices-") as folder:
+            text, built = Path(folder, "source.cpp"), Path(folder, f"{key}.so")
+            text.write_text(source)
+            command = [*compiler, *_FLAGS, str(text), "-o", str(built), *libraries]
+            outcome = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if outcome.returncode:
+                lines = outcome.stderr.splitlines()
+                said = next((line for line in lines if "error" in line), "".join(lines[:1]))
+                raise CompileError(f"{compiler[0]} ended with status {outcome.returncode}: {said}")
+            stored = _cache.store(key, built.read_bytes())
+            # Either folder may be on a file system that forbids running code.
+            with contextlib.suppress(OSError):
+                return ctypes.CDLL(str(stored or built))
+            return ctypes.CDLL(str(built))
+    except OSError as error:
+        raise CompileError(str(error)) from error
+
+
+def _compiler() -> list[str]:
+    if sys.platform == "win32":
+        raise NoCompilerError("compiling for the CPU is not supported on Windows")
+    named = shlex.split(os.environ.get("CXX", ""))
+    for command in [named] if named else [[name] for name in _USUAL_COMPILERS]:
+        if shutil.which(command[0]):
+            return command
+    tried = named[0] if named else ", ".join(_USUAL_COMPILERS)
+    raise NoCompilerError(f"no C++ compiler was found (tried {tried}; set CXX to name one)")
