@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ppl_devices.export._to_arviz import to_arviz
     from ppl_devices.policy import DevicePolicy
     from ppl_devices.results._map import MapResult
+    from ppl_devices.results._sample import SampleResult
     from ppl_devices.transfer._move import to_cpu
     from ppl_devices.transfer._register import register_type
 
@@ -20,6 +21,7 @@ __all__ = [
     "MapResult",
     "PplDevicesError",
     "PplDevicesWarning",
+    "SampleResult",
     "register_type",
     "to_arviz",
     "to_cpu",
@@ -29,6 +31,7 @@ __all__ = [
 _HOMES = {
     "DevicePolicy": "ppl_devices.policy",
     "MapResult": "ppl_devices.results._map",
+    "SampleResult": "ppl_devices.results._sample",
     "register_type": "ppl_devices.transfer._register",
     "to_arviz": "ppl_devices.export._to_arviz",
     "to_cpu": "ppl_devices.transfer._move",

@@ -20,6 +20,7 @@ from ppl_devices.transfer._wrap import wrap
 if TYPE_CHECKING:
     from ppl_devices.diagnose._report import AuditReport
     from ppl_devices.results._map import MapResult
+    from ppl_devices.results._sample import SampleResult
     from ppl_devices.sparse._matrix import SparseMatrix
 
 T = TypeVar("T")
@@ -108,6 +109,79 @@ class DevicePolicy:
         from ppl_devices.diagnose._audit import audit
 
         return audit(obj, self._placement, args, kwargs)
+
+    def sample(
+        self,
+        model: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        draws: int = 1000,
+        warmup: int = 1000,
+        chains: int = 4,
+        seed: int | None = None,
+        init: Any = None,
+        target_accept: float = 0.8,
+        max_depth: int = 10,
+        progress: bool = True,
+    ) -> SampleResult:
+        """Run NUTS on an unchanged Pyro model, with all chains on the device at once.
+
+        It computes in float64 unless the policy has a dtype. Ctrl-C returns the draws so far.
+
+        Args:
+            model: a Pyro model, called as `model(*args, **kwargs)`.
+            draws: how many draws each chain keeps.
+            warmup: how many it makes first, and discards, to adapt the step size and the metric.
+            chains: how many chains.
+            seed: the same seed gives the same draws on the same device and engine. `None` takes a
+                fresh one. The global random state is neither read nor changed.
+            init: a `MapResult`, an autoguide, a dict of values or a Pyro init strategy. Chains
+                that would start together are moved apart. Other sites start at random.
+            target_accept: the acceptance rate to adapt to. A higher one takes smaller steps.
+            max_depth: a draw takes fewer than `2**max_depth` leapfrog steps.
+            progress: whether to show a progress bar.
+        """
+        from ppl_devices.inference._sample import Options, sample
+
+        return sample(
+            Options(self._placement, self.memory_limit, self.compile, progress),
+            model,
+            args,
+            kwargs,
+            draws=draws,
+            warmup=warmup,
+            chains=chains,
+            seed=seed,
+            init=init,
+            target_accept=target_accept,
+            max_depth=max_depth,
+        )
+
+    def resume(
+        self,
+        run: Any,
+        *,
+        extra_draws: int,
+        model: Callable[..., Any] | None = None,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> SampleResult:
+        """The draws of `run` followed by new ones, made on this policy's device.
+
+        Args:
+            run: a `SampleResult` from any device, or a Pyro `MCMC` that has run. It is unchanged.
+            extra_draws: how many more draws each chain makes.
+            model: with `args` and `kwargs`, in place of those that `run` holds. They must give the
+                same log density.
+            progress: whether to show a progress bar.
+        """
+        from ppl_devices.inference._resume import resume
+        from ppl_devices.inference._sample import Options
+
+        options = Options(self._placement, self.memory_limit, self.compile, progress)
+        return resume(options, run, extra_draws=extra_draws, model=model, args=args, kwargs=kwargs)
 
     def to_arviz(self, obj: Any, **options: Any) -> Any:
         """The same as `ppl_devices.to_arviz`."""

@@ -1,0 +1,23 @@
+"""The result of `policy.sample`."""
+
+from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.export._source import Request, Source
+from ppl_devices.results._sample import SampleResult
+
+
+def read(run: SampleResult, request: Request) -> Source:
+    if not run.stats["diverging"].numel():
+        raise InvalidValueError(
+            "The run was interrupted before its first draw. Continue it with policy.resume."
+        )
+    # Deterministic sites are among the draws, so they survive a run that has lost its model.
+    return Source(
+        draws=dict(run.samples),
+        stats=dict(run.stats),
+        program=request.bind(run.samples, *(run._call.get() or ())),
+        attrs={
+            "sampler": "NUTS",
+            "tuning_steps": run.state.settings.warmup,
+            "engine": str(run.engine),
+        },
+    )

@@ -1,0 +1,79 @@
+"""What `sample` and `resume` return."""
+
+import contextlib
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ppl_devices.nuts._schedule import Settings
+from ppl_devices.nuts._state import ChainState
+from ppl_devices.results._engine import Engine
+
+
+class SampleState(NamedTuple):
+    """All that `resume` needs besides the model."""
+
+    chains: ChainState
+    settings: Settings
+    shapes: dict[str, tuple[int, ...]]  # of the latent sites, unconstrained, in the flat order
+
+
+class ModelCall(NamedTuple):
+    """A model and its arguments, as the caller gave them."""
+
+    model: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+class HeldCall:
+    """A result's model and data. Moves and copies of the result share them, untouched.
+
+    They are pickled apart, so that a result can be saved and opened even where they cannot.
+    """
+
+    def __init__(self, call: ModelCall | None = None, pickled: bytes | None = None) -> None:
+        self._live, self._pickled = lambda: call, pickled
+
+    def get(self) -> ModelCall | None:
+        if self._pickled is not None:
+            with contextlib.suppress(Exception):
+                return pickle.loads(self._pickled)
+        return self._live()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with contextlib.suppress(Exception):
+            return HeldCall, (None, self._pickled or pickle.dumps(self._live()))
+        return HeldCall, ()
+
+    def __deepcopy__(self, memo: Any) -> "HeldCall":
+        return self
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class SampleResult:
+    """Posterior draws, without those of warm-up.
+
+    Attributes:
+        samples: latent and deterministic sites by name, as CPU tensors (chain, draw, ...).
+        stats: `diverging`, `lp`, `energy`, `step_size`, `n_steps`, `tree_depth` and
+            `acceptance_rate`, each (chain, draw).
+        state: where the chains stopped. It is opaque, and `policy.resume` reads it.
+        engine: how the model was run.
+    """
+
+    samples: dict[str, Tensor]
+    stats: dict[str, Tensor]
+    state: SampleState
+    engine: Engine
+    _call: HeldCall = field(default_factory=HeldCall)
+
+    def __repr__(self) -> str:
+        chains, draws = self.stats["diverging"].shape
+        return (
+            f"SampleResult({chains} chains of {draws} draws, sites={list(self.samples)}, "
+            f"divergences={int(self.stats['diverging'].sum())}, engine={self.engine})"
+        )
