@@ -1,0 +1,140 @@
+"""One run of one sampler on one model, in this process. benchmarks/nuts.py starts it.
+
+The clock runs from the call to the result, compiling included and imports not.
+"""
+
+import json
+import os
+import sys
+import time
+import warnings
+
+import numpy as np
+
+import harness  # noqa: F401  (sets the path)
+
+# Its published posterior needs this, of every sampler.
+TARGET_ACCEPT = {"gp_poisson": 0.99}
+
+
+def ours(name, model, args, chains, length, cap):
+    from ppl_devices import DevicePolicy
+
+    policy = DevicePolicy("cpu")
+    start = time.perf_counter()
+    run = policy.sample(
+        model,
+        args,
+        draws=length,
+        warmup=length,
+        chains=chains,
+        seed=0,
+        target_accept=TARGET_ACCEPT.get(name, 0.8),
+        progress=False,
+    )
+    seconds = time.perf_counter() - start
+    assert run.engine.kind == "compiled", run.engine
+    return {"seconds": seconds, "ess": smallest_ess(run.samples)}
+
+
+def numpyro(name, model, args, chains, length, cap):
+    import jax
+    from numpyro.infer import MCMC, NUTS
+
+    import nuts_numpyro
+
+    kernel = NUTS(getattr(nuts_numpyro, name), target_accept_prob=TARGET_ACCEPT.get(name, 0.8))
+    arrays = [arg.numpy() for arg in args]
+    start = time.perf_counter()
+    mcmc = MCMC(
+        kernel,
+        num_warmup=length,
+        num_samples=length,
+        num_chains=chains,
+        chain_method="vectorized",  # On one core, "sequential" takes about as long.
+        progress_bar=False,
+    )
+    mcmc.run(jax.random.PRNGKey(0), *arrays, extra_fields=["num_steps"])
+    samples = jax.block_until_ready(mcmc.get_samples(group_by_chain=True))
+    seconds = time.perf_counter() - start
+    # Warm-up is taken to need no more gradients than sampling, which is generous.
+    gradients = 2 * int(mcmc.get_extra_fields()["num_steps"].sum())
+    return {"seconds": seconds, "ess": smallest_ess(samples), "gradients": gradients}
+
+
+def pyro(name, model, args, chains, length, cap):
+    """Stopped at the cap, it gives only the time of a gradient."""
+    import torch
+    from pyro.infer import MCMC, NUTS
+    from pyro.ops import integrator
+
+    class OutOfTime(Exception):
+        pass
+
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    clock, gradient_of = [], integrator.potential_grad
+
+    def counted(*arguments):
+        clock.append(time.perf_counter())
+        if clock[-1] - clock[0] > cap:
+            raise OutOfTime
+        return gradient_of(*arguments)
+
+    integrator.potential_grad = counted
+    start, runs = time.perf_counter(), []
+    try:
+        for _ in range(chains):
+            kernel = NUTS(model, target_accept_prob=TARGET_ACCEPT.get(name, 0.8))
+            mcmc = MCMC(kernel, length, length, disable_progbar=True)
+            mcmc.run(*args)
+            runs.append(mcmc.get_samples())
+    except OutOfTime:
+        return {"seconds_per_gradient": (clock[-1] - clock[0]) / (len(clock) - 1)}
+    seconds = time.perf_counter() - start
+    samples = {site: np.stack([run[site] for run in runs]) for site in runs[0]}
+    return {"seconds": seconds, "ess": smallest_ess(samples)}
+
+
+def nutpie(name, model, args, chains, length, cap):
+    import nutpie
+    import pymc as pm
+
+    import nuts_pymc
+
+    with pm.Model() as twin:
+        getattr(nuts_pymc, name)(*(arg.numpy() for arg in args))
+    start = time.perf_counter()
+    trace = nutpie.sample(
+        nutpie.compile_pymc_model(twin),
+        draws=length,
+        tune=length,
+        chains=chains,
+        cores=1,
+        seed=0,
+        progress_bar=False,
+        # Its best setting for correlated coefficients, and not its default.
+        low_rank_modified_mass_matrix=name == "diamonds",
+    )
+    seconds = time.perf_counter() - start
+    samples = {variable.name: trace.posterior[variable.name] for variable in twin.free_RVs}
+    return {"seconds": seconds, "ess": smallest_ess(samples)}
+
+
+def smallest_ess(samples):
+    import arviz as az
+
+    arrays = (np.asarray(draws) for draws in samples.values())
+    columns = np.concatenate([array.reshape(*array.shape[:2], -1) for array in arrays], axis=2)
+    return min(float(az.ess(column, method="bulk")) for column in np.moveaxis(columns, 2, 0))
+
+
+if __name__ == "__main__":
+    if hasattr(os, "sched_setaffinity"):  # One core, for compilers and XLA's threads too.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    from problems.posteriors import load
+
+    warnings.filterwarnings("ignore", message=".*ended in a divergence")
+    sampler, name, chains, length, cap = sys.argv[1:]
+    model, args, _ = load(name)
+    print(json.dumps(globals()[sampler](name, model, args, int(chains), int(length), float(cap))))
