@@ -7,11 +7,11 @@ import arviz as az
 import matplotlib.pyplot as plt
 import pymc as pm
 import pyro
-from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO
-from pyro.infer.autoguide import AutoDelta, init_to_value
+from pyro.infer import SVI, Trace_ELBO
+from pyro.infer.autoguide import AutoDelta
 from pyro.optim import AdagradRMSProp
 
-from ppl_devices import DevicePolicy, to_arviz, to_cpu
+from ppl_devices import DevicePolicy, to_arviz
 from problems import posteriors, sparse
 
 SHOWN = ["mu", "beta", "tau", "sigma"]
@@ -26,9 +26,9 @@ def radon_posterior(policy: DevicePolicy, steps: int, draws: int):
     mode = svi.guide.median()
     print(f"MAP by SVI: loss {loss:.1f},", ", ".join(f"{n} {mode[n].item():.3f}" for n in SHOWN))
 
-    mcmc = MCMC(NUTS(policy.wrap(model), init_strategy=init_to_value(values=mode)), draws)
-    mcmc.run(*data)
-    return to_arviz(to_cpu(mcmc))
+    run = policy.sample(model, data, init=mode, warmup=draws, draws=draws, seed=0)
+    print(f"NUTS: 4 chains of {draws} draws, {run.engine}")
+    return to_arviz(run)
 
 
 def spam_filter(policy: DevicePolicy) -> None:
@@ -49,7 +49,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--steps", type=int, default=500)
-    parser.add_argument("--draws", type=int, default=300)
+    parser.add_argument("--draws", type=int, default=1000)
     parser.add_argument("--output", type=Path, default=Path("output"))
     options = parser.parse_args(arguments)
     policy = DevicePolicy(options.device)

@@ -12,6 +12,7 @@ from pyro.optim import AdagradRMSProp
 
 import demo
 from ppl_devices import to_arviz, to_cpu
+from tests.inference.sampling import short_runs
 from tests.support import CPU, assert_all_on
 
 
@@ -49,11 +50,12 @@ def test_map_then_nuts_then_arviz_with_host_data_and_a_captured_matrix(policy, d
     assert result.log_likelihood["y"].dims == ("chain", "draw", "row")
 
 
-def test_the_demo_says_where_it_runs_and_saves_its_plot(device, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(demo, "NUTS", lambda *args, **kw: NUTS(*args, **kw, max_tree_depth=2))
+@short_runs
+def test_the_demo_says_where_it_runs_and_saves_its_plot(device, tmp_path, capsys):
     demo.main(["--steps", "10", "--draws", "10", "--output", str(tmp_path)])
     printed = capsys.readouterr().out
     assert f"Running on {device}" in printed
+    assert "NUTS: 4 chains" in printed
     assert "r_hat" in printed
     assert "Converged" in printed
     assert (tmp_path / "radon_trace.png").stat().st_size > 10_000
