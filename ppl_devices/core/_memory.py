@@ -15,9 +15,9 @@ class OutOfMemoryError(PplDevicesError, torch.OutOfMemoryError, MemoryError):
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    # The CPU and MPS allocators raise a plain RuntimeError.
-    text = str(error).lower()
-    return isinstance(error, RuntimeError) and ("out of memory" in text or "t allocate mem" in text)
+    # The CPU and MPS allocators, cuBLAS and cuDNN raise a plain RuntimeError.
+    spellings = ("out of memory", "t allocate mem", "status_alloc_failed")
+    return isinstance(error, RuntimeError) and any(each in str(error).lower() for each in spellings)
 
 
 def format_bytes(count: float) -> str:

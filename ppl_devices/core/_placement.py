@@ -9,7 +9,8 @@ import torch
 from ppl_devices.core._errors import DeviceError, InvalidValueError, UnsupportedTypeError
 
 CPU = torch.device("cpu")
-_FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+_FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 _DEVICE_TYPES_WITHOUT_FLOAT64 = frozenset({"mps"})
 
 

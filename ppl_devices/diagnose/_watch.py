@@ -17,11 +17,11 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 
-from ppl_devices.core._placement import Placement
+from ppl_devices.core import _operations as operations
+from ppl_devices.core._placement import HALF_DTYPES, Placement
 from ppl_devices.core._source import location, module_of, user_frames
 from ppl_devices.core._walk import Walk
 from ppl_devices.diagnose._report import Finding
-from ppl_devices.transfer import _operations as operations
 from ppl_devices.transfer._wrap import placement_of, unwrap
 
 _NEW = "new tensor"
@@ -38,6 +38,9 @@ def watch_run(
     kwargs: Mapping[str, Any],
 ) -> list[Finding]:
     """The findings of one run, which leaves the store and the generators as they were."""
+    wrapped_at = placement_of(getattr(owner, "model", owner)) or placement_of(owner)
+    if wrapped_at == placement and placement.dtype in HALF_DTYPES:
+        placement = Placement(placement.device)  # The wrap keeps its sums in float32 on purpose.
     ledger = _Ledger(placement, sys._getframe())
     given = {"args": tuple(args), "kwargs": dict(kwargs)}
     for name, root in (*given.items(), (type(unwrap(owner)).__name__, owner)):
@@ -47,7 +50,7 @@ def watch_run(
         result = run(*args, **kwargs)
     for node in Walk(result, shallow=True).tensors:
         ledger.note_use(node.value)
-    if placement_of(getattr(owner, "model", owner)) is None and placement_of(owner) is None:
+    if wrapped_at is None:
         for node in Walk(given, shallow=True).tensors:
             ledger.note_use(node.value)
     return ledger.findings()

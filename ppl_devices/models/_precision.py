@@ -3,14 +3,14 @@
 import torch
 
 from ppl_devices.core._errors import InvalidValueError, warn
-from ppl_devices.core._placement import CPU, Placement, dtype_name, has_float64
+from ppl_devices.core._placement import CPU, HALF_DTYPES, Placement, dtype_name, has_float64
 
 
 def working_placement(placement: Placement, task: str) -> tuple[Placement, str | None]:
     """Give `placement` a dtype. The second value says why, if the device had to change."""
     if placement.device.type == "meta":
         raise InvalidValueError(f'{task} needs values, and "meta" holds none. Use a real device.')
-    if placement.dtype in (torch.float16, torch.bfloat16):
+    if placement.dtype in HALF_DTYPES:
         raise InvalidValueError(
             f"{task} cannot compute a log density in {dtype_name(placement.dtype)}, which keeps "
             f"three digits or fewer. Use a policy with dtype=None (float64) or torch.float32."

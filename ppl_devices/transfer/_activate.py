@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
+from ppl_devices.core import _operations as operations
 from ppl_devices.core._placement import Placement
-from ppl_devices.transfer import _operations as operations
 
 
 @contextmanager

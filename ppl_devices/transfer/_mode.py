@@ -12,9 +12,15 @@ from torch._C._functorch import maybe_current_level
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from ppl_devices.core import _operations as operations
 from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
-from ppl_devices.core._placement import Placement, check_dtype_fits, dtype_name, has_float64
-from ppl_devices.transfer import _operations as operations
+from ppl_devices.core._placement import (
+    HALF_DTYPES,
+    Placement,
+    check_dtype_fits,
+    dtype_name,
+    has_float64,
+)
 from ppl_devices.transfer._captured import CapturedCopies, Copy, GradientBridge
 from ppl_devices.transfer._copies import copy_data
 
@@ -35,6 +41,7 @@ class PlacingMode(TorchFunctionMode):
         self.placement = placement
         self.copies = copies
         self._device, self._dtype = placement.device, placement.dtype
+        self._is_half = placement.dtype in HALF_DTYPES
         # By the id of the original, which is held so that the id stays its own.
         self._stand_ins: dict[int, tuple[Tensor, Tensor, Copy | None]] = {}
         # What the model itself cast to another dtype, as `x.double()` does, and what came of it.
@@ -46,6 +53,9 @@ class PlacingMode(TorchFunctionMode):
         # This runs for every operation and attribute read, so the common case is kept short.
         if kwargs is None:
             kwargs = {}
+        if self._is_half and function in operations.SUMS and operations.is_of_floats(args, kwargs):
+            # As under CUDA's autocast. A model may sum log probabilities itself, for a factor.
+            kwargs = {**kwargs, "dtype": torch.promote_types(args[0].dtype, torch.float32)}
         if (
             function in _SPECIAL
             or not self._are_placed(args)
@@ -72,6 +82,12 @@ class PlacingMode(TorchFunctionMode):
             placed, copy = self._guarded(self._copy_captured, tensor)
         self._stand_ins[id(tensor)] = tensor, placed, copy
         return placed
+
+    def wide_stand_in(self, tensor: Tensor) -> Tensor:
+        """`tensor` on the device, in float32 if it holds floats."""
+        tensor = self._operand(tensor)
+        wide = Placement(self._device, torch.float32)
+        return tensor if wide.holds(tensor) else copy_data(tensor, wide)
 
     def fresh_copy(self, tensor: Tensor) -> Tensor:
         """`tensor` at the placement, as it is now: for arguments, which are never cached."""

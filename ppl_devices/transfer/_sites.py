@@ -18,6 +18,7 @@ from pyro.poutine.trace_struct import Trace
 from torch._C import DisableTorchFunction
 from torch.distributions import Distribution as TorchDistribution
 
+from ppl_devices.core._placement import HALF_DTYPES
 from ppl_devices.core._rewrite import replace_tensors
 from ppl_devices.core._walk import Walk
 from ppl_devices.transfer._mode import PlacingMode
@@ -109,6 +110,19 @@ class PlacingMessenger(Messenger):
                 msg["value"] = as_tensor(value, self._mode.placement, f'site "{msg["name"]}"')
 
     def _place(self, msg: dict[str, Any]) -> None:
+        if self._mode.placement.dtype in HALF_DTYPES:
+            self._place_in_half(msg)
+        else:
+            self._place_fields(msg)
+
+    def _place_in_half(self, msg: dict[str, Any]) -> None:
+        """The value stays in half precision, and the distribution that scores it is widened."""
+        distribution, msg["fn"] = msg["fn"], None
+        self._place_fields(msg)
+        wide = replace_tensors(Walk(distribution, shallow=True), self._mode.wide_stand_in)
+        msg["fn"] = self._with_placed_methods(wide)
+
+    def _place_fields(self, msg: dict[str, Any]) -> None:
         infer = msg["infer"]
         extras = [name for name in _INFER_FIELDS if name in infer]
         fields = [msg[name] for name in _FIELDS] + [infer[name] for name in extras]

@@ -14,7 +14,7 @@ from torch._C import DisableTorchFunction
 from ppl_devices.core._adapters import Adapter, Parts, adapt, qualified_name
 from ppl_devices.core._errors import UnsupportedTypeError
 from ppl_devices.core._memory import OutOfMemoryError
-from ppl_devices.core._placement import Placement, check_dtype_fits
+from ppl_devices.core._placement import HALF_DTYPES, Placement, check_dtype_fits
 from ppl_devices.core._rewrite import replace_tensors
 from ppl_devices.core._walk import Walk
 from ppl_devices.transfer import _torch_adapters  # noqa: F401  (registers them)
@@ -134,12 +134,13 @@ def _call(wrapped: Wrapped, mode: PlacingMode, args: Any, kwargs: dict[str, Any]
 
     with DisableTorchFunction():
         args, kwargs = replace_tensors(Walk((args, kwargs), shallow=True), mode.fresh_copy)
-    messenger = PlacingMessenger(
-        mode,
-        functools.partial(Wrapped, placement=mode.placement, copies=mode.copies),
-        functools.partial(_adopt, wrapped, mode.placement),
-    )
-    with messenger:
+    if mode.placement.dtype in HALF_DTYPES:
+        wrap_method = functools.partial(
+            wrap, placement=Placement(mode.placement.device, torch.float32)
+        )
+    else:
+        wrap_method = functools.partial(Wrapped, placement=mode.placement, copies=mode.copies)
+    with PlacingMessenger(mode, wrap_method, functools.partial(_adopt, wrapped, mode.placement)):
         result = wrapped.__wrapped__(*args, **kwargs)
     if result is None:
         return None

@@ -59,11 +59,19 @@ PRODUCTS = frozenset(
 )
 """Known to refuse mixed dtypes, and too common to find that out from an exception each time."""
 
+SUMS = frozenset(_methods("sum nansum") | {torch.sum, torch.nansum})
+
 
 def is_factory(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if function is torch.normal:
         return not any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
     return function in FACTORIES
+
+
+def is_of_floats(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a reduction's result would get the floating-point dtype of its input."""
+    is_left_open = kwargs.get("dtype") is None and kwargs.get("out") is None
+    return is_left_open and bool(args) and args[0].is_floating_point()
 
 
 def takes_numpy_floats(args: Any) -> bool:
