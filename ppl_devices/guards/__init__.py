@@ -1,0 +1,1 @@
+"""Guards for precision, linear algebra, memory and index width. Internal."""

@@ -1,0 +1,41 @@
+"""Putting a guard around a function, or around a module so that it stays a module."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ppl_devices.core._errors import UnsupportedTypeError
+
+
+def guarded(fn: Any, guard: Callable[..., Any], name: str) -> Any:
+    """A callable that does `guard(fn, *args, **kwargs)`."""
+    if not callable(fn):
+        raise UnsupportedTypeError(
+            f"{name} takes a function or a module, and found a {type(fn).__name__}. Write "
+            f"policy.{name}(fn)(x), not policy.{name}(fn(x))."
+        )
+    if isinstance(fn, nn.Module):
+        return GuardedModule(fn, guard)
+    return functools.update_wrapper(_GuardedFunction(guard, fn), fn, updated=())
+
+
+class _GuardedFunction(functools.partial[Any]):
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """Bind as a function does, so that a guard can decorate a method."""
+        return self if instance is None else functools.partial(self, instance)
+
+
+class GuardedModule(nn.Module):
+    """A guarded module. The original is `.module`."""
+
+    def __init__(self, module: nn.Module, guard: Callable[..., Any]) -> None:
+        super().__init__()
+        self.module = module
+        self._guard = guard
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._guard(self.module, *args, **kwargs)

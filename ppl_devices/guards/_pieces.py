@@ -1,0 +1,232 @@
+"""Cutting a call's arguments into pieces of their batch, and joining the outputs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppl_devices.core._adapters import adapter_for
+from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
+from ppl_devices.core._rewrite import replace_tensors
+from ppl_devices.core._walk import Walk
+
+
+class Batch:
+    """The tensors of one call that are split: those named, or all that match the first."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        dim: int,
+        split: Sequence[int | str] | None,
+    ) -> None:
+        self._given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        self._dim = dim
+        self._keys = self._given if split is None else [self._key(fn, each) for each in split]
+        found = [tensor for key in self._keys for tensor in _tensors_in(self._given[key])]
+        with_dim = [tensor for tensor in found if -tensor.dim() <= dim < tensor.dim()]
+        self.length = with_dim[0].shape[dim] if with_dim else -1
+        self._tensors = [tensor for tensor in with_dim if tensor.shape[dim] == self.length]
+        if not with_dim or (split is not None and len(self._tensors) < len(found)):
+            raise InvalidValueError(
+                f"chunked splits tensors of one size along dim {dim}, and found shapes "
+                f"{[tuple(tensor.shape) for tensor in found]}. Check `dim` and `split`."
+            )
+        self._versions = self._current_versions()
+        self.extent = max([max(each.numel(), memory_span(each)) for each in self._tensors])
+
+    def most_items(self, limit: int) -> int:
+        """The largest piece whose elements, and if possible memory offsets, stay below `limit`."""
+        most = self.length
+        if self.extent < limit:
+            return most
+        for tensor in self._tensors:
+            if tensor.numel() >= limit:
+                most = min(most, (limit - 1) // (tensor.numel() // self.length))
+            if (span := memory_span(tensor)) >= limit and (stride := tensor.stride(self._dim)):
+                item_span = span - (self.length - 1) * stride
+                if item_span < limit:  # Otherwise only a packed copy of each piece will do.
+                    most = min(most, 1 + (limit - 1 - item_span) // stride)
+        if 0 < most < self.length:
+            pieces = -(-self.length // most)
+            most = -(-self.length // pieces)  # As many pieces, of more even size.
+        return most
+
+    def next_length(self, start: int, size: int) -> int:
+        length = min(size, self.length - start)
+        # If all pieces were as long as another axis, an output of that length would pass for one
+        # with an entry per item. A piece of another length exposes it.
+        is_last_of_equals = 0 < start == self.length - size and size > 1
+        if is_last_of_equals and any(size in self._item_shape(each) for each in self._tensors):
+            return length - 1
+        return length
+
+    def piece(self, start: int, length: int, limit: int) -> tuple[list[Any], dict[str, Any]]:
+        def cut(tensor: Tensor) -> Tensor:
+            if not any(tensor is each for each in self._tensors):
+                return tensor
+            if tensor.layout is not torch.strided:
+                return tensor.narrow_copy(self._dim, start, length)
+            piece = tensor.narrow(self._dim, start, length)
+            return piece.contiguous() if memory_span(piece) >= limit else piece
+
+        self._versions = self._current_versions()
+        chosen = {key: self._given[key] for key in self._keys}
+        given = self._given | replace_tensors(Walk(chosen, shallow=True), cut)
+        args = [value for key, value in given.items() if isinstance(key, int)]
+        return args, {key: value for key, value in given.items() if isinstance(key, str)}
+
+    def was_written(self) -> bool:
+        """Whether the latest call changed its input."""
+        return self._versions != self._current_versions()
+
+    def nbytes(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in self._tensors)
+
+    def item_kind(self) -> Hashable:
+        kinds = [(self._item_shape(each), each.dtype, each.device) for each in self._tensors]
+        return torch.is_grad_enabled(), *kinds
+
+    def describe_item(self) -> str:
+        largest = max(self._tensors, key=Tensor.numel)
+        return f"One item along dim {self._dim} of a batch of shape {tuple(largest.shape)}"
+
+    def _item_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        axis = self._dim % tensor.dim()
+        return *tensor.shape[:axis], *tensor.shape[axis + 1 :]
+
+    def _current_versions(self) -> list[int]:
+        return [tensor._version for tensor in self._tensors if not tensor.is_inference()]
+
+    def _key(self, fn: Callable[..., Any], wanted: int | str) -> int | str:
+        """An argument may be named in one way and passed in the other."""
+        if wanted in self._given:
+            return wanted
+        try:
+            names = list(inspect.signature(getattr(fn, "forward", fn)).parameters)
+        except ValueError:  # A built-in function.
+            names = []
+        other: dict[Any, Any] = dict(enumerate(names))
+        other |= {name: index for index, name in enumerate(names)}
+        if other.get(wanted) not in self._given:
+            raise InvalidValueError(
+                f"split names the argument {wanted!r}, and the call has only {list(self._given)}."
+            )
+        return other[wanted]
+
+
+class Joiner:
+    """Gathers the pieces' outputs into the output of the whole batch."""
+
+    def __init__(self, length: int, dim: int) -> None:
+        self._length, self._dim = length, dim
+        self._first: Walk | None = None
+        # For each tensor of the output: the whole, filled as pieces come, or a list of the pieces.
+        self._joined: list[Any] = []
+        self.done = 0
+
+    def add(self, output: Any, length: int) -> None:
+        walk = Walk((output,), shallow=True)
+        if self._first is None:
+            self._first = walk
+            self._joined = [None] * len(walk.tensors)
+        elif _skeleton(walk) != _skeleton(self._first):
+            raise InvalidValueError(
+                "The pieces gave outputs that differ in more than their tensors, so they cannot be "
+                "joined. Return tensors, in containers of a fixed structure."
+            )
+        for index, (node, first) in enumerate(zip(walk.tensors, self._first.tensors, strict=True)):
+            tensor = node.value
+            if self._item_shape(tensor, length) != self._item_shape(first.value, None):
+                raise InvalidValueError(
+                    f"output{node.path()[3:]} has shape {tuple(tensor.shape)} for a piece of "
+                    f"{length}, so it has no entry of fixed shape for each item along dim "
+                    f"{self._dim}. Reduce over the batch after the call, or set out_dim."
+                )
+            self._joined[index] = self._guarded(self._with_piece, self._joined[index], tensor)
+        self.done += length
+
+    def result(self) -> Any:
+        assert self._first is not None
+        wholes = {
+            id(node.value): self._guarded(torch.cat, whole, self._dim)
+            if isinstance(whole, list)
+            else whole
+            for node, whole in zip(self._first.tensors, self._joined, strict=True)
+        }
+        return replace_tensors(self._first, lambda tensor: wholes[id(tensor)])[0]
+
+    def _item_shape(self, tensor: Tensor, length: int | None) -> object:
+        if not -tensor.dim() <= self._dim < tensor.dim():
+            return object()
+        shape = list(tensor.shape)
+        return shape if length in (shape.pop(self._dim), None) else object()
+
+    def _with_piece(self, whole: Any, piece: Tensor) -> Any:
+        if whole is None:
+            shape = list(piece.shape)
+            shape[self._dim] = self._length
+            # Filling in place halves the memory, but autograd would copy the whole for each piece.
+            keeps_pieces = piece.requires_grad or piece.layout is not torch.strided
+            whole = [] if keeps_pieces else piece.new_empty(shape)
+        if isinstance(whole, list):
+            return [*whole, piece]
+        whole.narrow(self._dim, self.done, piece.shape[self._dim]).copy_(piece)
+        return whole
+
+    def _guarded(self, join: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return join(*args)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise OutOfMemoryError(
+                f"The pieces fit, but the output for all {self._length:,} items does not. Have the "
+                f"function return less, or return it on the CPU. torch said: {error}"
+            ) from error
+
+
+def reaches(output: Any, limit: int) -> bool:
+    """Whether a backward pass from `output` would meet a gradient of `limit` elements."""
+    if isinstance(output, Tensor):
+        return output.requires_grad and output.numel() >= limit
+    return any(reaches(each, limit) for each in _tensors_in(output))
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    kind: type = type(value)
+    return [node.value for node in Walk(value, shallow=True).tensors] if adapter_for(kind) else []
+
+
+def memory_span(tensor: Tensor) -> int:
+    """How many elements of memory lie between the tensor's first and last, both included."""
+    if tensor.layout is not torch.strided or tensor.numel() == 0:
+        return 0
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _skeleton(walk: Walk) -> list[Any]:
+    """All of an output but its tensors' values. Opaque objects count by identity."""
+    places = {key: index for index, key in enumerate(walk.nodes)}
+
+    def entry(part: Any) -> Any:
+        node = walk.nodes.get(id(part))
+        if node is None:
+            return (
+                part if isinstance(part, int | float | str | torch.Size | torch.dtype) else id(part)
+            )
+        is_opaque = not node.parts and not node.adapter.transparent and not torch.is_tensor(part)
+        return id(part) if is_opaque else ("part", places[id(part)])
+
+    return [(type(n.value), list(n.keys), [entry(part) for part in n.parts]) for n in walk.others]
