@@ -8,10 +8,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
+from torch import Tensor
 
 from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._memory import checked_memory_limit
 from ppl_devices.core._placement import Placement, dtype_name, resolve_placement
+from ppl_devices.guards import _linalg
+from ppl_devices.guards._chunked import chunked
+from ppl_devices.guards._precision import full_precision
 from ppl_devices.transfer._activate import activate
 from ppl_devices.transfer._move import move
 from ppl_devices.transfer._tensor import as_tensor
@@ -19,6 +23,7 @@ from ppl_devices.transfer._wrap import wrap
 
 if TYPE_CHECKING:
     from ppl_devices.diagnose._report import AuditReport
+    from ppl_devices.diagnose.comparing._report import ComparisonReport
     from ppl_devices.results._map import MapResult
     from ppl_devices.results._sample import SampleResult
     from ppl_devices.sparse._matrix import SparseMatrix
@@ -91,7 +96,7 @@ class DevicePolicy:
         """A context in which new tensors get this policy's device and dtype."""
         return activate(self._placement)
 
-    def tensor(self, data: Any) -> torch.Tensor:
+    def tensor(self, data: Any) -> Tensor:
         """A new tensor on this policy's device, from NumPy, pandas, lists or SciPy (as CSR).
 
         Integers stay integers, categories become their codes, and missing floats become NaN.
@@ -232,3 +237,73 @@ class DevicePolicy:
             max_steps=max_steps,
             max_evaluations=max_evaluations,
         )
+
+    def lstsq(self, a: Tensor, b: Tensor, *, rtol: float | None = None) -> Tensor:
+        """The `x` of least norm among those that minimise `a @ x - b`, at any rank.
+
+        Like `pinv` and `solve`, it computes in at least float32 whatever autocast says, returns
+        the inputs' dtype on this policy's device, and refuses work that cannot fit. A tall `a` is
+        read in blocks of rows from wherever it is.
+
+        Args:
+            a: a matrix, or a batch of them.
+            b: a vector or a matrix, or a batch of either.
+            rtol: singular values up to this share of the largest count as zero, once the columns
+                of `a` have unit norm. By default, the epsilon of its dtype.
+        """
+        return _linalg.lstsq(a, b, rtol, self.device, self.memory_limit)
+
+    def pinv(self, a: Tensor, *, rtol: float | None = None) -> Tensor:
+        """The pseudoinverse of a matrix or a batch of them; see `lstsq`."""
+        return _linalg.pinv(a, rtol, self.device, self.memory_limit)
+
+    def solve(self, a: Tensor, b: Tensor, *, rtol: float | None = None) -> Tensor:
+        """The `x` for which `a @ x = b`. A singular `a` is an error; see `lstsq`."""
+        return _linalg.solve(a, b, rtol, self.device, self.memory_limit)
+
+    def full_precision(self, fn: Callable[..., T]) -> Callable[..., T]:
+        """A function or module that computes in at least float32, forward and backward.
+
+        Autocast is off inside it. Half-precision arguments, weights and captured tensors are
+        widened, and the results stay wide. It moves nothing.
+        """
+        return full_precision(fn)
+
+    def chunked(
+        self,
+        fn: Callable[..., T],
+        dim: int = 0,
+        *,
+        split: Sequence[int | str] | None = None,
+        out_dim: int | None = None,
+        max_elements: int = 2**31,
+    ) -> Callable[..., T]:
+        """A function or module that splits a batch too large for 32-bit indices or for memory.
+
+        After such an error it halves the pieces, and remembers the size that worked. It moves
+        nothing.
+
+        Args:
+            fn: must treat the items of a batch independently.
+            dim: the batch axis of the arguments.
+            split: the arguments to split, by position or name. By default, every tensor whose size
+                along `dim` is that of the first.
+            out_dim: the batch axis of the outputs, if it is not `dim`.
+            max_elements: no piece reaches this many elements or memory offsets.
+        """
+        return chunked(fn, dim, split, out_dim, max_elements, self.memory_limit)
+
+    def compare(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> ComparisonReport:
+        """Tell rounding from a fault: run a function or a Pyro model here and on the CPU.
+
+        Outputs, sites and gradients are compared, from the same inputs and sampled values. The
+        report's `.verdict` is `"exact"`, `"rounding"` or `"mismatch"`.
+        """
+        from ppl_devices.diagnose.comparing._compare import compare
+
+        return compare(fn, self._placement, args, kwargs)

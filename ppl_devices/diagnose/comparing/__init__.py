@@ -1,0 +1,1 @@
+"""`compare`: is a difference between devices rounding, or a fault? Internal."""

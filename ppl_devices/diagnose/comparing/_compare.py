@@ -1,0 +1,116 @@
+"""`compare`: runs a function or a model on a device and on the CPU, and judges the difference."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core._placement import CPU, Placement, has_float64
+from ppl_devices.diagnose.comparing._judge import are_identical, coarsest_dtype, differences
+from ppl_devices.diagnose.comparing._layouts import other_layouts
+from ppl_devices.diagnose.comparing._locate import first_disagreement
+from ppl_devices.diagnose.comparing._report import ComparisonReport, Difference
+from ppl_devices.diagnose.comparing._rounding import tolerances
+from ppl_devices.diagnose.comparing._subject import Layout, Results, Subject
+
+_REFERENCE = Placement(CPU, torch.float64)
+
+
+def compare(
+    fn: Callable[..., Any],
+    placement: Placement,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+) -> ComparisonReport:
+    if not (callable(fn) and isinstance(args, tuple | list) and isinstance(kwargs, Mapping | None)):
+        raise UnsupportedTypeError(
+            "compare takes a function, a tuple of arguments and a dict, and found a "
+            f"{type(fn).__name__}, a {type(args).__name__} and a {type(kwargs).__name__}. "
+            "Write policy.compare(fn, args=(x,))."
+        )
+    if placement.device.type == "meta":
+        raise InvalidValueError('compare needs values, and "meta" holds none. Use a real device.')
+    subject = Subject(fn, args, kwargs or {}, placement.dtype)
+    if not subject.on_cpu:
+        raise InvalidValueError(
+            "There is nothing to compare: the function returned no tensor or number, and has no "
+            "Pyro site. Return the values in question."
+        )
+    found, where = _judge(subject, placement, subject.on_cpu, lambda tensor: tensor)
+    report = ComparisonReport(
+        verdict=_verdict(found),
+        device=placement.device,
+        compared=tuple(subject.on_cpu),
+        differences=tuple(found),
+        notes=tuple(_notes(subject, placement)),
+    )
+    if report.verdict != "mismatch":
+        return report
+    first = next(each.name for each in found if each.verdict == "mismatch")
+    operation = first_disagreement(subject, where) or first
+    return dataclasses.replace(report, operation=operation, layouts=_layouts(subject, placement))
+
+
+def _judge(
+    subject: Subject, placement: Placement, on_cpu: Results, layout: Layout
+) -> tuple[list[Difference], Placement]:
+    """The differences, and the placement at which they were found."""
+    on_device = subject.run(placement, layout=layout)
+    if are_identical(on_device, on_cpu):
+        return [], placement
+
+    def run_reference() -> Results:
+        return subject.run(_REFERENCE, layout=layout)
+
+    reference = run_reference()
+    dtype = coarsest_dtype([*subject.inputs(), *on_cpu.values()])
+    found = differences(on_device, on_cpu, reference, tolerances(run_reference, reference, dtype))
+    if _verdict(found) == "mismatch" or dtype is torch.float64 or not has_float64(placement.device):
+        return found, placement
+
+    # Rounding shrinks with the precision and a fault does not. In float64, one value dropped from
+    # a million shows, where float32's own rounding would cover it.
+    finer = Placement(placement.device, torch.float64)
+    in_float64 = subject.run(finer, layout=layout)
+    if are_identical(in_float64, reference):
+        return found, placement
+    allowed = tolerances(run_reference, reference, torch.float64)
+    faults = {
+        each.name: dataclasses.replace(each, detail=f"repeated in float64, {each.detail}")
+        for each in differences(in_float64, reference, reference, allowed)
+        if each.verdict == "mismatch"
+    }
+    return list(({each.name: each for each in found} | faults).values()), finer
+
+
+def _layouts(subject: Subject, placement: Placement) -> dict[str, str]:
+    verdicts: dict[str, str] = {}
+    for name, layout in other_layouts(subject.inputs()):
+        try:
+            on_cpu = subject.run(Placement(CPU, placement.dtype), layout=layout)
+        except Exception:  # The function needs its inputs' shapes.
+            continue
+        if all(x.numel() == subject.on_cpu.get(key, x).numel() for key, x in on_cpu.items()):
+            verdicts[name] = _verdict(_judge(subject, placement, on_cpu, layout)[0])
+    return verdicts
+
+
+def _verdict(found: list[Difference]) -> Literal["exact", "rounding", "mismatch"]:
+    if any(each.verdict == "mismatch" for each in found):
+        return "mismatch"
+    return "rounding" if found else "exact"
+
+
+def _notes(subject: Subject, placement: Placement) -> list[str]:
+    notes = []
+    if placement.device == CPU:
+        notes.append("The policy's device is the CPU, so this shows only that a run repeats.")
+    if subject.no_gradients_because:
+        notes.append(f"Gradients were not compared: {subject.no_gradients_because}")
+    if unusable := [name for name, x in subject.on_cpu.items() if not x.isfinite().all()]:
+        notes.append(f"Not finite on the CPU: {'; '.join(unusable[:5])}.")
+    return notes

@@ -1,0 +1,72 @@
+"""Judging two runs' results against what rounding explains."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ppl_devices.diagnose.comparing._report import Difference
+
+
+def are_identical(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    return first.keys() == second.keys() and all(
+        first[name].shape == second[name].shape and not _differs(first[name], second[name]).any()
+        for name in first
+    )
+
+
+def coarsest_dtype(tensors: list[Tensor]) -> torch.dtype:
+    dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
+
+
+def differences(
+    on_device: Mapping[str, Tensor],
+    on_cpu: Mapping[str, Tensor],
+    reference: Mapping[str, Tensor],
+    tolerances: Mapping[str, Tensor],
+) -> list[Difference]:
+    found = []
+    for name in {**on_cpu, **on_device}:
+        if name not in on_device or name not in on_cpu:
+            side = "the CPU" if name in on_cpu else "the device"
+            found.append(Difference(name=name, verdict="mismatch", detail=f"only on {side}"))
+        elif (shape := on_device[name].shape) != on_cpu[name].shape:
+            detail = f"shape {tuple(shape)} on the device, {tuple(on_cpu[name].shape)} on the CPU"
+            found.append(Difference(name=name, verdict="mismatch", detail=detail))
+        elif _differs(on_device[name], on_cpu[name]).any():
+            known = name in reference and reference[name].shape == shape
+            truth = (reference[name], tolerances.get(name)) if known else (None, None)
+            found.append(_difference(name, on_device[name], on_cpu[name], *truth))
+    return found
+
+
+def _difference(
+    name: str, on_device: Tensor, on_cpu: Tensor, reference: Tensor | None, tolerance: Tensor | None
+) -> Difference:
+    """Described by the entry that is furthest beyond its tolerance. Integers have none."""
+    differs = _differs(on_device, on_cpu)
+    gap = (on_device.double() - on_cpu.double()).abs().nan_to_num(torch.inf, torch.inf)
+    excess = differs * 2.0 if tolerance is None else torch.where(differs, gap / tolerance, 0)
+    worst = torch.unravel_index(excess.argmax(), excess.shape) if excess.dim() else ()
+    values = {"on the device": on_device, "on the CPU": on_cpu, "in float64": reference}
+    detail = ", ".join(
+        f"{_text(value[worst])} {where}" for where, value in values.items() if value is not None
+    )
+    if worst:
+        detail = f"at {list(map(int, worst))}, {detail}"
+    if tolerance is not None:
+        detail += f"; {gap[worst]:.2g} apart, where rounding explains {tolerance[worst]:.2g}"
+    verdict = "rounding" if excess.max() <= 1 else "mismatch"
+    return Difference(name=name, verdict=verdict, detail=detail)  # type: ignore[arg-type]
+
+
+def _differs(first: Tensor, second: Tensor) -> Tensor:
+    return (first != second) & ~(first.isnan() & second.isnan())
+
+
+def _text(value: Tensor) -> str:
+    digits = 17 if value.dtype is torch.float64 else 9
+    return f"{value.item():.{digits}g}" if value.is_floating_point() else str(value.item())

@@ -1,0 +1,136 @@
+"""Finding the first operation at which a device and the CPU part ways."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ppl_devices.core._operations import converted, reads_no_values, tensors_in
+from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.core._source import location, user_frames
+from ppl_devices.diagnose.comparing._judge import are_identical, coarsest_dtype, differences
+from ppl_devices.diagnose.comparing._layouts import with_same_layout
+from ppl_devices.diagnose.comparing._rounding import operation_name, tolerances
+from ppl_devices.diagnose.comparing._subject import Subject, in_float64, is_random
+
+
+def first_disagreement(subject: Subject, placement: Placement) -> str | None:
+    """A kernel that is wrong for the inputs it got, or else a line that only one device runs."""
+    kernels = _KernelCheck(sys._getframe())
+    subject.run(placement, watcher=kernels)
+    if kernels.fault is not None:
+        return kernels.fault
+    there, here = _Steps(sys._getframe()), _Steps(sys._getframe())
+    subject.run(placement, watcher=there)
+    subject.run(Placement(CPU, placement.dtype), watcher=here)
+    for on_device, on_cpu in itertools.zip_longest(there.steps, here.steps):
+        if on_device != on_cpu:
+            return (
+                f"{on_device or 'nothing'} on the device, where the CPU runs {on_cpu or 'nothing'}"
+            )
+    return None
+
+
+def _users_line(outermost: FrameType) -> str:
+    if (frame := next(user_frames(outermost), None)) is None:
+        return ""
+    source, code = location(frame)
+    return f" at {os.path.basename(source)}" + (f", in `{code}`" if code else "")
+
+
+class _KernelCheck(TorchDispatchMode):
+    """Repeats each of the device's operations on the CPU, so that no error is inherited."""
+
+    def __init__(self, outermost: FrameType) -> None:
+        super().__init__()
+        self._outermost = outermost
+        self.fault: str | None = None
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with DisableTorchFunction():
+            inputs = list(tensors_in((*args, *kwargs.values())))
+            if self.fault or all(x.is_cpu for x in inputs) or not _has_values_to_check(operation):
+                return operation(*args, **kwargs)
+            call = _Call(operation, *converted((args, kwargs), _host_copy))
+            result = operation(*args, **kwargs)
+            if detail := call.fault_in(_named(result)):
+                step = torch._C._current_autograd_node()
+                where = f" in {step.name()}" if step else _users_line(self._outermost)
+                self.fault = f"{operation_name(operation)} of {_shapes(inputs)}{where} ({detail})"
+            return result
+
+
+class _Call(NamedTuple):
+    operation: Any
+    args: Any
+    kwargs: dict[str, Any]
+
+    def fault_in(self, on_device: dict[str, Tensor]) -> str | None:
+        try:
+            on_cpu = self._run(_host_copy)
+            if are_identical(on_device, on_cpu):
+                return None
+            reference = self._run(in_float64)
+        except RuntimeError:  # A vendor's operation, which the CPU does not have.
+            return None
+        dtype = coarsest_dtype([*tensors_in(self.args), *on_cpu.values()])
+        allowed = tolerances(lambda: self._run(in_float64), reference, dtype)
+        found = differences(on_device, on_cpu, reference, allowed)
+        return next((each.detail for each in found if each.verdict == "mismatch"), None)
+
+    def _run(self, copy: Any) -> dict[str, Tensor]:
+        args, kwargs = converted((self.args, self.kwargs), copy)
+        return _named(
+            self.operation(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))
+        )
+
+
+def _has_values_to_check(operation: Any) -> bool:
+    name = operation_name(operation)
+    is_blank = "empty" in name or name in ("resize", "set")
+    return not (operation.is_view or is_blank or is_random(operation))
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    return with_same_layout(tensor, Placement(CPU))
+
+
+def _named(result: Any) -> dict[str, Tensor]:
+    dense = [x for x in tensors_in((result,)) if x.layout is torch.strided and not x.is_complex()]
+    return {str(index): tensor.detach().cpu() for index, tensor in enumerate(dense)}
+
+
+def _shapes(tensors: list[Tensor]) -> str:
+    return ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+
+
+class _Steps(TorchFunctionMode):
+    """Lists the torch functions that a run calls, without those that only place a tensor."""
+
+    def __init__(self, outermost: FrameType) -> None:
+        super().__init__()
+        self._outermost = outermost
+        self.steps: list[str] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(function, "__name__", "").strip("_")
+        if not reads_no_values(function) and name not in ("to", "cpu"):
+            shapes = _shapes(list(tensors_in(args)))
+            numbers = [str(each) for each in args if isinstance(each, int | float | slice)]
+            operands = ", ".join(filter(None, [shapes, *numbers]))
+            self.steps.append(f"{name} of {operands}{_users_line(self._outermost)}")
+        return function(*args, **(kwargs or {}))
