@@ -1,0 +1,221 @@
+"""`compare`, with faults and with other rounding injected on the second device."""
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ppl_devices import DevicePolicy, PplDevicesError
+from problems import posteriors
+
+aten = torch.ops.aten
+
+
+class Kernels(TorchDispatchMode):
+    """Replaces some of the second device's kernels."""
+
+    def __init__(self, replace):
+        super().__init__()
+        self.replace = replace
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunction():
+            on_device = any(isinstance(x, torch.Tensor) and not x.is_cpu for x in args)
+            run = self.replace.get(operation.overloadpacket) if on_device else None
+            return (
+                run(operation, *args, **kwargs or {}) if run else operation(*args, **kwargs or {})
+            )
+
+
+def one_ulp_off(operation, *args, **kwargs):
+    result = operation(*args, **kwargs)
+    if not result.is_floating_point():
+        return result
+    return torch.where(result == result.round(), result, result.nextafter(result + 1))
+
+
+def backwards(operation, x, *args, **kwargs):
+    is_whole = not args
+    return operation(x.flip(list(range(x.dim()))) if is_whole else x, *args, **kwargs)
+
+
+OTHER_ROUNDING = {aten.sum: backwards} | dict.fromkeys(
+    (
+        aten.exp,
+        aten.log,
+        aten.log1p,
+        aten.lgamma,
+        aten.pow,
+        aten.mv,
+        aten.mm,
+        aten.addmm,
+        aten.tanh,
+    ),
+    one_ulp_off,
+)
+
+
+def on_device_only(variant, usual=torch.sum):
+    return lambda x: usual(x) if x.is_cpu else variant(x)
+
+
+def sorted_then_in_rows(x):
+    return one_by_one(x.flatten().sort()[0].view(100, -1).sum(1))
+
+
+def one_by_one(x):
+    return torch.tensor(x.detach().cpu().numpy().cumsum()[-1]) + (x - x.detach()).sum()
+
+
+@pytest.fixture(scope="module", params=["positive", "cancelling"])
+def million(request):
+    generator = torch.Generator().manual_seed(0)
+    draw = torch.rand if request.param == "positive" else torch.randn
+    return draw(1000, 1000, generator=generator)
+
+
+@pytest.mark.parametrize("variant", [sorted_then_in_rows, one_by_one])
+def test_a_reordered_sum_of_a_million_values_is_rounding(policy, million, variant):
+    assert policy.compare(on_device_only(variant), (million,)).verdict == "rounding"
+
+
+@pytest.mark.parametrize("dropped", [1, 1000])
+def test_a_dropped_row_or_value_is_a_mismatch_and_the_kernel_is_named(policy, million, dropped):
+    def total(x):
+        return x.detach().sum()
+
+    with Kernels({aten.sum: lambda operation, x: operation(x.flatten()[dropped:])}):
+        report = policy.compare(total, (million.flatten(),))
+    assert report.verdict == "mismatch"
+    assert report.operation.startswith("sum of (1000000,)")
+    assert "in `return x.detach().sum()`" in report.operation
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_each_dtype_is_judged_by_its_own_rounding(device, dtype):
+    policy, x = DevicePolicy(device, dtype), torch.randn(100, 100)
+    in_parts = on_device_only(lambda x: x.sum(0).sum())
+    assert policy.compare(in_parts, (x,)).verdict != "mismatch"
+    assert policy.compare(on_device_only(lambda x: x[1:].sum()), (x,)).verdict == "mismatch"
+
+
+def test_a_fault_in_the_float32_kernel_alone_is_found(policy):
+    def coarse(operation, a, b):
+        return operation(a.bfloat16().float(), b) if a.dtype is torch.float32 else operation(a, b)
+
+    with Kernels({aten.mm: coarse}):
+        report = policy.compare(torch.mm, (torch.randn(20, 50), torch.randn(50, 20)))
+    assert (report.verdict, report.operation[:5]) == ("mismatch", "mm of")
+
+
+def test_cancellation_widens_the_tolerance(policy):
+    def variance(x):
+        return (x * x).mean() - x.mean() ** 2
+
+    with Kernels({aten.mean: one_ulp_off}):
+        report = policy.compare(variance, (1000 + torch.randn(1000),))
+    assert report.verdict == "rounding"
+
+
+def test_integers_must_match_exactly(policy):
+    x = torch.ones(3000, 100)
+    assert policy.compare(torch.count_nonzero, (x,)).verdict == "exact"
+    with Kernels({aten.count_nonzero: lambda operation, *args: operation(*args) - 1}):
+        report = policy.compare(lambda x: int(torch.count_nonzero(x)), (x,))
+    assert report.verdict == "mismatch"
+    assert "299999 on the device, 300000 on the CPU" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("is_faulty", "layouts"),
+    [
+        (lambda x: x.stride(-1) == 2, {"contiguous copy": "exact", "flat view": "mismatch"}),
+        (lambda x: x.dim() > 1, {"contiguous copy": "mismatch", "flat view": "exact"}),
+    ],
+)
+def test_other_layouts_are_tried(policy, is_faulty, layouts):
+    with Kernels({aten.count_nonzero: lambda op, x, *args: op(x, *args) + is_faulty(x)}):
+        report = policy.compare(torch.count_nonzero, (torch.ones(4, 6)[:, ::2],))
+    assert report.layouts == layouts
+    assert "the layout is the cause" in str(report)
+
+
+def test_a_wrong_gradient_is_found_though_the_values_agree(policy):
+    with Kernels({aten.tanh_backward: lambda operation, *args: operation(*args) * 1.001}):
+        report = policy.compare(
+            torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Tanh()), (torch.randn(4, 3),)
+        )
+    assert [each.name for each in report.differences if each.verdict == "mismatch"] == [
+        f"gradient for {name}" for name in ("args[0]", "fn.0.weight", "fn.0.bias")
+    ]
+    assert "tanh_backward of (4, 2), (4, 2) in TanhBackward0" in report.operation
+
+
+def test_a_line_that_only_the_device_runs_is_named(policy):
+    def total(x):
+        x = x.exp()
+        if not x.is_cpu:
+            x = x[:-1]
+        return x.sum()
+
+    assert "in `x = x[:-1]` on the device" in policy.compare(total, (torch.ones(9),)).operation
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32])
+@pytest.mark.parametrize("name", posteriors.NAMES)
+def test_real_models_raise_no_false_alarm(device, name, dtype):
+    model, args, _ = posteriors.load(name)
+    if name in ("garch", "hmm"):
+        args = (args[0][:8],)
+    with Kernels(OTHER_ROUNDING):
+        report = DevicePolicy(device, dtype).compare(model, args)
+    assert (report.verdict, report.notes) == ("rounding", ())
+    assert any(each.startswith("gradient for site") for each in report.compared)
+
+
+def test_a_fault_in_a_model_names_its_site(policy):
+    model, args, _ = posteriors.load("gp_poisson")
+    with Kernels({aten.linalg_cholesky_ex: lambda op, x, **kw: op(x * 1.01, **kw)}):
+        report = policy.compare(model, args)
+    assert report.differences[0].name == 'site "f", value'
+    assert "linalg_cholesky_ex of (11, 11) at posteriors.py" in report.operation
+
+
+def test_random_draws_are_shared_and_nothing_is_left_changed(policy):
+    layers = torch.nn.Linear(4, 30), torch.nn.BatchNorm1d(30), torch.nn.ReLU(), torch.nn.Dropout()
+    net = torch.nn.Sequential(*layers)
+
+    def model(x):
+        with pyro.plate("n", len(x), subsample_size=20) as rows:
+            coin = pyro.sample("coin", dist.Bernoulli(pyro.param("p", torch.tensor(0.3))))
+        hidden = pyro.module("net", net)(x.add_(1)[rows] + torch.randn(4) + np.random.rand())
+        return hidden * coin[:, None]
+
+    x = torch.randn(50, 4)
+    original, state = x.clone(), torch.get_rng_state()
+    with Kernels(OTHER_ROUNDING):
+        report = policy.compare(model, (x,))
+    assert (report.verdict, report.notes) == ("rounding", ())
+    assert 'gradient for param "p"' in report.compared
+    assert torch.equal(x, original)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert (net[1].num_batches_tracked, net[0].weight.grad) == (0, None)
+    assert not pyro.get_param_store().keys()
+
+
+def test_what_could_not_be_checked_is_said(policy):
+    report = policy.compare(lambda x: x.numpy().sum(), (torch.ones(3),))
+    assert report.verdict == "exact"
+    assert "Gradients were not compared" in str(report)
+    assert "device is the CPU" in str(DevicePolicy("cpu").compare(torch.neg, (torch.ones(3),)))
+
+
+def test_bad_input_is_named(policy):
+    with pytest.raises(PplDevicesError, match=r"args=\(x,\)"):
+        policy.compare(torch.sum, torch.ones(3))
+    with pytest.raises(PplDevicesError, match="nothing to compare"):
+        policy.compare(lambda: "text")
+    with pytest.raises(ZeroDivisionError):
+        policy.compare(lambda: 1 / 0)
