@@ -291,7 +291,7 @@ class DevicePolicy:
             out_dim: the batch axis of the outputs, if it is not `dim`.
             max_elements: no piece reaches this many elements or memory offsets.
         """
-        return chunked(fn, dim, split, out_dim, max_elements, self.memory_limit)
+        return chunked(fn, dim, split, out_dim, max_elements, self.device, self.memory_limit)
 
     def compare(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,12 +10,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
 from ppl_devices.core._errors import InvalidValueError, PplDevicesError, warn
 from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
 from ppl_devices.guards._guarded import guarded
-from ppl_devices.guards._pieces import Batch, Joiner, reaches
+from ppl_devices.guards._pieces import Batch, Joiner, reaches, tensors_in
+from ppl_devices.guards._recompute import recomputed
 
 _INDEX_WIDTH = re.compile(
     r"32[-_ ]?bit[-_ ]?index|\bINT_MAX\b|numeric_limits<int(32_t)?>::max|integer out of range"
@@ -41,6 +42,7 @@ def chunked(
     split: Sequence[int | str] | None,
     out_dim: int | None,
     max_elements: int,
+    device: torch.device,
     memory_limit: int | None,
 ) -> Callable[..., Any]:
     out_dim = dim if out_dim is None else out_dim
@@ -55,7 +57,8 @@ def chunked(
         raise InvalidValueError(
             f'split lists arguments by position or name, such as (0, "mask"); found {split!r}.'
         )
-    return guarded(fn, _Chunker(dim, names, out_dim, max_elements, memory_limit), "chunked")
+    chunker = _Chunker(dim, names, out_dim, max_elements, device, memory_limit)
+    return guarded(fn, chunker, "chunked")
 
 
 class _Chunker:
@@ -65,10 +68,11 @@ class _Chunker:
         split: Sequence[int | str] | None,
         out_dim: int,
         max_elements: int,
+        device: torch.device,
         memory_limit: int | None,
     ) -> None:
         self._dim, self._split, self._out_dim = dim, split, out_dim
-        self._max_elements, self._memory_limit = max_elements, memory_limit
+        self._max_elements, self._device, self._memory_limit = max_elements, device, memory_limit
         # For each kind of item: the size that worked, and whether memory was what it saved.
         self._worked: dict[Hashable, tuple[int, bool]] = {}
 
@@ -120,12 +124,13 @@ class _Chunker:
         self, fn: Callable[..., Any], batch: Batch, start: int, length: int, saves_memory: bool
     ) -> Any:
         args, kwargs = batch.piece(start, length, self._max_elements)
+        call = functools.partial(fn, *args, **kwargs)
         with _BatchStatistics() as statistics:
             if saves_memory and torch.is_grad_enabled():
                 # Autograd would keep every piece's activations, and no memory would be saved.
-                output = checkpoint(_call, fn, args, kwargs, use_reentrant=False)
+                output = recomputed(call, tensors_in([args, kwargs]), self._device)
             else:
-                output = fn(*args, **kwargs)
+                output = call()
         if statistics.were_used and start == 0 and length < batch.length:
             warn(
                 "chunked split a batch that batch normalisation sees in training mode. Each piece "
@@ -152,10 +157,6 @@ class _Chunker:
                 "smaller pieces would apply that change twice. Use operations that are not in "
                 f"place, or pass a smaller max_elements. torch said: {error}"
             ) from error
-
-
-def _call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return fn(*args, **kwargs)
 
 
 def _is_about_size(error: BaseException) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from ppl_devices.core._placement import dtype_name, has_float64
 from ppl_devices.guards._blocks import Blocks
 
 # Below this cut-off, float32's own rounding would decide the rank.
-_FINEST_RTOL_IN_FLOAT32 = 1e-4
+_FINEST_RTOL_IN_FLOAT32 = torch.finfo(torch.float16).eps
 
 
 class Cutoff(NamedTuple):
@@ -36,7 +36,14 @@ class Cutoff(NamedTuple):
             return [torch.float32]
         is_coarse = self.share(torch.float64, 1) >= _FINEST_RTOL_IN_FLOAT32
         is_half = self.result_dtype.itemsize < 4
-        return [torch.float32, torch.float64] if is_half and is_coarse else [torch.float64]
+        tries_float32 = is_half and is_coarse and not _shortens_products(device)
+        return [torch.float32, torch.float64] if tries_float32 else [torch.float64]
+
+
+def _shortens_products(device: torch.device) -> bool:
+    """Whether `set_float32_matmul_precision` lets float32 products keep only three digits."""
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("tf32", "bf16")
 
 
 class Factors(NamedTuple):

@@ -34,7 +34,7 @@ class GuardedModule(nn.Module):
 
     def __init__(self, module: nn.Module, guard: Callable[..., Any]) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.training = module, module.training
         self._guard = guard
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

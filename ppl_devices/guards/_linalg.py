@@ -86,7 +86,10 @@ def _solve_batch(a: Tensor, b: Tensor, job: Job) -> Tensor:
             if not wide.isfinite().all():
                 raise not_finite(name, given.dtype)
         _check_regular(matrix.detach(), job, group.start if len(a) > 1 else None)
-        return narrowed(torch.linalg.solve_ex(matrix, targets).result, job.dtype, job.name)
+        # Pivoting is misled by rows of unequal size. Powers of two scale them without rounding.
+        sizes = matrix.detach().abs().amax(-1, keepdim=True).log2().floor().exp2()
+        solution = torch.linalg.solve_ex(matrix / sizes, targets / sizes).result
+        return narrowed(solution, job.dtype, job.name)
 
     def solve_all(_: Job, blocks: Blocks) -> Tensor:
         return torch.cat([solve_group(group) for group in blocks.groups(a)])

@@ -30,7 +30,7 @@ class Batch:
         self._given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         self._dim = dim
         self._keys = self._given if split is None else [self._key(fn, each) for each in split]
-        found = [tensor for key in self._keys for tensor in _tensors_in(self._given[key])]
+        found = [tensor for key in self._keys for tensor in tensors_in(self._given[key])]
         with_dim = [tensor for tensor in found if -tensor.dim() <= dim < tensor.dim()]
         self.length = with_dim[0].shape[dim] if with_dim else -1
         self._tensors = [tensor for tensor in with_dim if tensor.shape[dim] == self.length]
@@ -134,6 +134,10 @@ class Joiner:
 
     def add(self, output: Any, length: int) -> None:
         walk = Walk((output,), shallow=True)
+        if any(hasattr(type(node.value), "batch_shape") for node in walk.others):
+            raise InvalidValueError(
+                "The pieces gave distributions, which cannot be joined. Return their parameters."
+            )
         if self._first is None:
             self._first = walk
             self._joined = [None] * len(walk.tensors)
@@ -197,10 +201,10 @@ def reaches(output: Any, limit: int) -> bool:
     """Whether a backward pass from `output` would meet a gradient of `limit` elements."""
     if isinstance(output, Tensor):
         return output.requires_grad and output.numel() >= limit
-    return any(reaches(each, limit) for each in _tensors_in(output))
+    return any(reaches(each, limit) for each in tensors_in(output))
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     kind: type = type(value)

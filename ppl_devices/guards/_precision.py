@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -30,10 +30,6 @@ class ResultOverflowError(PplDevicesError, OverflowError, ValueError):
 
 def full_precision(fn: Callable[..., T]) -> Callable[..., T]:
     return guarded(fn, _call_in_full_precision, "full_precision")
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
 
 
 def narrowed(result: Tensor, dtype: torch.dtype, name: str) -> Tensor:
@@ -88,8 +84,23 @@ def _device_types() -> list[str]:
 
 
 def _call_in_full_precision(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    args, kwargs = replace_tensors(Walk((args, kwargs), shallow=True), _widened)
-    return shielded(_call_widening, fn, *args, **kwargs)
+    twins: list[tuple[Tensor, Tensor]] = []
+
+    def widened(tensor: Tensor) -> Tensor:
+        if tensor.dtype not in HALF_DTYPES:
+            return tensor
+        twins.append((tensor, tensor.float()))
+        return twins[-1][1]
+
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+        # An inference tensor would not count the writes to it.
+        args, kwargs = replace_tensors(Walk((args, kwargs), shallow=True), widened)
+    versions = [twin._version for _, twin in twins]
+    result = shielded(_call_widening, fn, *args, **kwargs)
+    for (original, twin), version in zip(twins, versions, strict=True):
+        if twin._version != version:
+            original.copy_(twin)
+    return result
 
 
 def _call_widening(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

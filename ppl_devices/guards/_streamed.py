@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DisableTorchFunction
 
 from ppl_devices.guards._available import room_on
 from ppl_devices.guards._blocks import Blocks, plan_blocks
@@ -34,7 +35,8 @@ class Job:
         name = f"{self.name} of a {a.shape[1]:,} x {a.shape[2]:,} matrix"
         result_bytes = result_size * self.dtype.itemsize
         blocks = plan_blocks(name, a, extra, result_bytes, self.device, self.memory_limit)
-        with without_autocast():
+        # A wrap around the call would move the blocks, or the result, to its own placement.
+        with without_autocast(), DisableTorchFunction():
             return blocks.run(functools.partial(work, self), name)
 
     def new_result(self, *shape: int) -> Tensor:

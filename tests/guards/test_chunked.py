@@ -203,3 +203,47 @@ def test_an_empty_batch_is_passed_on(policy):
 def test_bad_options_are_named(policy, options, message):
     with pytest.raises(PplDevicesError, match=message):
         policy.chunked(lambda x, y: x + y, **options)(torch.ones(4, 2), torch.ones(2))
+
+
+def test_recomputed_activations_have_the_first_calls_random_numbers(device):
+    policy, weight = DevicePolicy(device, memory_limit=400), torch.ones((), requires_grad=True)
+    total = policy.chunked(policy.wrap(lambda x: F.dropout(x * weight)))(torch.randn(100, 4)).sum()
+    state = torch.get_device_module(device).get_rng_state(device)
+    total.backward()
+    assert weight.grad.item() == pytest.approx(total.item(), rel=1e-4)
+    assert torch.equal(torch.get_device_module(device).get_rng_state(device), state)
+
+
+@pytest.mark.parametrize("outer", ["wrap", "full_precision"])
+def test_activations_are_recomputed_under_the_same_wrap_or_guard(device, outer):
+    policy, x = DevicePolicy(device, memory_limit=200), torch.randn(100, 4).half()
+    net = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh()).half()
+    found, expected = (
+        torch.autograd.grad(getattr(policy, outer)(each)(x).sum(), net[0].bias)
+        for each in (policy.chunked(net), net)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-2, atol=0)
+
+
+def test_activations_are_not_recomputed_from_an_input_that_has_changed():
+    weight, x = torch.ones((), requires_grad=True), torch.randn(100, 4)
+    total = DevicePolicy("cpu", memory_limit=400).chunked(lambda x: x.exp() * weight)(x).sum()
+    x.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
+
+
+def test_a_failed_piece_leaves_later_graphs_alone(policy):
+    error, pieces = torch.OutOfMemoryError("CUDA out of memory."), []
+    policy.chunked(recording(torch.neg, pieces, 15, error))(torch.randn(20, 3))
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(x * x, x) == (2,)
+
+
+def test_distributions_are_not_joined_with_a_pieces_batch_shape(policy):
+    with pytest.raises(PplDevicesError, match="Return their parameters"):
+        policy.chunked(lambda x: torch.distributions.Normal(x, 1.0), max_elements=5)(torch.ones(8))
+
+
+def test_a_chunked_module_is_in_its_originals_mode(policy):
+    assert not policy.chunked(torch.nn.Dropout().eval()).training

@@ -235,3 +235,31 @@ def test_integers_and_mixed_dtypes_are_promoted(policy):
 def test_bad_input_is_named(policy, call, a, b, options, message):
     with pytest.raises(PplDevicesError, match=message):
         getattr(policy, call)(a, b, **options)
+
+
+def test_solve_is_not_misled_by_a_large_row(policy):
+    a = torch.tensor([[2, 2e10], [1, 1]]).bfloat16()
+    assert policy.solve(a, torch.stack([a[0, 1], a[0, 0]])).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("call", ["lstsq", "pinv"])
+def test_a_wrap_for_another_device_does_not_lose_the_result(policy, call):
+    def solution(a, b):
+        return policy.lstsq(a, b) if call == "lstsq" else policy.pinv(a) @ b
+
+    a, b = torch.randn(50, 3, requires_grad=True), torch.randn(50)
+    found = DevicePolicy("cpu").wrap(solution)(a, b)
+    assert_near(found, scipy.linalg.lstsq(wide(a), wide(b))[0], torch.float32, 10)
+
+
+def test_no_product_is_in_float32_while_those_may_be_shortened(monkeypatch):
+    factorise, dtypes = torch.linalg.qr, set()
+    monkeypatch.setattr(
+        torch.linalg, "qr", lambda x, **kwargs: dtypes.add(x.dtype) or factorise(x, **kwargs)
+    )
+    torch.set_float32_matmul_precision("medium")
+    try:
+        DevicePolicy("cpu").pinv(torch.randn(9, 2).half())
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert dtypes == {torch.float64}

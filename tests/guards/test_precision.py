@@ -93,3 +93,11 @@ def test_an_elbo_too_large_for_float16_is_finite(device, loss):
         return DevicePolicy(device, torch.float16).wrap(model)
 
     assert loss.loss(centred_on(0.0), centred_on(2.0)) == pytest.approx(200_000, rel=0.02)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_write_to_a_widened_argument_reaches_the_original(policy, inference):
+    with torch.inference_mode(inference):
+        total = torch.zeros(2, dtype=torch.float16)
+        policy.full_precision(lambda total: total[1:].add_(3))(total)
+    assert total.tolist() == [0, 3]

@@ -1,0 +1,79 @@
+"""Calling a function so that the backward pass recomputes its activations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils.checkpoint import checkpoint
+
+from ppl_devices.core._placement import CPU
+
+
+def recomputed(call: Callable[[], Any], inputs: Sequence[Tensor], device: torch.device) -> Any:
+    """`call()`, which reads `inputs`, and draws random numbers on their devices or on `device`."""
+    with DisableTorchFunction():
+        # `checkpoint` refuses to repeat the call if one of its own arguments has been written to.
+        watched = [tensor.detach() for tensor in inputs if not tensor.is_inference()]
+        devices = {CPU, device, *(tensor.device for tensor in inputs)} - {torch.device("meta")}
+    repeatable = _Repeatable(call, devices)
+    output = checkpoint(repeatable, *watched, use_reentrant=False, preserve_rng_state=False)
+    if repeatable.errors:
+        raise repeatable.errors.pop()
+    return output
+
+
+class _Repeatable:
+    """Repeats a call with the first one's random numbers, under the same wrap or guard."""
+
+    def __init__(self, call: Callable[[], Any], devices: Iterable[torch.device]) -> None:
+        self._call, self._has_run = call, False
+        self._modes = _get_current_function_mode_stack()
+        self._random_states = _random_states(devices)
+        self.errors: list[BaseException] = []
+
+    def __call__(self, *_: Tensor) -> Any:
+        if self._has_run:
+            return self._repeat()
+        self._has_run = True
+        try:
+            return self._call()
+        except BaseException as error:
+            # An error that passes through torch 2.11's `checkpoint` leaves its hooks in force.
+            self.errors.append(error)
+            return None
+
+    def _repeat(self) -> Any:
+        with ExitStack() as undo:
+            undo.callback(_set_random_states, _random_states(self._random_states))
+            _set_random_states(self._random_states)
+            active = _get_current_function_mode_stack()
+            for mode in self._modes:
+                if mode not in active:
+                    _push_mode(mode)
+                    undo.callback(_pop_mode)
+            return self._call()
+
+
+def _random_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:
+    with DisableTorchFunction():
+        return {
+            each: torch.get_device_module(each).get_rng_state(each)
+            if each != CPU
+            else torch.get_rng_state()
+            for each in devices
+        }
+
+
+def _set_random_states(states: dict[torch.device, Tensor]) -> None:
+    with DisableTorchFunction():
+        for device, state in states.items():
+            if device == CPU:
+                torch.set_rng_state(state)
+            else:
+                torch.get_device_module(device).set_rng_state(state, device)
