@@ -5,7 +5,12 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+import torch.nn.functional as F
+from pyro import poutine
+from pyro.infer import TraceEnum_ELBO
+from pyro.infer.autoguide import AutoNormal
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map, tree_map_only
 
 from ppl_devices import DevicePolicy, PplDevicesError
 from problems import posteriors
@@ -34,6 +39,24 @@ def one_ulp_off(operation, *args, **kwargs):
     if not result.is_floating_point():
         return result
     return torch.where(result == result.round(), result, result.nextafter(result + 1))
+
+
+def correctly_rounded(operation, *args, **kwargs):
+    """As a better kernel would be: the CPU's own error is then the whole difference."""
+    result = operation(*args, **kwargs)
+    wider = {torch.float32: torch.float64, torch.bfloat16: torch.float64}
+    wider[torch.complex64] = torch.complex128
+    args = tree_map_only(torch.Tensor, lambda x: x.to(wider.get(x.dtype, x.dtype)), args)
+    exact = operation(*args, **kwargs)
+    return tree_map(lambda x, y: x if x is None else y.to(x.dtype), result, exact)
+
+
+def slightly_wrong(operation, *args, **kwargs):
+    result = operation(*args, **kwargs)
+    first = result if isinstance(result, torch.Tensor) else result[0]
+    if first.dtype not in (torch.float64, torch.complex128):
+        first.mul_(1.001 if first.dtype.itemsize > 2 else 2)
+    return result
 
 
 def backwards(operation, x, *args, **kwargs):
@@ -81,7 +104,9 @@ def test_a_reordered_sum_of_a_million_values_is_rounding(policy, million, varian
     assert policy.compare(on_device_only(variant), (million,)).verdict == "rounding"
 
 
-@pytest.mark.parametrize("dropped", [1, 1000])
+@pytest.mark.parametrize(
+    ("million", "dropped"), [("positive", 1000), ("cancelling", 1)], indirect=["million"]
+)
 def test_a_dropped_row_or_value_is_a_mismatch_and_the_kernel_is_named(policy, million, dropped):
     def total(x):
         return x.detach().sum()
@@ -219,3 +244,122 @@ def test_bad_input_is_named(policy):
         policy.compare(lambda: "text")
     with pytest.raises(ZeroDivisionError):
         policy.compare(lambda: 1 / 0)
+
+
+KERNELS = {
+    "gelu": (aten.gelu, lambda x: F.gelu(2 * x)),
+    "gelu after a cast": (aten.gelu, lambda x: F.gelu(2 * x.float())),
+    "interpolation": (aten.upsample_linear1d, lambda x: F.interpolate(x[None], 333, mode="linear")),
+    "batch norm": (
+        aten.native_batch_norm,
+        lambda x: torch.native_batch_norm(x.view(-1, 2) + 9, *[None] * 4, True, 0.1, 1e-5)[0],
+    ),
+    "layer norm of counts": (aten.native_layer_norm, lambda x: F.layer_norm(x.round(), (64,))),
+    "inverse of counts": (aten.linalg_inv_ex, lambda x: (3 * x).round().inverse()),
+    "fft": (aten._fft_c2c, lambda x: torch.fft.fft(x.to(torch.complex64))),
+    "softmax": (aten._softmax, lambda x: (20 * x).softmax(1)),
+    "half scatter": (
+        aten.index_put,
+        lambda x: (
+            x.new_zeros(2)
+            .bfloat16()
+            .index_put(((x > 0).long(),), x.abs().bfloat16(), accumulate=True)
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_what_cancels_inside_a_kernel_is_rounding(policy, name):
+    operation, fn = KERNELS[name]
+    with Kernels({operation: correctly_rounded}):
+        assert policy.compare(fn, (torch.randn(64, 64),)).verdict == "rounding"
+
+
+@pytest.mark.parametrize("name", ["gelu", "layer norm of counts", "fft", "softmax"])
+def test_a_fault_in_such_a_kernel_is_still_found(policy, name):
+    operation, fn = KERNELS[name]
+    with Kernels({operation: slightly_wrong}):
+        report = policy.compare(fn, (torch.randn(4, 64),))
+    assert report.verdict == "mismatch"
+    assert report.operation.startswith(operation.__name__)
+
+
+def test_captured_float32_data_is_judged_as_float32(policy):
+    data = torch.rand(1000)
+    with Kernels({aten.sum: one_ulp_off}):
+        assert policy.compare(lambda: float(data.sum())).verdict == "rounding"
+
+
+def mixture(y):
+    with pyro.plate("components", 3):
+        scales = pyro.sample("scales", dist.LogNormal(0.0, 1.0))
+    with pyro.plate("n", len(y), subsample_size=10) as rows:
+        z = pyro.sample("z", dist.Categorical(torch.ones(3)), infer={"enumerate": "parallel"})
+        pyro.sample("y", dist.Normal(0.0, scales[z]), obs=y[rows])
+
+
+@pytest.mark.parametrize("part", ["enumerated model", "guide", "loss"])
+def test_guides_and_losses_can_be_compared(policy, part):
+    y, guide = torch.randn(30), AutoNormal(poutine.block(mixture, hide=["z"]))
+    guide(y)
+    fn = {
+        "enumerated model": poutine.enum(mixture, first_available_dim=-2),
+        "guide": guide,
+        "loss": lambda y: TraceEnum_ELBO(max_plate_nesting=1).loss(mixture, guide, y),
+    }[part]
+    with Kernels(OTHER_ROUNDING):
+        assert policy.compare(fn, (y,)).verdict == "rounding"
+    if part == "guide":
+        with Kernels({aten.exp: slightly_wrong}):
+            assert policy.compare(fn, (y,)).differences[0].name.startswith('site "scales')
+
+
+def test_a_write_to_an_argument_is_compared(policy):
+    def accumulate(total, x):
+        total.add_(x if x.is_cpu else 2 * x)
+
+    report = policy.compare(accumulate, (torch.zeros(3), torch.ones(3)))
+    assert (report.verdict, report.differences[0].name) == ("mismatch", "args[0], after the call")
+
+
+def test_a_gradient_that_the_function_takes_itself_is_compared(policy):
+    def slope(x):
+        x.requires_grad_().tanh().sum().backward()
+        return x.grad
+
+    with Kernels({aten.tanh_backward: slightly_wrong}):
+        assert policy.compare(slope, (torch.randn(5),)).differences[0].name == "output"
+
+
+def test_every_way_to_draw_is_shared(policy):
+    generator = torch.Generator().manual_seed(0)
+
+    def draws(x):
+        own = torch.randn(9, generator=generator), torch.poisson(x.abs(), generator=generator)
+        return own, F.rrelu(x, training=True), torch.rand(3, out=torch.empty(3))
+
+    assert policy.compare(draws, (torch.randn(9),)).verdict == "exact"
+
+
+def test_a_run_in_float64_that_fails_is_explained(policy):
+    def total(x, fails_on_cpu):
+        if x.dtype is torch.float64 and x.is_cpu == fails_on_cpu:
+            raise RuntimeError("no such kernel")
+        return x.sum()
+
+    with Kernels({aten.sum: one_ulp_off}):
+        report = policy.compare(total, (torch.rand(9), False))
+        with pytest.raises(PplDevicesError, match=r"differ.*float64.*no such kernel"):
+            policy.compare(total, (torch.rand(9), True))
+    assert report.verdict == "rounding"
+    assert report.notes == ("Not confirmed on the device in float64: no such kernel",)
+
+
+def test_a_result_that_disturbances_turn_into_nan_still_has_a_tolerance(policy):
+    def total(x):
+        return (x.exp() - 1).log().sum()
+
+    x = torch.cat([torch.full((100,), 3e-7), torch.rand(100)])
+    with Kernels({aten.exp: one_ulp_off}):
+        assert policy.compare(total, (x,)).verdict == "rounding"

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
-from ppl_devices.core._placement import CPU, Placement, has_float64
-from ppl_devices.diagnose.comparing._judge import are_identical, coarsest_dtype, differences
+from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.diagnose.comparing._judge import are_identical, judged
 from ppl_devices.diagnose.comparing._layouts import other_layouts
 from ppl_devices.diagnose.comparing._locate import first_disagreement
 from ppl_devices.diagnose.comparing._report import ComparisonReport, Difference
-from ppl_devices.diagnose.comparing._rounding import tolerances
-from ppl_devices.diagnose.comparing._subject import Layout, Results, Subject
+from ppl_devices.diagnose.comparing._rounding import Results
+from ppl_devices.diagnose.comparing._subject import Layout, Subject
 
 _REFERENCE = Placement(CPU, torch.float64)
+_TF32 = (
+    "If that is a convolution or a product, TensorFloat-32 may be why: it keeps three digits. "
+    "Compare again with allow_tf32 = False in torch.backends.cudnn and torch.backends.cuda.matmul."
+)
 
 
 def compare(
@@ -40,13 +44,13 @@ def compare(
             "There is nothing to compare: the function returned no tensor or number, and has no "
             "Pyro site. Return the values in question."
         )
-    found, where = _judge(subject, placement, subject.on_cpu, lambda tensor: tensor)
+    found, where, caveats = _judge(subject, placement, subject.on_cpu, lambda tensor: tensor)
     report = ComparisonReport(
         verdict=_verdict(found),
         device=placement.device,
         compared=tuple(subject.on_cpu),
         differences=tuple(found),
-        notes=tuple(_notes(subject, placement)),
+        notes=(*_notes(subject, placement), *caveats),
     )
     if report.verdict != "mismatch":
         return report
@@ -55,36 +59,56 @@ def compare(
     return dataclasses.replace(report, operation=operation, layouts=_layouts(subject, placement))
 
 
-def _judge(
-    subject: Subject, placement: Placement, on_cpu: Results, layout: Layout
-) -> tuple[list[Difference], Placement]:
-    """The differences, and the placement at which they were found."""
+class _Judgement(NamedTuple):
+    differences: list[Difference]
+    placement: Placement  # At which they were found.
+    caveats: tuple[str, ...] = ()
+
+
+def _judge(subject: Subject, placement: Placement, on_cpu: Results, layout: Layout) -> _Judgement:
     on_device = subject.run(placement, layout=layout)
     if are_identical(on_device, on_cpu):
-        return [], placement
+        return _Judgement([], placement)
 
     def run_reference() -> Results:
         return subject.run(_REFERENCE, layout=layout)
 
-    reference = run_reference()
-    dtype = coarsest_dtype([*subject.inputs(), *on_cpu.values()])
-    found = differences(on_device, on_cpu, reference, tolerances(run_reference, reference, dtype))
-    if _verdict(found) == "mismatch" or dtype is torch.float64 or not has_float64(placement.device):
-        return found, placement
+    try:
+        reference = run_reference()
+    except Exception as error:
+        raise InvalidValueError(
+            f"The results on {placement.device} and on the CPU differ. Judging that takes a run in "
+            f"float64, which failed with {error!r}. Let the function take any floating-point dtype."
+        ) from error
+    found = judged(on_device, on_cpu, reference, run_reference, subject.dtype)
+    if _verdict(found) == "mismatch":
+        return _Judgement(found, placement, (_TF32,) if _allows_tf32(placement, subject) else ())
+    if subject.dtype is torch.float64:
+        return _Judgement(found, placement)
 
     # Rounding shrinks with the precision and a fault does not. In float64, one value dropped from
     # a million shows, where float32's own rounding would cover it.
     finer = Placement(placement.device, torch.float64)
-    in_float64 = subject.run(finer, layout=layout)
+    try:
+        in_float64 = subject.run(finer, layout=layout)
+    except (RuntimeError, MemoryError, TypeError) as error:  # No float64, or no room for it.
+        reason = str(error).partition("\n")[0]
+        return _Judgement(found, placement, (f"Not confirmed on the device in float64: {reason}",))
     if are_identical(in_float64, reference):
-        return found, placement
-    allowed = tolerances(run_reference, reference, torch.float64)
+        return _Judgement(found, placement)
     faults = {
         each.name: dataclasses.replace(each, detail=f"repeated in float64, {each.detail}")
-        for each in differences(in_float64, reference, reference, allowed)
+        for each in judged(in_float64, reference, reference, run_reference, torch.float64)
         if each.verdict == "mismatch"
     }
-    return list(({each.name: each for each in found} | faults).values()), finer
+    return _Judgement(list(({each.name: each for each in found} | faults).values()), finer)
+
+
+def _allows_tf32(placement: Placement, subject: Subject) -> bool:
+    if placement.device.type != "cuda" or subject.dtype is not torch.float32:
+        return False
+    backends: Any = torch.backends
+    return "tf32" in (backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision)
 
 
 def _layouts(subject: Subject, placement: Placement) -> dict[str, str]:
@@ -95,7 +119,7 @@ def _layouts(subject: Subject, placement: Placement) -> dict[str, str]:
         except Exception:  # The function needs its inputs' shapes.
             continue
         if all(x.numel() == subject.on_cpu.get(key, x).numel() for key, x in on_cpu.items()):
-            verdicts[name] = _verdict(_judge(subject, placement, on_cpu, layout)[0])
+            verdicts[name] = _verdict(_judge(subject, placement, on_cpu, layout).differences)
     return verdicts
 
 

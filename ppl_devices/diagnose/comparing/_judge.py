@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from ppl_devices.diagnose.comparing._report import Difference
+from ppl_devices.diagnose.comparing._rounding import Results, tolerances
 
 
 def are_identical(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
@@ -17,16 +18,26 @@ def are_identical(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> 
     )
 
 
-def coarsest_dtype(tensors: list[Tensor]) -> torch.dtype:
-    dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
-    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
+def judged(
+    on_device: Results,
+    on_cpu: Results,
+    reference: Results,
+    run_reference: Callable[[], Results],
+    dtype: torch.dtype,
+) -> list[Difference]:
+    """The differences, after as many trials of rounding in `dtype` as it takes to explain them."""
+    for allowed in tolerances(run_reference, reference, dtype):
+        found = _differences(on_device, on_cpu, reference, allowed)
+        if all(each.verdict == "rounding" for each in found):
+            break
+    return found
 
 
-def differences(
+def _differences(
     on_device: Mapping[str, Tensor],
     on_cpu: Mapping[str, Tensor],
     reference: Mapping[str, Tensor],
-    tolerances: Mapping[str, Tensor],
+    allowed: Mapping[str, Tensor],
 ) -> list[Difference]:
     found = []
     for name in {**on_cpu, **on_device}:
@@ -38,7 +49,7 @@ def differences(
             found.append(Difference(name=name, verdict="mismatch", detail=detail))
         elif _differs(on_device[name], on_cpu[name]).any():
             known = name in reference and reference[name].shape == shape
-            truth = (reference[name], tolerances.get(name)) if known else (None, None)
+            truth = (reference[name], allowed.get(name)) if known else (None, None)
             found.append(_difference(name, on_device[name], on_cpu[name], *truth))
     return found
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ppl_devices.core._placement import Placement
+from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.guards._pieces import memory_span
 
 
@@ -19,6 +19,17 @@ def with_same_layout(tensor: Tensor, placement: Placement) -> Tensor:
     memory = tensor.as_strided((memory_span(tensor),), (1,))
     memory = memory.cpu() if dtype is torch.float64 else memory  # Its device may have no float64.
     return memory.to(placement.device, dtype, copy=True).as_strided(tensor.shape, tensor.stride())
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    return with_same_layout(tensor, Placement(CPU, torch.float64))
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The values, dense and real, in a copy that later runs cannot write to."""
+    tensor = tensor.detach().to(CPU, copy=True)
+    tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def other_layouts(inputs: list[Tensor]) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
@@ -17,16 +18,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ppl_devices.core._operations import converted, reads_no_values, tensors_in
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.core._source import location, user_frames
-from ppl_devices.diagnose.comparing._judge import are_identical, coarsest_dtype, differences
-from ppl_devices.diagnose.comparing._layouts import with_same_layout
-from ppl_devices.diagnose.comparing._rounding import operation_name, tolerances
-from ppl_devices.diagnose.comparing._subject import Subject, in_float64, is_random
+from ppl_devices.diagnose.comparing._judge import are_identical, judged
+from ppl_devices.diagnose.comparing._layouts import in_float64, on_host, with_same_layout
+from ppl_devices.diagnose.comparing._rounding import (
+    Results,
+    coarsest_dtype,
+    is_random,
+    operation_name,
+)
+from ppl_devices.diagnose.comparing._subject import Subject
 
 
 def first_disagreement(subject: Subject, placement: Placement) -> str | None:
     """A kernel that is wrong for the inputs it got, or else a line that only one device runs."""
     kernels = _KernelCheck(sys._getframe())
     subject.run(placement, watcher=kernels)
+    if kernels.fault is None and placement.dtype is not torch.float64:
+        # A fault at the edge of what rounding explains is plain in float64, if the device has it.
+        with contextlib.suppress(RuntimeError, MemoryError, TypeError):
+            subject.run(Placement(placement.device, torch.float64), watcher=kernels)
     if kernels.fault is not None:
         return kernels.fault
     there, here = _Steps(sys._getframe()), _Steps(sys._getframe())
@@ -77,7 +87,7 @@ class _Call(NamedTuple):
     args: Any
     kwargs: dict[str, Any]
 
-    def fault_in(self, on_device: dict[str, Tensor]) -> str | None:
+    def fault_in(self, on_device: Results) -> str | None:
         try:
             on_cpu = self._run(_host_copy)
             if are_identical(on_device, on_cpu):
@@ -85,12 +95,11 @@ class _Call(NamedTuple):
             reference = self._run(in_float64)
         except RuntimeError:  # A vendor's operation, which the CPU does not have.
             return None
-        dtype = coarsest_dtype([*tensors_in(self.args), *on_cpu.values()])
-        allowed = tolerances(lambda: self._run(in_float64), reference, dtype)
-        found = differences(on_device, on_cpu, reference, allowed)
+        dtype = coarsest_dtype(each.dtype for each in tensors_in((*self.args, *on_cpu.values())))
+        found = judged(on_device, on_cpu, reference, lambda: self._run(in_float64), dtype)
         return next((each.detail for each in found if each.verdict == "mismatch"), None)
 
-    def _run(self, copy: Any) -> dict[str, Tensor]:
+    def _run(self, copy: Any) -> Results:
         args, kwargs = converted((self.args, self.kwargs), copy)
         return _named(
             self.operation(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))
@@ -107,9 +116,9 @@ def _host_copy(tensor: Tensor) -> Tensor:
     return with_same_layout(tensor, Placement(CPU))
 
 
-def _named(result: Any) -> dict[str, Tensor]:
-    dense = [x for x in tensors_in((result,)) if x.layout is torch.strided and not x.is_complex()]
-    return {str(index): tensor.detach().cpu() for index, tensor in enumerate(dense)}
+def _named(result: Any) -> Results:
+    dense = [each for each in tensors_in((result,)) if each.layout is torch.strided]
+    return {str(index): on_host(tensor) for index, tensor in enumerate(dense)}
 
 
 def _shapes(tensors: list[Tensor]) -> str:
