@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pyro import poutine
 from pyro.infer import TraceEnum_ELBO
 from pyro.infer.autoguide import AutoNormal
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
@@ -363,3 +364,22 @@ def test_a_result_that_disturbances_turn_into_nan_still_has_a_tolerance(policy):
     x = torch.cat([torch.full((100,), 3e-7), torch.rand(100)])
     with Kernels({aten.exp: one_ulp_off}):
         assert policy.compare(total, (x,)).verdict == "rounding"
+
+
+def test_a_shuffle_on_the_device_alone_is_rounding_even_under_inference_mode(policy):
+    shuffled = on_device_only(lambda x: x[torch.randperm(len(x))].sum())
+    with torch.inference_mode():
+        report = policy.compare(shuffled, (torch.randn(1000),))
+    assert (report.verdict, report.compared) == ("rounding", ("output", "gradient for args[0]"))
+
+
+def test_a_fault_above_the_kernels_is_named(policy):
+    class DropsARow(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.sum and not args[0].is_cpu:
+                args = (args[0][1:],)
+            return function(*args, **kwargs or {})
+
+    with DropsARow():
+        report = policy.compare(lambda x: torch.sum(x.exp()).log(), (torch.rand(100),))
+    assert report.operation.startswith("sum of (100,) at test_compare.py")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import sys
 from types import FrameType
@@ -30,7 +31,7 @@ from ppl_devices.diagnose.comparing._subject import Subject
 
 
 def first_disagreement(subject: Subject, placement: Placement) -> str | None:
-    """A kernel that is wrong for the inputs it got, or else a line that only one device runs."""
+    """A kernel that is wrong for the inputs it got, or else the line at which the runs part."""
     kernels = _KernelCheck(sys._getframe())
     subject.run(placement, watcher=kernels)
     if kernels.fault is None and placement.dtype is not torch.float64:
@@ -47,6 +48,10 @@ def first_disagreement(subject: Subject, placement: Placement) -> str | None:
             return (
                 f"{on_device or 'nothing'} on the device, where the CPU runs {on_cpu or 'nothing'}"
             )
+    # The fault lies above the kernels, as in a patched function. This is only a rough pointer.
+    for step, first, second in zip(there.steps, there.digests, here.digests, strict=True):
+        if not math.isclose(first.size, second.size, rel_tol=first.slack):
+            return step
     return None
 
 
@@ -125,6 +130,20 @@ def _shapes(tensors: list[Tensor]) -> str:
     return ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
 
 
+class _Digest(NamedTuple):
+    """The size of a step's result, and the share of it beyond which a change is no rounding."""
+
+    size: float
+    slack: float
+
+
+def _digest(result: Any) -> _Digest:
+    with DisableTorchFunction():
+        outputs = list(_named(result).values())
+        size = sum(float(each.double().nan_to_num(0.0, 0.0, 0.0).abs().sum()) for each in outputs)
+        return _Digest(size, torch.finfo(coarsest_dtype(each.dtype for each in outputs)).eps ** 0.5)
+
+
 class _Steps(TorchFunctionMode):
     """Lists the torch functions that a run calls, without those that only place a tensor."""
 
@@ -132,14 +151,17 @@ class _Steps(TorchFunctionMode):
         super().__init__()
         self._outermost = outermost
         self.steps: list[str] = []
+        self.digests: list[_Digest] = []
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(function, "__name__", "").strip("_")
+        result = function(*args, **(kwargs or {}))
         if not reads_no_values(function) and name not in ("to", "cpu"):
             shapes = _shapes(list(tensors_in(args)))
             numbers = [str(each) for each in args if isinstance(each, int | float | slice)]
             operands = ", ".join(filter(None, [shapes, *numbers]))
             self.steps.append(f"{name} of {operands}{_users_line(self._outermost)}")
-        return function(*args, **(kwargs or {}))
+            self.digests.append(_digest(None if "empty" in name else result))
+        return result

@@ -104,8 +104,9 @@ class SharedDraws(TorchDispatchMode):
     As it sees every operation, it also notes the dtypes in which the run computes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, undo: contextlib.ExitStack) -> None:
         super().__init__()
+        self._undo = undo
         self.dtypes: set[torch.dtype] = set()
 
     def __torch_dispatch__(
@@ -114,21 +115,31 @@ class SharedDraws(TorchDispatchMode):
         kwargs = kwargs or {}
         with DisableTorchFunction():
             if is_random(operation):
+                args = [self._on_host(each) for each in args]
+                kwargs = {key: self._on_host(each) for key, each in kwargs.items()}
                 return _draw_on_host(operation, args, kwargs)
             result = operation(*args, **kwargs)
             if not operation.is_view:
                 self.dtypes.update(each.dtype for each in tensors_in((result,)))
             return result
 
+    def _on_host(self, argument: Any) -> Any:
+        """A user's generator is wound back after the run. The default one stands in for a GPU's."""
+        if not isinstance(argument, torch.Generator):
+            return argument
+        if argument.device != CPU:
+            return None
+        self._undo.callback(argument.set_state, argument.get_state())
+        return argument
+
 
 def _draw_on_host(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = list(tensors_in((*args, *kwargs.values())))
     device = kwargs.get("device") or (given[0].device if given else CPU)
     dtype = kwargs.get("dtype") or (given[0].dtype if given else torch.get_default_dtype())
-    # A user's generator would go on from where the last run left it.
     wide_args, wide_kwargs = converted((args, kwargs), in_float64)
-    wide_args = [None if isinstance(each, torch.Generator) else each for each in wide_args]
-    wide_kwargs |= {key: x for key, x in (("device", CPU), ("generator", None)) if key in kwargs}
+    if "device" in kwargs:
+        wide_kwargs["device"] = CPU
     if not given and dtype.is_floating_point and operation_name(operation) != "randperm":
         wide_kwargs["dtype"] = torch.float64
     result = operation(*wide_args, **wide_kwargs)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from numbers import Real
 from typing import Any
 
@@ -84,9 +84,14 @@ class Subject:
 
         walk = Walk(self._given, shallow=True)
         names = {id(node.value): _argument_name(node.path()) for node in walk.tensors}
-        with isolated(seed=0), pyro.validation_enabled(is_first), torch.enable_grad():
+        with (
+            _with_autograd(),
+            isolated(seed=0),
+            pyro.validation_enabled(is_first),
+            torch.enable_grad(),
+        ):
             args, kwargs = replace_tensors(walk, as_argument)
-            with SharedDraws() as draws, watcher or contextlib.nullcontext():
+            with ExitStack() as undo, SharedDraws(undo) as draws, watcher or nullcontext():
                 with SharedSites(self._sampled, as_leaf) as sites:
                     returned = wrap(self._fn, placement)(*args, **kwargs)
                 results = dict(sites.results()) | dict(_outputs(returned))
@@ -105,6 +110,13 @@ class Subject:
             if node.value.requires_grad and node.value.is_leaf and id(node.value) not in known:
                 found[node.path("fn")] = node.value
         return {name: x for name, x in found.items() if x is not None and x.requires_grad}
+
+
+@contextmanager
+def _with_autograd() -> Iterator[None]:
+    """Leaves inference mode, which would also switch on autograd's threads."""
+    with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 class _Writable(torch.autograd.Function):
