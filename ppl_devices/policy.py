@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._memory import checked_memory_limit
-from ppl_devices.core._placement import Placement, dtype_name, resolve_placement
+from ppl_devices.core._placement import Placement, dtype_name, has_float64, resolve_placement
 from ppl_devices.guards import _linalg
 from ppl_devices.guards._chunked import chunked
 from ppl_devices.guards._precision import full_precision
@@ -189,10 +189,61 @@ class DevicePolicy:
         return resume(options, run, extra_draws=extra_draws, model=model, args=args, kwargs=kwargs)
 
     def to_arviz(self, obj: Any, **options: Any) -> Any:
-        """The same as `ppl_devices.to_arviz`."""
+        """`ppl_devices.to_arviz`, with the model run on this device and within `memory_limit`."""
         from ppl_devices.export._to_arviz import to_arviz
 
-        return to_arviz(obj, **options)
+        device = self.device if has_float64(self.device) else None  # Draws may be float64.
+        return to_arviz(obj, **{"device": device, "memory_limit": self.memory_limit, **options})
+
+    def predict(
+        self,
+        model: Callable[..., Any],
+        posterior: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        sites: str | Sequence[str] | None = None,
+        seed: int | None = None,
+        draws: int | None = None,
+        redraw: str | Sequence[str] = (),
+        reduce: str | float | Sequence[str | float] | None = None,
+        group_by_chain: bool | None = None,
+    ) -> dict[str, Any]:
+        """Predictive draws by site name, as CPU tensors (chain, draw, ...).
+
+        Observed sites are drawn afresh, even if their data is passed, and factors are skipped.
+        The model need not broadcast over draws, which run in blocks that fit the device.
+
+        Args:
+            model: a Pyro model, called as `model(*args, **kwargs)`.
+            posterior: a result of `sample`, `fit` or `find_map`, an `MCMC`, an `SVI`, a dict of
+                samples, or `None` for the prior.
+            sites: what to return. By default, every site that the posterior does not fix.
+            seed: fixes the draws. The global random state is neither read nor changed.
+            draws: how many to take from a guide or the prior (1,000 by default), or from a
+                single point (one). Of a posterior's own draws, how many to keep in each chain.
+            redraw: latent sites to draw from the model and not the posterior, as for new groups.
+            reduce: `"mean"`, `"sd"` or a quantile such as `0.95`, to get that over all the draws
+                without keeping them. With a list of these, each site has a dict keyed by them.
+            group_by_chain: whether a dict's tensors start with (chain, draw) or with (draw). By
+                default the model decides.
+        """
+        from ppl_devices.inference._predict import predict
+
+        return predict(
+            self._placement,
+            self.memory_limit,
+            model,
+            posterior,
+            args,
+            kwargs,
+            sites=sites,
+            seed=seed,
+            draws=draws,
+            redraw=redraw,
+            reduce=reduce,
+            group_by_chain=group_by_chain,
+        )
 
     def sparse(self, matrix: Any) -> SparseMatrix:
         """Hold a sparse matrix for PyTensor graphs and PyMC models, in which it stays sparse."""

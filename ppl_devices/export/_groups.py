@@ -9,8 +9,13 @@ from torch import Tensor
 
 from ppl_devices.core._errors import InvalidValueError, warn
 from ppl_devices.export._energy import imputed_energy
-from ppl_devices.export._notices import warn_left_out, warn_of_likelihood
-from ppl_devices.export._read_samples import as_dense_tensor, as_tensors, with_chain_axis
+from ppl_devices.export._notices import warn_left_out, warn_of_likelihood, warn_of_new_parameters
+from ppl_devices.export._read_samples import (
+    as_dense_tensor,
+    as_tensors,
+    check_sizes,
+    with_chain_axis,
+)
 from ppl_devices.export._source import Group, Request, Source
 from ppl_devices.predictive._site import Site, quoted
 
@@ -33,6 +38,8 @@ def collect(
     constant_data: bool,
 ) -> dict[str, Group]:
     program, sites = source.program, sites_of(source)
+    if program is not None:
+        check_sizes(source.draws, sites)
     predict = source.predicts if posterior_predictive is None else posterior_predictive is True
     if predict and not source.draws:
         raise InvalidValueError(
@@ -88,11 +95,7 @@ def _from_model(
     from ppl_devices.predictive._evaluate import constant_observations, evaluate, undrawn
     from ppl_devices.predictive._forward import draw_posterior_predictive
 
-    if program.new_parameters:
-        warn(
-            f"The model's parameter {quoted(program.new_parameters)} is not in the parameter "
-            "store, so its initial value is used. If it was fitted, load the store first."
-        )
+    warn_of_new_parameters(program.new_parameters)
     shape = next(iter(source.draws.values())).shape[:2]
     count = shape.numel()
 

@@ -8,7 +8,7 @@ import pyro
 from pyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 
 from ppl_devices.core._errors import InvalidValueError, warn
-from ppl_devices.export._read_samples import as_tensors, with_chain_axis
+from ppl_devices.export._read_samples import as_tensors, check_sizes, with_chain_axis
 from ppl_devices.export._source import Request, Source
 from ppl_devices.predictive._evaluate import undrawn
 from ppl_devices.predictive._forward import draw_forward
@@ -35,7 +35,8 @@ def read_svi(svi: Any, request: Request) -> Source:
     source = _from_guide(guide, svi.model, request.draws or _GUIDE_DRAWS, request)
     model = source.program
     unfitted = undrawn(model, source.draws) if model else []
-    if model and unfitted and not model.data and not model.names("factor"):
+    is_unconditioned = model and not (model.data or model.names("factor") or request.ignores_data)
+    if unfitted and is_unconditioned:
         warn(
             f"The model observes nothing and the guide does not draw {quoted(unfitted)}. If that "
             "is data, pass it: an SVI does not hold its arguments, so give all of them as args=."
@@ -51,7 +52,8 @@ def read_predictive(predictive: Any, request: Request) -> Source:
     elif predictive.posterior_samples:
         tensors = as_tensors(predictive.posterior_samples, "The Predictive's posterior_samples")
         program = request.bind(tensors, predictive.model)
-        draws = with_chain_axis(tensors, program.sites if program else {}, False, request.dims)
+        sites = program.sites if program else {}
+        draws = with_chain_axis(request.needed(tensors, sites), sites, False, request.dims)
         source = Source(draws=draws, program=program)
     else:
         return Source(draws={}, program=request.bind({}, predictive.model), prior_draws=count)
@@ -82,7 +84,8 @@ def _fitted_guide(fn: Callable[..., Any], request: Request) -> Program:
 def _from_guide(guide: Program, model: Callable[..., Any], count: int, request: Request) -> Source:
     # An autoguide's sites are Deltas, so they count as deterministic here.
     names = guide.names("latent") + guide.names("deterministic")
-    program = request.bind(draw_forward(guide, {}, 1, names), model)
+    first = draw_forward(guide, {}, 1, names)
+    program = request.bind(first, model)
     sites = program.sites if program else {}
     latent = [name for name in names if name in sites and sites[name].kind == "latent"]
     if not latent:
@@ -90,5 +93,7 @@ def _from_guide(guide: Program, model: Callable[..., Any], count: int, request: 
             f"The guide {name_of(guide.fn)} draws none of the model's latent sites, so there is "
             "no posterior to export. Read point estimates from pyro.get_param_store()."
         )
-    draws = with_chain_axis(draw_forward(guide, {}, count, latent), sites, False, {})
+    needed = request.needed({name: first[name] for name in latent}, sites)
+    check_sizes({name: value[None] for name, value in needed.items()}, sites)
+    draws = with_chain_axis(draw_forward(guide, {}, count, needed.keys()), sites, False, {})
     return Source(draws=draws, program=program, attrs={"guide": name_of(guide.fn).strip("`")})

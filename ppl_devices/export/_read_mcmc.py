@@ -75,7 +75,8 @@ def _source(mcmc: Any, draws: Group, groups: dict[str, Group], request: Request)
     lp_offset = None
     momenta = _unconstrained_size(draws, transforms) if isinstance(kernel, HMC) else 0
     if model is None:
-        stats.update(_minus_potential(kernel, draws, transforms, request))
+        if not request.ignores_data:
+            stats.update(_minus_potential(kernel, draws, transforms, request))
         if request.model is not None:
             draws = _constrained(kernel, draws, transforms)
     elif _is_own_model(mcmc, request):
@@ -160,7 +161,8 @@ def _minus_potential(
             return {"lp": -fn(dict(draw)).reshape(())}
 
         try:
-            return {"lp": map_draws(lp, flat, shape.numel(), placement.device)["lp"].reshape(shape)}
+            found = map_draws(lp, flat, shape.numel(), placement.device, request.memory_limit)
+            return {"lp": found["lp"].reshape(shape)}
         except Exception as error:
             if is_out_of_memory(error):
                 raise

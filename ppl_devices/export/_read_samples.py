@@ -10,14 +10,15 @@ from torch import Tensor
 
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
 from ppl_devices.export._source import Group, Request, Source
-from ppl_devices.predictive._site import Site, quoted
+from ppl_devices.predictive._site import Site, fits, misfit, quoted
 
 
 def read(samples: Mapping[str, Any], request: Request) -> Source:
     tensors = as_tensors(samples, "The dict of samples")
     program = request.bind(tensors)
     sites = program.sites if program else {}
-    draws = with_chain_axis(tensors, sites, request.group_by_chain, request.dims)
+    needed = request.needed(tensors, sites)
+    draws = with_chain_axis(needed, sites, request.group_by_chain, request.dims)
     return Source(draws=draws, program=program)
 
 
@@ -74,8 +75,14 @@ def with_chain_axis(
     if not tensors:
         raise InvalidValueError("The samples hold factors only; expected draws of a sample site.")
     options = (1, 2) if group_by_chain is None else (2 if group_by_chain else 1,)
+    if group_by_chain is None and not _may_have_chains(tensors, sites):
+        options = (1,)
     fitting = [count for count in options if _fits(tensors, sites, count)]
     if not fitting:
+        aligned = [count for count in options if _fits(tensors, {}, count)]
+        if aligned and (wrong := min((_misfits(tensors, sites, n) for n in aligned), key=len)):
+            name, shape = wrong[0], tuple(tensors[wrong[0]].shape)
+            raise misfit(name, f"its draws have shape {shape}", sites[name].shape)
         layouts = " or ".join(("(draw, ...)", "(chain, draw, ...)")[n - 1] for n in options)
         found = "; ".join(
             f'"{name}" {tuple(value.shape)}'
@@ -96,6 +103,29 @@ def with_chain_axis(
     }
 
 
+def check_sizes(draws: Group, sites: Mapping[str, Site]) -> None:
+    """A draw of another size than its site might broadcast, and nothing would be raised."""
+    for name in _misfits(draws, sites, 2):
+        found = f"each of its draws has shape {tuple(draws[name].shape[2:])}"
+        raise misfit(name, found, sites[name].shape)
+
+
+def _misfits(tensors: Group, sites: Mapping[str, Site], leading: int) -> list[str]:
+    return [
+        name
+        for name, site in sites.items()
+        if site.kind == "latent"
+        and name in tensors
+        and not fits(tensors[name].shape[leading:], site.shape)
+    ]
+
+
+def _may_have_chains(tensors: Group, sites: Mapping[str, Site]) -> bool:
+    """Not if that takes the draws of a plate that has shrunk to one row for (chain, draw)."""
+    known = [name for name in tensors if name in sites]
+    return not known or any(tensors[name].dim() >= 2 + len(sites[name].shape) for name in known)
+
+
 def _site_shape(site: Site, value: Tensor, leading: int) -> tuple[int, ...]:
     """Draws of an observed site are larger than its data, if the data is broadcast."""
     if math.prod(site.shape) == value.shape[leading:].numel() or site.point_shape is None:
@@ -108,13 +138,19 @@ def _fits(tensors: Group, sites: Mapping[str, Site], leading: int) -> bool:
     def squeezed(shape: Sequence[int]) -> list[int]:
         return [size for size in shape if size != 1]
 
-    return len({value.shape[:leading] for value in tensors.values()}) == 1 and all(
-        value.dim() >= leading
-        and (
-            name not in sites
-            or squeezed(value.shape[leading:]) == squeezed(_site_shape(sites[name], value, leading))
+    is_aligned = len({value.shape[:leading] for value in tensors.values()}) == 1
+    return (
+        is_aligned
+        and not _misfits(tensors, sites, leading)
+        and all(
+            value.dim() >= leading
+            and (
+                name not in sites
+                or squeezed(value.shape[leading:])
+                == squeezed(_site_shape(sites[name], value, leading))
+            )
+            for name, value in tensors.items()
         )
-        for name, value in tensors.items()
     )
 
 

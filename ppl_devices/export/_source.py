@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
+from ppl_devices.core._placement import Placement
 from ppl_devices.predictive._site import Site
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ Group = dict[str, Tensor]
 class Request:
     """The caller's options, as far as readers need them."""
 
+    ignores_data: ClassVar[bool] = False
+
     model: Callable[..., Any] | None
     args: tuple[Any, ...] | None
     kwargs: Mapping[str, Any] | None
@@ -33,6 +36,8 @@ class Request:
     group_by_chain: bool | None
     seed: int | None
     cleanup: ExitStack
+    placement: Placement | None = None  # by default, where the model or its tensors are
+    memory_limit: int | None = None
 
     @cached_property
     def isolation(self) -> Isolation:
@@ -67,7 +72,20 @@ class Request:
             args = self.args
         if self.kwargs is not None:
             kwargs = self.kwargs
-        return bind(fn, tuple(args), kwargs or {}, draws, missing=missing)
+        return bind(
+            fn,
+            tuple(args),
+            kwargs or {},
+            draws,
+            missing=missing,
+            at=self.placement,
+            memory_limit=self.memory_limit,
+            ignore_data=self.ignores_data and missing == "fill",
+        )
+
+    def needed(self, draws: Group, sites: Mapping[str, Site]) -> Group:
+        """Those of a source's draws that the caller has a use for."""
+        return draws
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,11 @@ from importlib import import_module
 from numbers import Integral
 from typing import Any
 
+import torch
+
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
+from ppl_devices.core._memory import checked_memory_limit
+from ppl_devices.core._placement import resolve_placement
 from ppl_devices.export._axes import SAMPLE_DIMS, name_axes
 from ppl_devices.export._energy import IMPUTED
 from ppl_devices.export._groups import collect, sites_of
@@ -43,6 +47,8 @@ def to_arviz(
     draws: int | None = None,
     group_by_chain: bool | None = None,
     seed: int | None = None,
+    device: str | int | torch.device | None = None,
+    memory_limit: int | None = None,
 ) -> Any:
     """Convert a Pyro result, on any device, for ArviZ.
 
@@ -72,12 +78,14 @@ def to_arviz(
         group_by_chain: whether the tensors of a dict start with (chain, draw) or with (draw). By
             default the model or the shapes decide, with a warning if they cannot.
         seed: the seed of any fresh draws. By default it follows from torch's random state.
+        device: where the model runs. By default where it is wrapped, or where its tensors are.
+        memory_limit: the bytes of working memory for a block of draws. The result does not count.
 
     Returns:
         An `arviz.InferenceData` under ArviZ 0.x, or an `xarray.DataTree` under ArviZ 1.x.
     """
-    read = _reader_of(obj)
-    _check_options(locals())
+    read = reader_of(obj)
+    check_options(locals())
     checked_dims = _checked_dims(dims or {})
     with ExitStack() as cleanup:
         request = Request(
@@ -90,6 +98,8 @@ def to_arviz(
             group_by_chain=group_by_chain,
             seed=None if seed is None else int(seed),
             cleanup=cleanup,
+            placement=None if device is None else resolve_placement(device, None),
+            memory_limit=checked_memory_limit(memory_limit),
         )
         source = read(obj, request)
         _check_options_apply(type(obj).__name__, source, request)
@@ -116,7 +126,7 @@ def to_arviz(
     return result
 
 
-def _reader_of(obj: Any) -> Callable[[Any, Request], Source]:
+def reader_of(obj: Any) -> Callable[[Any, Request], Source]:
     for cls in (dict,) if isinstance(obj, Mapping) else type(obj).__mro__:
         if entry := _READERS.get(f"{cls.__module__}.{cls.__qualname__}"):
             return getattr(import_module(f"ppl_devices.export.{entry[0]}"), entry[1])
@@ -127,7 +137,8 @@ def _reader_of(obj: Any) -> Callable[[Any, Request], Source]:
     )
 
 
-def _check_options(options: Mapping[str, Any]) -> None:
+def check_options(options: Mapping[str, Any]) -> None:
+    """Check those of the options that `options` has."""
     expected: dict[str, tuple[Any, str]] = {
         "model": (Callable, "a callable"),
         "args": (tuple | list, "a tuple, such as args=(x,)"),
@@ -141,12 +152,12 @@ def _check_options(options: Mapping[str, Any]) -> None:
         "seed": (Integral, "a whole number"),
     }
     for name, (kind, description) in expected.items():
-        if options[name] is not None and not isinstance(options[name], kind):
+        if options.get(name) is not None and not isinstance(options[name], kind):
             raise UnsupportedTypeError(
                 f"{name} must be {description}; found a {type(options[name]).__name__}."
             )
     for name, least in (("draws", 1), ("prior", 0), ("seed", 0)):
-        if isinstance(options[name], Integral) and not least <= int(options[name]) < 2**63:
+        if isinstance(options.get(name), Integral) and not least <= int(options[name]) < 2**63:
             raise InvalidValueError(
                 f"{name} must be at least {least} and less than 2**63; found {options[name]}."
             )

@@ -112,7 +112,8 @@ def evaluate(
             left_out[key] = _why_random(missing if key[0] == "deterministic" else unknown)
 
     def compute_all() -> dict[Key, Tensor]:
-        return map_draws(lambda draw: compute(draw, keys), draws, count, program.placement.device)
+        device, limit = program.placement.device, program.memory_limit
+        return map_draws(lambda draw: compute(draw, keys), draws, count, device, limit)
 
     for draw in checked:
         keep_equal(compute(draw, keys), compute(draw, keys))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._placement import Placement
+from ppl_devices.predictive._site import misfit
 from ppl_devices.predictive._traces import Node, base_distribution, kind_of
 
 # What becomes of a latent site that has no value: any point of its support, or a true draw.
@@ -76,7 +78,9 @@ class Substitute(Messenger):
         return self.values[name]
 
     def _any_point(self, fn: Any, msg: Node) -> Tensor:
-        if getattr(fn, "has_enumerate_support", False):
+        # A count's support may be vast, or differ between rows.
+        is_count = hasattr(base_distribution(fn), "total_count")
+        if getattr(fn, "has_enumerate_support", False) and not is_count:
             # Evenly, so that a rare value is tried too.
             support = fn.enumerate_support()
             shape = (1, *fn.batch_shape, *(1 for _ in fn.event_shape))
@@ -103,11 +107,7 @@ class SubstituteFirst(Substitute):
         known = hasattr(fn, "batch_shape")
         shape = torch.Size([*fn.batch_shape, *fn.event_shape]) if known else _draw(msg).shape
         if value.numel() < shape.numel():
-            raise InvalidValueError(
-                f'The draws of "{name}" have shape {tuple(value.shape)}, too small for the '
-                f"model's site, of shape {tuple(shape)}. Pass the model and the arguments that "
-                "the draws were made with."
-            )
+            raise misfit(name, f"its draws, of shape {tuple(value.shape)}, are too small", shape)
         return value.reshape(-1)[: shape.numel()].reshape(shape)
 
 
@@ -122,7 +122,13 @@ class Enumerate(EnumMessenger):
 def _draw(msg: Node) -> Tensor:
     # `sample` batches under vmap more often than `rsample`, which Pyro would call.
     sample = msg["fn"].sample if hasattr(msg["fn"], "sample") else msg["fn"]
-    return sample(*msg["args"], **msg["kwargs"])
+    try:
+        return sample(*msg["args"], **msg["kwargs"])
+    except NotImplementedError as error:
+        raise InvalidValueError(
+            f'"{msg["name"]}" cannot be drawn: its {type(base_distribution(msg["fn"])).__name__} '
+            "has no sample method. Give it one, or hide the site with poutine.block."
+        ) from error
 
 
 def _draw_like(msg: Node) -> Tensor:
@@ -130,19 +136,26 @@ def _draw_like(msg: Node) -> Tensor:
     fn = msg["fn"]
     if hasattr(fn, "batch_shape"):
         shape = tuple(getattr(msg["value"], "shape", ()))
-        batch = torch.broadcast_shapes(fn.batch_shape, shape[: len(shape) - len(fn.event_shape)])
-        if batch != fn.batch_shape:
-            msg["fn"] = fn.expand(batch)
+        data = shape[: max(0, len(shape) - len(fn.event_shape))]
+        plates = {frame.dim for frame in msg["cond_indep_stack"]}
+        # Data that is left over from the fit has no say in a size that the model sets.
+        pairs = zip_longest(reversed(fn.batch_shape), reversed(data), fillvalue=1)
+        batch = [
+            size if size != 1 or -axis in plates else rows
+            for axis, (size, rows) in enumerate(pairs, 1)
+        ][::-1]
+        if tuple(batch) != fn.batch_shape:
+            msg["fn"] = fn.expand(torch.Size(batch))
     return _draw(msg)
 
 
 @contextmanager
-def fixed_rows(widened: set[str], *, all_rows: bool) -> Iterator[None]:
+def fixed_rows(widened: dict[str, tuple[int, int]], *, all_rows: bool) -> Iterator[None]:
     """Make plates that subsample at random take all their rows, or else their first ones.
 
     No handler can do this: a plate checks the indices that it is given against the
     `subsample_size` in the model's source. So its method is replaced while the model runs.
-    The plates that get more rows than they asked for are added to `widened`.
+    The plates that get more rows than they asked for are added to `widened`, with both counts.
     """
     original = vars(SubsampleMessenger)["_subsample"]
 
@@ -158,8 +171,8 @@ def fixed_rows(widened: set[str], *, all_rows: bool) -> Iterator[None]:
             if subsample_size >= size:
                 subsample_size = None
             elif all_rows:
+                widened[name] = subsample_size, size
                 subsample_size = None
-                widened.add(name)
             else:
                 subsample = torch.arange(subsample_size, device=device)
         return original.__func__(name, size, subsample_size, subsample, use_cuda, device)

@@ -1,5 +1,6 @@
 """Running a user's model without leaving a mark on it, on Pyro or on the random state."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -36,6 +37,22 @@ def torch_seeded(seed: int) -> Iterator[None]:
             undo.callback(module.set_rng_state, module.get_rng_state(device), device)
             module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         yield
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """The same for the global generators of NumPy and Python as well."""
+    with torch_seeded(seed), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        yield
+
+
+def host_random_state() -> bytes:
+    """Changes whenever a global generator of NumPy or Python is used."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def next_seed() -> int:
@@ -117,11 +134,7 @@ def isolated(seed: int | None) -> Iterator[Isolation]:
         with torch.random.fork_rng(devices=[]):
             seed = next_seed()
     with ExitStack() as undo:
-        undo.enter_context(torch_seeded(seed))
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
+        undo.enter_context(seeded(seed))
         undo.enter_context(_scratch_store())
         undo.enter_context(poutine.block())
         # As in Pyro's MCMC: masked data may be NaN. Checks also stop `vmap`.

@@ -16,7 +16,10 @@ from torch import Tensor, nn
 
 from ppl_devices.core._errors import InvalidValueError, PplDevicesError
 from ppl_devices.core._memory import is_out_of_memory
-from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.core._placement import CPU, Placement, has_float64
+from ppl_devices.core._rewrite import replace_tensors
+from ppl_devices.core._walk import Walk
+from ppl_devices.predictive._blocks import does_not_fit
 from ppl_devices.predictive._handlers import (
     Enumerate,
     Missing,
@@ -26,9 +29,11 @@ from ppl_devices.predictive._handlers import (
 )
 from ppl_devices.predictive._site import Kind, Site, quoted
 from ppl_devices.predictive._traces import Node, describe, sample_nodes, subsampled_plates
+from ppl_devices.transfer._copies import copy_data
 from ppl_devices.transfer._wrap import placement_of, unwrap, wrap
 
 _HALF = (torch.float16, torch.bfloat16)
+_Widened = dict[str, tuple[int, int]]  # for each plate, the rows that it asked for and got
 
 
 class ModelRunError(PplDevicesError, RuntimeError, ValueError):
@@ -43,6 +48,7 @@ class Program:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     placement: Placement
+    memory_limit: int | None = None
     all_rows: bool = True
     sites: Mapping[str, Site] = field(default_factory=dict)
     data: Mapping[str, Tensor] = field(default_factory=dict)  # the observed values
@@ -100,8 +106,8 @@ class Program:
         positional += [f"arg_{index}" for index in range(len(positional), len(self.args))]
         return {**dict(zip(positional, self.args, strict=False)), **self.kwargs}
 
-    def _trace(self, fn: Callable[..., Any], widened: set[str] | None = None) -> Any:
-        with fixed_rows(set() if widened is None else widened, all_rows=self.all_rows):
+    def _trace(self, fn: Callable[..., Any], widened: _Widened | None = None) -> Any:
+        with fixed_rows({} if widened is None else widened, all_rows=self.all_rows):
             return poutine.trace(fn).get_trace(*self.args, **self.kwargs)
 
 
@@ -112,47 +118,79 @@ def bind(
     draws: Mapping[str, Tensor],
     *,
     missing: Missing = "fill",
+    at: Placement | None = None,
+    memory_limit: int | None = None,
+    ignore_data: bool = False,
 ) -> Program:
-    """Find where `fn` runs and which sites it has, by running it at the first of `draws`."""
+    """Find where `fn` runs and which sites it has, by running it at the first of `draws`.
+
+    Args:
+        at: where it must run. By default its wrap, its arguments or the draws decide.
+        ignore_data: whether the observed values may be of any size, as they will not be used.
+    """
     try:
         _signature(fn).bind(*args, **kwargs)
     except TypeError as error:
         raise InvalidValueError(
             f"{name_of(fn)} cannot be called with the {len(args) + len(kwargs)} arguments found: "
-            f"{error}. Pass the model's arguments as args=(...) and kwargs={{...}}; only an MCMC "
-            "and a trace hold their own."
+            f"{error}. Pass the model's arguments as args=(...) and kwargs={{...}}."
         ) from error
+    if at is not None:
+        args, kwargs = _placed((args, kwargs), Placement(at.device))
     failure: Exception | None = None
     new_parameters: list[str] = []
     for all_rows in (True, False):
-        for placed, placement in placements(fn, [*args, *kwargs.values()], draws):
+        for placed, placement in placements(fn, [*args, *kwargs.values()], draws, at):
             program = Program(
-                fn=placed, args=args, kwargs=kwargs, placement=placement, all_rows=all_rows
+                fn=placed,
+                args=args,
+                kwargs=kwargs,
+                placement=placement,
+                memory_limit=memory_limit,
+                all_rows=all_rows,
             )
-            handler = SubstituteFirst(draws, placement, missing=missing)
+            handler = SubstituteFirst(
+                draws, placement, missing=missing, redraw_observed=ignore_data
+            )
             handler.new_parameters = new_parameters  # a failed attempt may have made them
             try:
                 return _explored(program, handler)
             except Exception as error:
                 if is_out_of_memory(error):
-                    raise
+                    raise does_not_fit(placement.device, error) from error.with_traceback(None)
                 failure = error if all_rows else failure
     if isinstance(failure, PplDevicesError):
         raise failure
     raise ModelRunError(
         f"{name_of(fn)} failed when it was run with {len(args) + len(kwargs)} arguments"
-        f"{' at the first draw' if draws else ''}. Pass the arguments that it was fitted with, as "
-        f"args=(...) and kwargs={{...}}. It raised {type(failure).__name__}: {failure}"
+        f"{' at the first draw' if draws else ''}. Pass arguments like those it was fitted with, "
+        f"as args=(...) and kwargs={{...}}. It raised {type(failure).__name__}: {failure}"
     ) from failure
 
 
+def _placed(arguments: Any, at: Placement) -> Any:
+    """Copied once here, since a wrap would copy them for every block."""
+
+    def place(tensor: Tensor) -> Tensor:
+        # A wrap narrows what the device cannot hold.
+        stays = at.holds(tensor) or (tensor.dtype is torch.float64 and not has_float64(at.device))
+        return tensor if stays else copy_data(tensor, at)
+
+    try:
+        return replace_tensors(Walk(arguments, shallow=True), place)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise does_not_fit(at.device, error) from error.with_traceback(None)
+
+
 def _explored(program: Program, handler: Substitute) -> Program:
-    widened: set[str] = set()
+    widened: _Widened = {}
     nodes: dict[str, Node] = sample_nodes(program._trace(handler(program.fn), widened))
     for name in handler.latent:
         nodes[name]["is_observed"] = False
     sites = {name: describe(node) for name, node in nodes.items()}
-    _check_one_row_is_not_stretched(sites, widened)
+    _check_one_row_is_not_stretched(program, sites, widened)
     return replace(
         program,
         sites=sites,
@@ -167,8 +205,15 @@ def _explored(program: Program, handler: Substitute) -> Program:
     )
 
 
-def _check_one_row_is_not_stretched(sites: Mapping[str, Site], widened: Collection[str]) -> None:
+def _check_one_row_is_not_stretched(
+    program: Program, sites: Mapping[str, Site], widened: _Widened
+) -> None:
     """A minibatch of one row broadcasts over all the rows of its plate, where others fail."""
+    shapes = [getattr(each, "shape", ()) for each in (*program.args, *program.kwargs.values())]
+    for name, (asked, size) in widened.items():
+        has_one_row = asked == 1 and any(tuple(shape[:1]) == (1,) for shape in shapes)
+        if has_one_row and not any(size in shape for shape in shapes):
+            raise ValueError(f'the arguments have one row of the plate "{name}"')
     for name, site in sites.items():
         batch = site.shape[: len(site.shape) - site.event_dim]
         lengths = dict(enumerate(batch, -len(batch)))
@@ -178,10 +223,16 @@ def _check_one_row_is_not_stretched(sites: Mapping[str, Site], widened: Collecti
 
 
 def placements(
-    fn: Callable[..., Any], arguments: list[Any], draws: Mapping[str, Tensor]
+    fn: Callable[..., Any],
+    arguments: list[Any],
+    draws: Mapping[str, Tensor],
+    at: Placement | None = None,
 ) -> Iterator[tuple[Callable[..., Any], Placement]]:
     """The ways to run `fn`, best first: as it is, then wrapped."""
     own = placement_of(fn)
+    if at is not None and (own is not None or at != Placement(CPU)):
+        own = Placement(at.device, at.dtype or (own and own.dtype))
+        fn = wrap(fn, own)
     plain = unwrap(fn)
     module = getattr(plain, "__self__", plain)
     tensors = [
@@ -189,17 +240,18 @@ def placements(
         *(module.parameters() if isinstance(module, nn.Module) else ()),
         *draws.values(),
     ]
-    device = own.device if own else _busiest_device(tensors)
+    device = own.device if own else at.device if at else _busiest_device(tensors)
     dtypes = {tensor.dtype for tensor in draws.values()} | {own and own.dtype}
-    if dtypes.intersection(_HALF):
+    if dtypes.intersection(_HALF) and not (at and at.dtype):
         # Half precision would leave a log likelihood two or three digits.
         double = any(tensor.dtype is torch.float64 for tensor in tensors)
         wide = Placement(device, torch.float64 if double else torch.float32)
         yield wrap(fn, wide), wide
-    yield fn, own or Placement(device)
+    if own or at is None or _busiest_device(tensors) == CPU:
+        yield fn, own or Placement(device)
     if own is None:
         stored = [value for _, value in pyro.get_param_store().named_parameters()]
-        placement = Placement(_busiest_device(tensors or stored))
+        placement = at or Placement(_busiest_device(tensors or stored))
         yield wrap(fn, placement), placement
 
 

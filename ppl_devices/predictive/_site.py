@@ -1,8 +1,11 @@
 """What is known of a sample site, in plain values that need no Pyro."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Literal, NamedTuple
+
+from ppl_devices.core._errors import InvalidValueError
 
 Kind = Literal["latent", "observed", "deterministic", "factor"]
 
@@ -26,9 +29,27 @@ class Site:
     point_shape: tuple[int, ...] | None
     enumerable: bool = False
     marked_for_enumeration: bool = False
-    improper: bool = False
+    improper: bool = False  # an `ImproperUniform`, or a distribution with `.mask(False)`
+    reparameterised: bool = False
     masked: bool = False
     switched_off: bool = False  # masked as a whole
+
+
+def fits(shape: Sequence[int], site: Sequence[int]) -> bool:
+    """Whether a draw is the site's: padded on the left as by `Predictive`, or squeezed."""
+
+    def unpadded(sizes: Sequence[int]) -> list[int]:
+        return list(dropwhile(lambda size: size == 1, sizes))
+
+    return unpadded(shape) == unpadded(site) or list(shape) == [n for n in site if n != 1]
+
+
+def misfit(name: str, found: str, site: Sequence[int]) -> InvalidValueError:
+    return InvalidValueError(
+        f'The latent site "{name}" has shape {tuple(site)} with these arguments, but {found}. '
+        "Its draws belong to the rows or groups that were fitted, so pass arguments of that size. "
+        f'For new ones, policy.predict(..., redraw=["{name}"]) draws it from the model instead.'
+    )
 
 
 def quoted(names: Iterable[object], limit: int = 6) -> str:

@@ -84,7 +84,9 @@ def describe(node: Node) -> Site:
         point_shape=point_shape,
         enumerable=kind == "latent" and getattr(fn, "has_enumerate_support", False),
         marked_for_enumeration=node["infer"].get("enumerate") is not None,
-        improper=isinstance(base_distribution(fn), dist.ImproperUniform),
+        improper=isinstance(base_distribution(fn), dist.ImproperUniform)
+        or any(mask is False for mask in masks[1:]),
+        reparameterised=kind == "deterministic" and has_density(node),
         masked=any(isinstance(mask, Tensor) for mask in masks),
         switched_off=any(mask is False for mask in masks),
     )

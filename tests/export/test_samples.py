@@ -136,7 +136,7 @@ MODEL = {"model": regression, "args": (X, Y)}
         ({"a": X.to_sparse()}, {}, "dense tensor"),
         ({"a": Y[0]}, {}, "at least one draw"),
         ({"a": Y, "b": Y[:2]}, {}, "same number of draws"),
-        ({"beta": X[:4, :2], "sigma": Y[:4]}, MODEL, r"site of shape \(3,\)"),
+        ({"beta": X[:4, :2], "sigma": Y[:4]}, MODEL, r'"beta" has shape \(3,\)'),
         (DRAWS, {"group_by_chain": True}, r"\(chain, draw, ...\)"),
         (DRAWS, {"model": regression}, r"args=\(...\)"),
         (DRAWS, {"model": regression, "args": (X, Y[:2])}, "`regression` failed"),

@@ -1,0 +1,49 @@
+"""Measuring the memory that a draw takes."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._functorch import get_unwrapped, is_batchedtensor
+from torch.overrides import TorchFunctionMode
+
+
+class Meter(TorchFunctionMode):
+    """Under `vmap`, weighs the tensors that grow with the block; what all draws share is free.
+
+    Attributes:
+        peak: the most bytes that were alive at once.
+        largest: the bytes of the largest tensor.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = self.largest = 1
+        self._alive: dict[int, int] = {}
+        self._total = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for each in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(each, Tensor) and is_batchedtensor(each):
+                self._weigh(each)
+        return result
+
+    def _weigh(self, tensor: Tensor) -> None:
+        while is_batchedtensor(tensor):
+            tensor = get_unwrapped(tensor)
+        if tensor.layout is not torch.strided:
+            return
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._alive:
+            # A slice of the posterior has the storage of all its draws.
+            nbytes = self._alive[id(storage)] = min(storage.nbytes(), tensor.nbytes)
+            weakref.finalize(storage, _release, weakref.ref(self), id(storage))
+            self._total += nbytes
+            self.peak, self.largest = max(self.peak, self._total), max(self.largest, nbytes)
+
+
+def _release(owner: "weakref.ref[Meter]", key: int) -> None:
+    if (meter := owner()) is not None:
+        meter._total -= meter._alive.pop(key)
