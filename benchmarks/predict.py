@@ -7,12 +7,12 @@ import argparse
 from functools import partial
 
 import torch
-from harness import best_of, print_hardware, print_table, seconds
-from problems.posteriors import load
 from pyro import poutine
 from pyro.infer import Predictive
 
+from harness import best_of, print_hardware, print_table, seconds
 from ppl_devices import DevicePolicy
+from problems.posteriors import load
 
 OBSERVED = {"radon": "log_radon", "diamonds": "log_price"}
 
@@ -71,6 +71,7 @@ def main() -> None:
     parser.add_argument("--draws", type=int, nargs="+", default=[1000, 4000])
     options = parser.parse_args()
     torch.set_num_threads(1)
+    torch.set_default_dtype(torch.float64)  # Predictive needs the model and its data to agree.
     policy = DevicePolicy(options.device)
     print_hardware(policy.device)
 

@@ -2,7 +2,6 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from problems.posteriors import load
 from pyro import poutine
 from pyro.infer import NUTS, SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
@@ -10,6 +9,7 @@ from pyro.infer.reparam import LocScaleReparam
 from pyro.optim import Adam
 
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning, to_arviz
+from problems.posteriors import load
 from tests.export.support import (
     assert_close,
     randn,
