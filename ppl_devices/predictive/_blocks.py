@@ -27,7 +27,7 @@ _LARGEST_BLOCK = 4096
 _HEADROOM = 2  # for what the meter cannot see: a kernel's temporaries, and the copy to the host
 # A grain is large enough to hide the cost of seeding it, and small enough to fit anywhere.
 _GRAIN_BYTES, _LARGEST_GRAIN = 2**15, 128
-_REPEATS = 3
+_REPEATS = 2
 _TOO_LARGE = "Pass fewer rows at a time, raise memory_limit, or use another device."
 
 

@@ -106,9 +106,11 @@ class SubstituteFirst(Substitute):
         fn, value = msg["fn"], self.values[name]
         known = hasattr(fn, "batch_shape")
         shape = torch.Size([*fn.batch_shape, *fn.event_shape]) if known else _draw(msg).shape
-        if value.numel() < shape.numel():
-            raise misfit(name, f"its draws, of shape {tuple(value.shape)}, are too small", shape)
-        return value.reshape(-1)[: shape.numel()].reshape(shape)
+        with torch._C.DisableTorchFunction():  # Or a wrap would copy every draw to its device.
+            if value.numel() < shape.numel():
+                found = f"its draws, of shape {tuple(value.shape)}, are too small"
+                raise misfit(name, found, shape)
+            return value.reshape(-1)[: shape.numel()].reshape(shape)
 
 
 class Enumerate(EnumMessenger):

@@ -1,5 +1,6 @@
 """Random numbers that depend on the seed and the draw, and not on how draws fall into blocks."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -41,12 +42,18 @@ class KeyedNoise(TorchDispatchMode):
                 isinstance(each, torch.Generator) for each in (*args, *kwargs.values())
             ):
                 return op(*args, **kwargs)
-            if op is _ATEN.normal.Tensor_Tensor and bool((args[1] >= 0).all()):
-                # The commonest case, without a check and a copy for each grain.
-                mean, scale = torch.broadcast_tensors(*args)
-                noise = torch.empty(mean.shape, dtype=mean.dtype, device=mean.device)
-                return self._by_grain(_ATEN.normal_.default, (noise,), {}).mul_(scale).add_(mean)
+            if op is _ATEN.normal.Tensor_Tensor and bool((_compact(args[1]) >= 0).all()):
+                return self._normal(*torch.broadcast_tensors(*args))
             return self._by_grain(op, args, kwargs)
+
+    def _normal(self, mean: Tensor, scale: Tensor) -> Tensor:
+        """The commonest case, without a check and a copy for each grain."""
+        noise = torch.empty(mean.shape, dtype=mean.dtype, device=mean.device)
+        if mean.dtype is not torch.float64:
+            return self._by_grain(_ATEN.normal_.default, (noise,), {}).mul_(scale).add_(mean)
+        # By inversion, since the CPU's own float64 normals are not vectorised.
+        self._by_grain(_ATEN.uniform_.default, (noise, math.nextafter(-1, 0), 1.0), {})
+        return torch.addcmul(mean, noise.erfinv_(), scale, value=math.sqrt(2), out=noise)
 
     def _by_grain(self, op: Any, args: Any, kwargs: Any) -> Any:
         self._key += self._count
@@ -74,6 +81,10 @@ class KeyedNoise(TorchDispatchMode):
             reseed(self._key + start)
             pieces.append(op(*piece, **kwargs))
         return args[0] if op._schema.is_mutable else torch.cat(pieces)
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def _shape_of(argument: Any) -> tuple[int, ...]:

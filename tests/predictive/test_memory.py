@@ -43,6 +43,16 @@ def test_it_completes_in_a_tenth_of_its_output(told, device, sim):
     assert_close(found, expected, 1e-12)
 
 
+def test_a_posterior_larger_than_the_device_stays_on_the_host(policy, device, sim):
+    def model():
+        z = pyro.sample("z", dist.Normal(torch.zeros(ROWS), 1.0))
+        pyro.deterministic("total", z.sum())
+
+    z = torch.randn(DRAWS, ROWS, dtype=torch.float64)
+    with sim.memory_limit(torch.accelerator.memory_allocated(device) + OUTPUT // 10):
+        assert_close(policy.predict(model, {"z": z})["total"][0], z.sum(1))
+
+
 def test_the_log_likelihood_keeps_to_the_limit_on_the_policys_device(device, sim):
     draws, (x, y) = regression_draws(1, DRAWS), regression_data(ROWS)
     policy = DevicePolicy(device, memory_limit=OUTPUT // 5)

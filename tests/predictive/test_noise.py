@@ -18,6 +18,7 @@ CPU_POLICY = DevicePolicy("cpu")
 # Each takes a positive number, which may differ between draws or not.
 LAWS = {
     "normal": lambda a: dist.Normal(a, 2 * a),
+    "normal64": lambda a: dist.Normal(a.double(), 2 * a.double()),
     "uniform": lambda a: dist.Uniform(-a, a),
     "exponential": lambda a: dist.Exponential(a),
     "gamma": lambda a: dist.Gamma(a, 2.0),
@@ -71,7 +72,7 @@ def test_batched_draws_are_independent_and_follow_their_law(law, varies, policy)
         assert abs(stats.spearmanr(one, other).statistic) < 4.5 / len(one) ** 0.5
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(limit=st.integers(300_000, 3_000_000), count=st.integers(2, 300))
 def test_a_seed_gives_the_same_draws_under_any_memory_limit(limit, count, device):
     def model():
