@@ -231,7 +231,7 @@ def placements(
     """The ways to run `fn`, best first: as it is, then wrapped."""
     own = placement_of(fn)
     if at is not None and (own is not None or at != Placement(CPU)):
-        own = Placement(at.device, at.dtype or (own and own.dtype))
+        own = Placement(at.device, at.dtype or (own.dtype if own else None))
         fn = wrap(fn, own)
     plain = unwrap(fn)
     module = getattr(plain, "__self__", plain)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,11 +21,11 @@ _HELD_BYTES, _MOST_PASSES = 2**28, 16
 _SORTED_AT_ONCE = 2**18  # numbers
 
 
-def checked_statistics(reduce: object) -> list[Statistic]:
-    given = list(reduce) if isinstance(reduce, list | tuple) else [reduce]
+def checked_statistics(reduce: Any) -> list[Statistic]:
+    given: list[Any] = list(reduce) if isinstance(reduce, list | tuple) else [reduce]
     for each in given or [reduce]:
         is_number = isinstance(each, Real) and not isinstance(each, bool)
-        if not (0 <= each <= 1 if is_number else isinstance(each, str) and each in _MOMENTS):
+        if not (0 <= float(each) <= 1 if is_number else isinstance(each, str) and each in _MOMENTS):
             raise InvalidValueError(
                 'reduce takes "mean", "sd", a quantile from 0 to 1, or a list of these, such as '
                 f'["mean", 0.05, 0.95]; found {each!r}.'
