@@ -79,6 +79,8 @@ class PlacingMode(TorchFunctionMode):
         with DisableTorchFunction():
             if known is not None and _is_still_good(*known):
                 return known[1]
+            if known is not None and known[2] is not None and tensor.requires_grad:
+                known[2].write_back()  # It was filled in first, and joined a graph afterwards.
             placed, copy = self._guarded(self._copy_captured, tensor)
         self._stand_ins[id(tensor)] = tensor, placed, copy
         return placed

@@ -182,3 +182,17 @@ def test_a_copy_is_freed_with_its_original_or_its_wrap(policy):
     assert torch.accelerator.memory_allocated() - before == both // 2 > 0
     del model
     assert torch.accelerator.memory_allocated() == before
+
+
+def test_a_host_tensor_that_is_filled_and_then_joins_a_graph_keeps_its_values(policy):
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            result = torch.zeros(2, device="cpu")
+            result[:] = 2 * x
+            return result
+
+    def model(x):
+        return Doubled.apply(x) + 1
+
+    assert policy.wrap(model)(torch.ones(2, requires_grad=True)).tolist() == [3, 3]
