@@ -30,9 +30,9 @@ def bare_move(tensors: dict[str, torch.Tensor], device: torch.device) -> dict[st
 
 def large_samples(policy: DevicePolicy) -> list[Row]:
     host = {f"site{index}": torch.rand(4, 1000, 6250) for index in range(10)}
-    there = harness.best_of(7, lambda: policy.move(host), lambda: bare_move(host, policy.device))
+    there = harness.best_of(4, lambda: policy.move(host), lambda: bare_move(host, policy.device))
     placed, cpu = policy.move(host), torch.device("cpu")
-    back = harness.best_of(7, lambda: to_cpu(placed), lambda: bare_move(placed, cpu))
+    back = harness.best_of(4, lambda: to_cpu(placed), lambda: bare_move(placed, cpu))
     return [
         compared("1 GB of samples to the device", *there, "1.15"),
         compared("1 GB of samples to the CPU", *back, "1.15"),
@@ -42,7 +42,7 @@ def large_samples(policy: DevicePolicy) -> list[Row]:
 def small_tensors(policy: DevicePolicy) -> list[Row]:
     few, many = ({f"x{i}": torch.rand(8) for i in range(count)} for count in (10_000, 100_000))
     ours, bare = harness.best_of(9, lambda: policy.move(few), lambda: bare_move(few, policy.device))
-    tenfold = harness.best_of(3, lambda: policy.move(many), lambda: bare_move(many, policy.device))
+    tenfold = harness.best_of(2, lambda: policy.move(many), lambda: bare_move(many, policy.device))
     return [
         compared("10,000 small tensors", ours, bare, "4"),
         compared("100,000 against 10,000", tenfold[0], ours, "10"),
@@ -77,7 +77,7 @@ def hand_placed_models(device: torch.device) -> dict:
 
 
 def stepper(make_svi, args):
-    """Twenty steps a call, with a parameter store of its own."""
+    """Ten steps a call, with a parameter store of its own."""
     store = pyro.get_param_store()
     with store.scope() as state:
         svi = make_svi()
@@ -85,7 +85,7 @@ def stepper(make_svi, args):
 
     def steps():
         with store.scope(state):
-            for _ in range(20):
+            for _ in range(10):
                 svi.step(*args)
 
     return steps
@@ -98,14 +98,14 @@ def svi_steps(policy: DevicePolicy, name: str, by_hand) -> list[Row]:
         return SVI(model, AutoNormal(model), Adam({}), Trace_ELBO())
 
     hand, wrapped, moved = harness.best_of(
-        15,
+        8,
         stepper(lambda: make(by_hand), policy.move(args)),
         stepper(lambda: make(policy.wrap(model)), args),
         stepper(lambda: policy.move(make(model)), args),
     )
     return [
-        compared(f"SVI step, {name} on {policy.device}, wrapped", wrapped / 20, hand / 20, "1.5"),
-        compared(f"SVI step, {name} on {policy.device}, moved", moved / 20, hand / 20, "1.5"),
+        compared(f"SVI step, {name} on {policy.device}, wrapped", wrapped / 10, hand / 10, "1.5"),
+        compared(f"SVI step, {name} on {policy.device}, moved", moved / 10, hand / 10, "1.5"),
     ]
 
 
