@@ -101,8 +101,8 @@ class Point:
             self._objective.spend()
             try:
                 return self._second_backward(vector)
-            except (NotImplementedError, RuntimeError) as error:
-                if "not implemented" not in str(error):
+            except RuntimeError as error:
+                if not _lacks_second_derivative(error):
                     raise
                 self._objective.use_differences = True
         return self.curvature_by_differences(vector)
@@ -116,7 +116,9 @@ class Point:
         try:
             with context():
                 return self._second_backward(vector)
-        except NotImplementedError:
+        except RuntimeError as error:
+            if not _lacks_second_derivative(error):
+                raise
             return self.curvature(vector)
 
     def curvature_by_differences(self, vector: Tensor) -> Tensor:
@@ -158,3 +160,9 @@ class Point:
                 allow_unused=True,
             )
         return torch.zeros_like(self.position) if result is None else result
+
+
+def _lacks_second_derivative(error: RuntimeError) -> bool:
+    """Torch says so in several ways. The last is that of arithmetic on sparse tensors."""
+    signs = ("not implemented", "expected layout")
+    return isinstance(error, NotImplementedError) or any(sign in str(error) for sign in signs)

@@ -223,7 +223,7 @@ class DeviceKernel:
         if self._has_csr and len(values):
             try:
                 with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+                    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant)")
                     matrix = torch.sparse_csr_tensor(
                         indptr, indices, values, shape, device=values.device, check_invariants=False
                     )
