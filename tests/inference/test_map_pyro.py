@@ -47,6 +47,16 @@ def test_logistic_regression_reaches_the_dense_newton_mode(form, device):
         assert_close(best.values["beta"], MODE)
 
 
+@pytest.mark.parametrize("make", [DENSE.to_sparse_csr, DENSE.to_sparse])
+def test_a_sparse_tensor_scaled_by_a_variable_which_torch_differentiates_only_once(make, device):
+    def scaled(x):
+        logistic(x * pyro.sample("s", dist.Gamma(50.0, 50.0)), CLICKED)
+
+    best, twin = (fit(scaled, x, device=device) for x in (make(), DENSE))
+    assert best.converged
+    torch.testing.assert_close(best.values, twin.values, atol=1e-6, rtol=0)
+
+
 @pytest.mark.parametrize("passed", ["as an argument", "in a closure", "on the device"])
 def test_the_matrix_crosses_once_and_only_the_answer_comes_back(passed, sim, device):
     matrix = DENSE.to_sparse_csr()
