@@ -367,9 +367,9 @@ def test_a_result_that_disturbances_turn_into_nan_still_has_a_tolerance(policy):
 
 
 def test_a_shuffle_on_the_device_alone_is_rounding_even_under_inference_mode(policy):
-    shuffled = on_device_only(lambda x: x[torch.randperm(len(x))].sum())
+    shuffled = on_device_only(lambda x: x[torch.randperm(len(x))].sum(0), lambda x: x.sum(0))
     with torch.inference_mode():
-        report = policy.compare(shuffled, (torch.randn(1000),))
+        report = policy.compare(shuffled, (torch.randn(1000, 20),))
     assert (report.verdict, report.compared) == ("rounding", ("output", "gradient for args[0]"))
 
 
