@@ -66,9 +66,9 @@ def record(function: Function, inputs: Sequence[Tensor], *, lines: bool = False)
     numbers are drawn.
     """
     inputs = [tensor.detach().clone() for tensor in inputs]
-    recorder = _Recorder(inputs, lines, sys._getframe())
+    recorder = Recorder(inputs, lines, sys._getframe())
     try:
-        with recorder, _EscapeWatch(recorder):
+        with recorder, EscapeWatch(recorder):
             outputs = function(*inputs)
     except Exception:
         recorder.raise_refusal()
@@ -93,7 +93,7 @@ def at_line(line: str | None) -> str:
     return "" if line is None else f", at {line}"
 
 
-class _Recorder(TorchDispatchMode):
+class Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor], lines: bool, caller: FrameType) -> None:
         super().__init__()
         self.caller: FrameType | None = caller
@@ -250,10 +250,10 @@ class _Recorder(TorchDispatchMode):
             self.refuse("it builds a sparse tensor from sampled values")
 
 
-class _EscapeWatch(TorchFunctionMode):
+class EscapeWatch(TorchFunctionMode):
     """Sees the ways out of torch that are not operators."""
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
 

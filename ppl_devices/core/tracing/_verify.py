@@ -37,24 +37,24 @@ def record_repeatable(
     function: Function, inputs: Sequence[Tensor], other: Sequence[Tensor]
 ) -> Trace:
     """Record `function`, unless something that torch cannot see changes from run to run."""
-    generators = _python_generators()
+    generators = python_generators()
     trace = record(function, inputs)
-    drew = generators != _python_generators()
-    if not drew and _first_difference(trace, record(function, other)) is None:
+    drew = generators != python_generators()
+    if not drew and first_difference(trace, record(function, other)) is None:
         return trace
     # Finding lines is slow, so it waits until one is needed. A coin may fall alike a few times.
     first = record(function, inputs, lines=True)
-    differences = (_first_difference(first, record(function, other, lines=True)) for _ in range(8))
+    differences = (first_difference(first, record(function, other, lines=True)) for _ in range(8))
     line = next((node.meta.get("line") for node in differences if node is not None), None)
     what = "it draws from Python's or NumPy's generator" if drew else "it differs between runs"
     raise UntraceableError(what + at_line(line))
 
 
-def _python_generators() -> bytes:
+def python_generators() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
 
 
-def _first_difference(first: Trace, second: Trace) -> fx.Node | None:
+def first_difference(first: Trace, second: Trace) -> fx.Node | None:
     constants, other_constants = _constants_by_node(first), _constants_by_node(second)
     partners = dict(zip(first.graph.nodes, second.graph.nodes, strict=False))
     partners.update(zip(first.operations, second.operations, strict=False))
