@@ -11,6 +11,7 @@ from ppl_devices.core._errors import PplDevicesError, PplDevicesWarning
 if TYPE_CHECKING:
     from ppl_devices.export._to_arviz import to_arviz
     from ppl_devices.policy import DevicePolicy
+    from ppl_devices.results._fit import FitResult, NonFiniteLossError
     from ppl_devices.results._map import MapResult
     from ppl_devices.results._sample import SampleResult
     from ppl_devices.transfer._move import to_cpu
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DevicePolicy",
+    "FitResult",
     "MapResult",
+    "NonFiniteLossError",
     "PplDevicesError",
     "PplDevicesWarning",
     "SampleResult",
@@ -30,7 +33,9 @@ __all__ = [
 # Loaded at first use: torch, Pyro, PyMC and ArviZ take seconds to import, and Pyro patches torch.
 _HOMES = {
     "DevicePolicy": "ppl_devices.policy",
+    "FitResult": "ppl_devices.results._fit",
     "MapResult": "ppl_devices.results._map",
+    "NonFiniteLossError": "ppl_devices.results._fit",
     "SampleResult": "ppl_devices.results._sample",
     "register_type": "ppl_devices.transfer._register",
     "to_arviz": "ppl_devices.export._to_arviz",

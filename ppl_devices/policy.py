@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -24,6 +24,7 @@ from ppl_devices.transfer._wrap import wrap
 if TYPE_CHECKING:
     from ppl_devices.diagnose._report import AuditReport
     from ppl_devices.diagnose.comparing._report import ComparisonReport
+    from ppl_devices.results._fit import FitResult
     from ppl_devices.results._map import MapResult
     from ppl_devices.results._sample import SampleResult
     from ppl_devices.sparse._matrix import SparseMatrix
@@ -114,6 +115,63 @@ class DevicePolicy:
         from ppl_devices.diagnose._audit import audit
 
         return audit(obj, self._placement, args, kwargs)
+
+    def fit(
+        self,
+        model: Callable[..., Any],
+        guide: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        steps: int,
+        optim: Any = None,
+        loss: Any = None,
+        batches: Iterable[Any] | None = None,
+        patience: int | None = None,
+        min_delta: float = 0.0,
+        seed: int | None = None,
+        progress: bool = True,
+    ) -> FitResult:
+        """Run SVI, with the ELBO, its gradient and the update as one compiled step on the device.
+
+        The parameter store, the guide and the optimiser move to the device, and are left as stock
+        SVI would leave them. What cannot be traced runs as stock SVI, and `.engine.reason` says
+        why. A loss that is not finite raises `NonFiniteLossError`. Ctrl-C returns the fit so far.
+
+        Args:
+            model: a Pyro model, called as `model(*args, **kwargs)`.
+            guide: an autoguide or any other, called likewise.
+            steps: how many updates to make.
+            optim: a Pyro optimiser. By default, a new `Adam` with a learning rate of 0.01.
+            loss: an ELBO or a loss function, as for `SVI`. By default `Trace_ELBO()`.
+            batches: a `DataLoader` or another iterable, read again whenever it ends. Each step
+                takes one item: a tuple, list or tensor goes before `args`, and a dict joins
+                `kwargs`. Only that item need fit on the device.
+            patience: stop early once a window of this many steps has a mean loss no lower than
+                the best earlier window's.
+            min_delta: by how much a window's mean loss must be lower.
+            seed: the same seed gives the same fit on the same device and engine, and leaves the
+                global random state alone. `None` draws from the global state, as `SVI` does.
+            progress: whether to show a progress bar.
+        """
+        from ppl_devices.inference._fit import fit
+        from ppl_devices.inference._fit_tracing import Options
+
+        return fit(
+            Options(self._placement, self.memory_limit, self.compile),
+            model,
+            guide,
+            args,
+            kwargs,
+            steps=steps,
+            optim=optim,
+            loss=loss,
+            batches=batches,
+            patience=patience,
+            min_delta=min_delta,
+            seed=seed,
+            progress=progress,
+        )
 
     def sample(
         self,

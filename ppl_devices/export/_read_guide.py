@@ -16,12 +16,12 @@ from ppl_devices.predictive._program import Program, name_of
 from ppl_devices.predictive._site import quoted
 from ppl_devices.transfer._wrap import unwrap
 
-_GUIDE_DRAWS = 1000
+GUIDE_DRAWS = 1000
 
 
 def read_svi(svi: Any, request: Request) -> Source:
     stored = dict(pyro.get_param_store().named_parameters())
-    guide = _fitted_guide(svi.guide, request)
+    guide = fitted_guide(svi.guide, request)
     trained = {id(parameter) for parameter in getattr(svi.optim, "optim_objs", ())}
     # A module's own parameters have by now taken the place of their namesakes in the store.
     used = dict(pyro.get_param_store().named_parameters())
@@ -32,7 +32,7 @@ def read_svi(svi: Any, request: Request) -> Source:
             "tensors that this SVI trained. Unless you loaded them on purpose, another fit has "
             "replaced them: export each fit before the next one starts."
         )
-    source = _from_guide(guide, svi.model, request.draws or _GUIDE_DRAWS, request)
+    source = from_guide(guide, svi.model, request.draws or GUIDE_DRAWS, request)
     model = source.program
     unfitted = undrawn(model, source.draws) if model else []
     is_unconditioned = model and not (model.data or model.names("factor") or request.ignores_data)
@@ -47,8 +47,8 @@ def read_svi(svi: Any, request: Request) -> Source:
 def read_predictive(predictive: Any, request: Request) -> Source:
     count = request.draws or predictive.num_samples
     if predictive.guide is not None:
-        guide = _fitted_guide(predictive.guide, request)
-        source = _from_guide(guide, predictive.model, count, request)
+        guide = fitted_guide(predictive.guide, request)
+        source = from_guide(guide, predictive.model, count, request)
     elif predictive.posterior_samples:
         tensors = as_tensors(predictive.posterior_samples, "The Predictive's posterior_samples")
         program = request.bind(tensors, predictive.model)
@@ -60,7 +60,8 @@ def read_predictive(predictive: Any, request: Request) -> Source:
     return replace(source, predicts=True, predicted_sites=tuple(predictive.return_sites or ()))
 
 
-def _fitted_guide(fn: Callable[..., Any], request: Request) -> Program:
+def fitted_guide(fn: Callable[..., Any], request: Request, *held: Any) -> Program:
+    """`held` is the source's own `args` and `kwargs`, if it has any."""
     plain = unwrap(fn)
     if isinstance(plain, AutoGuide) and plain.prototype_trace is None:
         raise InvalidValueError(
@@ -72,7 +73,7 @@ def _fitted_guide(fn: Callable[..., Any], request: Request) -> Program:
             "An AutoLaplaceApproximation draws its mode every time. For its Gaussian, export "
             "Predictive(model, guide=guide.laplace_approximation(*args), num_samples=1000)."
         )
-    guide = request.bind_function(fn, {}, missing="draw")
+    guide = request.bind_function(fn, {}, *held, missing="draw")
     if guide.new_parameters:
         raise InvalidValueError(
             f"The guide {name_of(fn)} has not been fitted: {quoted(guide.new_parameters)} is not "
@@ -81,11 +82,13 @@ def _fitted_guide(fn: Callable[..., Any], request: Request) -> Program:
     return guide
 
 
-def _from_guide(guide: Program, model: Callable[..., Any], count: int, request: Request) -> Source:
+def from_guide(
+    guide: Program, model: Callable[..., Any], count: int, request: Request, *held: Any
+) -> Source:
     # An autoguide's sites are Deltas, so they count as deterministic here.
     names = guide.names("latent") + guide.names("deterministic")
     first = draw_forward(guide, {}, 1, names)
-    program = request.bind(first, model)
+    program = request.bind(first, model, *held)
     sites = program.sites if program else {}
     latent = [name for name in names if name in sites and sites[name].kind == "latent"]
     if not latent:

@@ -24,6 +24,7 @@ _READERS = {
     "pyro.infer.svi.SVI": ("_read_guide", "read_svi"),
     "pyro.infer.predictive.Predictive": ("_read_guide", "read_predictive"),
     "pyro.poutine.trace_struct.Trace": ("_read_traces", "read"),
+    "ppl_devices.results._fit.FitResult": ("_read_fit", "read"),
     "ppl_devices.results._map.MapResult": ("_read_map", "read"),
     "ppl_devices.results._sample.SampleResult": ("_read_run", "read"),
     "builtins.list": ("_read_traces", "read"),
@@ -57,8 +58,8 @@ def to_arviz(
 
     Args:
         obj: an `MCMC` or `StreamingMCMC` that has run, a fitted `SVI`, a `Predictive`, a
-            `SampleResult`, a `MapResult`, a dict of samples, a trace, a list of traces, or a list
-            of such lists, one for each chain.
+            result of `sample`, `fit` or `find_map`, a dict of samples, a trace, a list of traces,
+            or a list of such lists, one for each chain.
         model: the model, for a source that holds none, or in place of the one it holds. Without
             one, a dict of samples gives a posterior only.
         args: the model's positional arguments. An `SVI` and a `Predictive` hold none.
@@ -132,8 +133,8 @@ def reader_of(obj: Any) -> Callable[[Any, Request], Source]:
             return getattr(import_module(f"ppl_devices.export.{entry[0]}"), entry[1])
     raise UnsupportedTypeError(
         f"to_arviz cannot read a {type(obj).__name__}; expected an MCMC, a StreamingMCMC, an SVI, "
-        "a Predictive, a SampleResult, a MapResult, a dict of samples, a trace or a list of "
-        "traces. For a guide alone, pass Predictive(model, guide=guide, num_samples=1000)."
+        "a Predictive, a SampleResult, a FitResult, a MapResult, a dict of samples, a trace or a "
+        "list of traces. For a guide alone, pass Predictive(model, guide=guide, num_samples=1000)."
     )
 
 

@@ -1,0 +1,39 @@
+"""The result of `policy.fit`."""
+
+from dataclasses import replace
+
+import pyro
+
+from ppl_devices.core._errors import warn
+from ppl_devices.export._read_guide import GUIDE_DRAWS, fitted_guide, from_guide
+from ppl_devices.export._source import Request, Source
+from ppl_devices.results._fit import FitResult
+
+
+def read(result: FitResult, request: Request) -> Source:
+    call = result._call.get()
+    assert call is not None  # A FitResult is never unpickled.
+    model, args, kwargs = call
+    if result._streamed and request.args is None and request.kwargs is None:
+        warn(
+            "The fit streamed its data, so the export covers the first minibatch alone. To choose "
+            "the data, pass args= and kwargs=."
+        )
+    _restore_parameters(result, request)
+    guide = fitted_guide(result.guide, request, args, kwargs)
+    source = from_guide(guide, model, request.draws or GUIDE_DRAWS, request, args, kwargs)
+    attrs = {"steps": len(result.losses), "engine": str(result.engine)}
+    return replace(source, attrs=source.attrs | attrs)
+
+
+def _restore_parameters(result: FitResult, request: Request) -> None:
+    """Until the request ends, whatever has been trained or cleared since the fit."""
+    isolation = request.isolation  # It puts the store's own entries back.
+    values, live = result._parameters.values(), result._parameters.live()
+    for name, (value, _) in values.items():
+        held = live[name].data
+        request.cleanup.callback(held.copy_, held.clone())
+        held.copy_(value)
+    kinds = {name: kind for name, (_, kind) in values.items()}
+    pyro.get_param_store().set_state({"params": live, "constraints": kinds})
+    isolation.protect(result.guide)

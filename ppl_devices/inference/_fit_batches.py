@@ -1,0 +1,155 @@
+"""The arguments of each step: the same every time, or with a minibatch from an iterable."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core._placement import Placement, check_dtype_fits
+from ppl_devices.transfer._activate import default_dtype
+from ppl_devices.transfer._tensor import as_tensor
+
+_MOST_AHEAD = 64
+_MOST_BYTES_AHEAD = 2**25
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+class Batch:
+    """One item of the iterable, as its tensors and all the rest.
+
+    Attributes:
+        tensors: on the device where they came.
+        form: equal for batches that one graph serves. `None` if no graph can take this one.
+        change: the path of something that the model reads, if fetching this batch changed it.
+    """
+
+    def __init__(self, item: Any, placement: Placement) -> None:
+        self.change: str | None = None
+        self._placement = placement
+        leaves, self._structure = tree_flatten(dict(item) if isinstance(item, Mapping) else item)
+        self._leaves = [_own(leaf, placement) for leaf in leaves]
+        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+        forms = tuple(map(_form, self._leaves))
+        self.form: Hashable = None if None in forms else (self._structure, forms)
+
+    def placed(self) -> list[Tensor]:
+        """New tensors, so that a model that writes to its arguments can be run on them again."""
+        at = self._placement
+        for tensor in self.tensors:
+            check_dtype_fits(at.dtype_for(tensor.dtype), at.device, "A tensor of a minibatch")
+        return [x.to(at.device, at.dtype_for(x.dtype), copy=True) for x in self.tensors]
+
+    def call(self, tensors: Iterable[Tensor], rest: Call) -> Call:
+        """A dict gives keyword arguments. A tuple, a list or one item goes before the rest."""
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        item = tree_unflatten(leaves, self._structure)
+        if isinstance(item, dict):
+            return Call(rest.args, {**rest.kwargs, **item})
+        return Call(
+            (*(item if isinstance(item, tuple | list) else [item]), *rest.args), rest.kwargs
+        )
+
+
+def _own(leaf: Any, placement: Placement) -> Any:
+    """A copy, since batches are read ahead and a loader may fill the same memory again."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+        return as_tensor(leaf, Placement(torch.device("cpu"), placement.dtype))
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _form(leaf: Any) -> Hashable:
+    if type(leaf) is Tensor:
+        is_plain = leaf.layout is torch.strided and not (leaf.requires_grad or leaf.is_nested)
+        return (leaf.shape, leaf.dtype) if is_plain else None
+    return repr(leaf) if leaf is None or isinstance(leaf, Number | str | np.generic) else None
+
+
+class Batches:
+    """Goes through `source` again and again. With no source, every batch is empty.
+
+    Attributes:
+        first: the first batch, once it has been fetched.
+        watch: tells what has changed since it was made. It is asked after each fetch.
+    """
+
+    def __init__(
+        self, source: Iterable[Any] | None, placement: Placement, memory_limit: int | None
+    ) -> None:
+        self.streams = source is not None
+        self.watch: Callable[[], str | None] | None = None
+        self.first = None if self.streams else Batch((), placement)
+        self._placement, self._default_dtype = placement, torch.get_default_dtype()
+        self._room = min(_MOST_BYTES_AHEAD, (memory_limit or 4 * _MOST_BYTES_AHEAD) // 4)
+        self._items = iter(()) if source is None else _epochs(source)
+        self._waiting: deque[Batch] = deque()
+        self._error: BaseException | None = None
+
+    def next(self) -> Batch | None:
+        """The batch of the next step, or `None` if there are no more."""
+        if not self.streams:
+            return self.first
+        if not self._waiting and not self._fetch():
+            if self._error is not None:
+                raise self._error
+            return None
+        return self._waiting[0]
+
+    def alike(self, most: int) -> tuple[int, list[list[Tensor]]]:
+        """How many steps in a row, up to `most`, have the next one's form; and their tensors."""
+        if not self.streams:
+            return most, []
+        first = self._waiting[0]
+        size = max(1, sum(tensor.nbytes for tensor in first.tensors))
+        found = [first.tensors]
+        while len(found) < min(most, _MOST_AHEAD, self._room // size):
+            if len(found) == len(self._waiting) and not self._fetch():
+                break
+            batch = self._waiting[len(found)]
+            if batch.form != first.form or batch.change is not None:
+                break
+            found.append(batch.tensors)
+        return len(found), found
+
+    def advance(self, count: int) -> None:
+        for _ in range(count if self.streams else 0):
+            self._waiting.popleft()
+
+    def _fetch(self) -> bool:
+        try:
+            with default_dtype(self._default_dtype):
+                batch = Batch(next(self._items), self._placement)
+        except StopIteration:
+            return False
+        except (Exception, KeyboardInterrupt) as error:
+            self._error = error  # raised once the batches before it have had their steps
+            self._items = iter(())
+            return False
+        batch.change = self.watch() if self.watch else None
+        self.first = self.first or batch
+        self._waiting.append(batch)
+        return True
+
+
+def _epochs(source: Iterable[Any]) -> Iterator[Any]:
+    total, before = 0, -1
+    while total > before:
+        before = total
+        for item in source:
+            total += 1
+            yield item
+    if not total:
+        raise InvalidValueError(
+            f"batches gave nothing: this {type(source).__name__} is empty or used up. Pass one "
+            "that has items. A DataLoader with drop_last=True needs at least one full batch."
+        )

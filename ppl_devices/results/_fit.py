@@ -1,0 +1,76 @@
+"""What `fit` returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from ppl_devices.core._errors import PplDevicesError
+from ppl_devices.results._engine import Engine
+from ppl_devices.results._sample import HeldCall
+
+Stop = Literal["steps", "patience", "batches", "interrupt", "non-finite"]
+
+
+class HeldParameters:
+    """The tensors that were trained, and what they held when the fit ended.
+
+    Moves and copies of a result share them, untouched.
+    """
+
+    def __init__(
+        self, values: Mapping[str, tuple[Tensor, Any]], live: Mapping[str, Tensor]
+    ) -> None:
+        # By name: the unconstrained value and its constraint; and the parameter itself.
+        self.values = lambda: values
+        self.live = lambda: live
+
+    def __deepcopy__(self, memo: Any) -> "HeldParameters":
+        return self
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class FitResult:
+    """A fitted guide. The parameter store, the guide and the optimiser hold the fit too.
+
+    Attributes:
+        losses: one for each step taken, as a float64 CPU tensor.
+        params: a snapshot of the constrained parameters by name, as CPU tensors.
+        guide: the guide that was passed, now trained.
+        optim: the optimiser. Pass it to another `fit` or to an `SVI` to carry on.
+        engine: how the steps were run.
+        stopped_by: `"steps"` if all were taken, else `"patience"`, `"batches"` (they ran out),
+            `"interrupt"` or `"non-finite"`.
+    """
+
+    losses: Tensor
+    params: dict[str, Tensor]
+    guide: Callable[..., Any]
+    optim: Any
+    engine: Engine
+    stopped_by: Stop
+    _call: HeldCall = field(default_factory=HeldCall)
+    _parameters: HeldParameters = field(default_factory=lambda: HeldParameters({}, {}))
+    _streamed: bool = False
+
+    def __repr__(self) -> str:
+        last = f", last loss={self.losses[-1]:.6g}" if len(self.losses) else ""
+        return (
+            f"FitResult({len(self.losses)} steps{last}, params={list(self.params)}, "
+            f"engine={self.engine})"
+        )
+
+
+class NonFiniteLossError(PplDevicesError, FloatingPointError, ValueError, RuntimeError):
+    """A loss or its gradient was not finite. The last good parameters are kept.
+
+    Attributes:
+        step: the step, counting from 0.
+        site: the name of the site to blame, if one was found.
+        result: the fit up to that step.
+    """
+
+    step: int
+    site: str | None
+    result: FitResult
