@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core._errors import InvalidValueError, quoted
 from ppl_devices.export._source import Group
-from ppl_devices.predictive._site import Plate, Site, quoted
+from ppl_devices.predictive._site import Plate, Site
 
 SAMPLE_DIMS = ("chain", "draw")
 # ArviZ stacks chains and draws into "sample".

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError, warn
+from ppl_devices.core._errors import InvalidValueError, quoted, warn
 from ppl_devices.export._energy import imputed_energy
 from ppl_devices.export._notices import warn_left_out, warn_of_likelihood, warn_of_new_parameters
 from ppl_devices.export._read_samples import (
@@ -17,7 +17,7 @@ from ppl_devices.export._read_samples import (
     with_chain_axis,
 )
 from ppl_devices.export._source import Group, Request, Source
-from ppl_devices.predictive._site import Site, quoted
+from ppl_devices.predictive._site import Site
 
 if TYPE_CHECKING:
     from ppl_devices.predictive._program import Program

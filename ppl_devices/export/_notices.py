@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from ppl_devices.core._errors import warn
+from ppl_devices.core._errors import quoted, warn
 from ppl_devices.export._source import Group
-from ppl_devices.predictive._site import Site, quoted
+from ppl_devices.predictive._site import Site
 
 
 def warn_left_out(what: str, reasons: Mapping[str, str], remedy: str) -> None:

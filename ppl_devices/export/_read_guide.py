@@ -7,13 +7,12 @@ from typing import Any
 import pyro
 from pyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 
-from ppl_devices.core._errors import InvalidValueError, warn
+from ppl_devices.core._errors import InvalidValueError, quoted, warn
 from ppl_devices.export._read_samples import as_tensors, check_sizes, with_chain_axis
 from ppl_devices.export._source import Request, Source
 from ppl_devices.predictive._evaluate import undrawn
 from ppl_devices.predictive._forward import draw_forward
 from ppl_devices.predictive._program import Program, name_of
-from ppl_devices.predictive._site import quoted
 from ppl_devices.transfer._wrap import unwrap
 
 GUIDE_DRAWS = 1000

@@ -9,13 +9,12 @@ from pyro.infer import HMC, NUTS
 from pyro.infer.mcmc.api import _UnarySampler
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError, warn
+from ppl_devices.core._errors import InvalidValueError, quoted, warn
 from ppl_devices.core._memory import is_out_of_memory
 from ppl_devices.export._save_params import in_packing_order, unswapped
 from ppl_devices.export._source import Group, Request, Source
 from ppl_devices.predictive._blocks import Draws, map_draws
 from ppl_devices.predictive._program import placements
-from ppl_devices.predictive._site import quoted
 from ppl_devices.transfer._wrap import unwrap
 
 

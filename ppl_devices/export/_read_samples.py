@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
+from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, quoted, warn
 from ppl_devices.export._source import Group, Request, Source
-from ppl_devices.predictive._site import Site, fits, misfit, quoted
+from ppl_devices.predictive._site import Site, fits, misfit
 
 
 def read(samples: Mapping[str, Any], request: Request) -> Source:

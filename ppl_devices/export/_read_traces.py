@@ -9,14 +9,13 @@ from pyro.poutine import Trace
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
+from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, quoted, warn
 from ppl_devices.export._notices import warn_of_likelihood
 from ppl_devices.export._read_samples import with_chain_axis
 from ppl_devices.export._source import Group, Request, Source
 from ppl_devices.predictive._blocks import agree
 from ppl_devices.predictive._joint import log_joint
 from ppl_devices.predictive._likelihood import find_clusters, pointwise
-from ppl_devices.predictive._site import quoted
 from ppl_devices.predictive._traces import Node, describe, kind_of, sample_nodes
 
 

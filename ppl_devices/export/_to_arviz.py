@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
+from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, quoted, warn
 from ppl_devices.core._memory import checked_memory_limit
 from ppl_devices.core._placement import resolve_placement
 from ppl_devices.export._axes import SAMPLE_DIMS, name_axes
 from ppl_devices.export._energy import IMPUTED
 from ppl_devices.export._groups import collect, sites_of
 from ppl_devices.export._source import Request, Source
-from ppl_devices.predictive._site import quoted
 
 # A class, and the module and name of its reader. Neither is imported until it is needed.
 _READERS = {

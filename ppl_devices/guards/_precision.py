@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ppl_devices.core import _operations as operations
+from ppl_devices.core._autograd import outside_inference_mode
 from ppl_devices.core._errors import PplDevicesError
 from ppl_devices.core._placement import HALF_DTYPES, dtype_name
 from ppl_devices.core._rewrite import replace_tensors
@@ -92,7 +93,7 @@ def _call_in_full_precision(fn: Callable[..., T], /, *args: Any, **kwargs: Any) 
         twins.append((tensor, tensor.float()))
         return twins[-1][1]
 
-    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+    with outside_inference_mode():
         # An inference tensor would not count the writes to it.
         args, kwargs = replace_tensors(Walk((args, kwargs), shallow=True), widened)
     versions = [twin._version for _, twin in twins]

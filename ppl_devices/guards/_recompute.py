@@ -13,6 +13,7 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_m
 from torch.utils.checkpoint import checkpoint
 
 from ppl_devices.core._placement import CPU
+from ppl_devices.core._random import random_states, set_random_states
 
 
 def recomputed(call: Callable[[], Any], inputs: Sequence[Tensor], device: torch.device) -> Any:
@@ -34,7 +35,7 @@ class _Repeatable:
     def __init__(self, call: Callable[[], Any], devices: Iterable[torch.device]) -> None:
         self._call, self._has_run = call, False
         self._modes = _get_current_function_mode_stack()
-        self._random_states = _random_states(devices)
+        self._random_states = random_states(devices)
         self.errors: list[BaseException] = []
 
     def __call__(self, *_: Tensor) -> Any:
@@ -50,30 +51,11 @@ class _Repeatable:
 
     def _repeat(self) -> Any:
         with ExitStack() as undo:
-            undo.callback(_set_random_states, _random_states(self._random_states))
-            _set_random_states(self._random_states)
+            undo.callback(set_random_states, random_states(self._random_states))
+            set_random_states(self._random_states)
             active = _get_current_function_mode_stack()
             for mode in self._modes:
                 if mode not in active:
                     _push_mode(mode)
                     undo.callback(_pop_mode)
             return self._call()
-
-
-def _random_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:
-    with DisableTorchFunction():
-        return {
-            each: torch.get_device_module(each).get_rng_state(each)
-            if each != CPU
-            else torch.get_rng_state()
-            for each in devices
-        }
-
-
-def _set_random_states(states: dict[torch.device, Tensor]) -> None:
-    with DisableTorchFunction():
-        for device, state in states.items():
-            if device == CPU:
-                torch.set_rng_state(state)
-            else:
-                torch.get_device_module(device).set_rng_state(state, device)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ppl_devices.core._errors import InvalidValueError, warn
+from ppl_devices.core._autograd import differentiating
+from ppl_devices.core._errors import InvalidValueError, quoted, warn
 from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.inference._map_problem import differentiating, make_problem
-from ppl_devices.models._layout import quoted
+from ppl_devices.inference._map_problem import make_problem
 from ppl_devices.models._precision import working_placement
 from ppl_devices.optimize._newton import Optimum, maximize
 from ppl_devices.optimize._verdict import Status

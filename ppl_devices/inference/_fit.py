@@ -14,15 +14,16 @@ from torch import Tensor
 from torch.distributions import transform_to
 from torch.utils.data import DataLoader
 
+from ppl_devices.core._autograd import differentiating
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
 from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
 from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.core._random import private_randomness
 from ppl_devices.inference._fit_batches import Batches, Call
 from ppl_devices.inference._fit_loop import Loop, Patience
 from ppl_devices.inference._fit_stock import BadStep, StockSteps
 from ppl_devices.inference._fit_tracing import Options, Tracer
 from ppl_devices.inference._sample import whole_number
-from ppl_devices.models._pyro_init import private_randomness
 from ppl_devices.results._fit import FitResult, HeldParameters, NonFiniteLossError, Stop
 from ppl_devices.results._sample import HeldCall, ModelCall
 from ppl_devices.svi._losses import without_jit
@@ -140,17 +141,14 @@ def _patience(patience: object, min_delta: object) -> Patience | None:
 def _fitting_context(placement: Placement, seed: int | None) -> Iterator[None]:
     """Shields the steps from the caller's modes, and with a seed the caller's random state."""
     with contextlib.ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            # Leaving it also resets other switches of autograd, so only if need be.
-            stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
+        stack.enter_context(differentiating())
         for kind in {CPU.type, placement.device.type}:
             # Autocast keeps its casts of the weights until it ends, so no step would see an update.
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         stack.enter_context(default_dtype(placement.dtype))
         if seed is not None:
-            stack.enter_context(private_randomness(placement.device, seed))
+            stack.enter_context(private_randomness([placement.device], seed))
         try:
             yield
         except RuntimeError as error:

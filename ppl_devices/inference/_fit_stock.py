@@ -18,6 +18,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from ppl_devices.core._errors import UnsupportedTypeError
+from ppl_devices.core._random import random_states, set_random_states
 from ppl_devices.inference._fit_batches import Call
 
 Noise = Callable[[], AbstractContextManager[Any]]
@@ -92,10 +93,10 @@ class StockSteps:
     ) -> Gradient:
         """`run`, which is `loss_and_grads` by default. Raises `BadStep` if that is not finite."""
         buffers = [(buffer, buffer.clone()) for buffer in self.buffers]
-        generators, sites = self._generators(), _Sites()
+        generators, sites = random_states([self._device]), _Sites()
 
         def again() -> tuple[float, list[Site]]:
-            self._set_generators(generators)
+            set_random_states(generators)
             return self._evaluate(call(), noise)
 
         try:
@@ -165,18 +166,6 @@ class StockSteps:
             if gradient.isnan().any() or not clamps or "clip_norm" in clips:
                 site = _gradient_culprit(again()[1], parameter)
                 raise BadStep(f'The gradient of "{name}" is not finite', site)
-
-    def _generators(self) -> list[Tensor]:
-        device = self._device
-        own = (
-            [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-        )
-        return [torch.get_rng_state(), *own]
-
-    def _set_generators(self, states: Sequence[Tensor]) -> None:
-        torch.set_rng_state(states[0])
-        for state in states[1:]:
-            torch.get_device_module(self._device).set_rng_state(state, self._device)
 
 
 def _assign(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_devices.core._autograd import differentiating
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.models._layout import Layout
@@ -22,18 +23,6 @@ from ppl_devices.optimize._scaling import Probes
 from ppl_devices.optimize._variance import variances
 
 _MOST_UNINDEXED_ERRORS = 1000
-
-
-@contextlib.contextmanager
-def differentiating() -> Iterator[None]:
-    """Turn autograd on, whatever the caller has turned off."""
-    with contextlib.ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-            # Leaving inference mode also starts autograd's threads, which not every device has.
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(torch.enable_grad())
-        yield
 
 
 class Problem:

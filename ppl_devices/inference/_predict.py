@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
+from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, quoted, warn
 from ppl_devices.core._placement import CPU, Placement, has_float64
 from ppl_devices.export._notices import warn_of_new_parameters
 from ppl_devices.export._read_samples import check_sizes
@@ -23,7 +23,7 @@ from ppl_devices.predictive._forward import check_drawable, forward, warn_of_fac
 from ppl_devices.predictive._handlers import Missing
 from ppl_devices.predictive._program import ModelRunError, Program, bind, name_of
 from ppl_devices.predictive._reduce import checked_statistics, reduce_draws
-from ppl_devices.predictive._site import Site, quoted
+from ppl_devices.predictive._site import Site
 
 _PRIOR_DRAWS = 1000
 _RETURN = "_RETURN"

@@ -8,11 +8,11 @@ from pyro.infer import HMC, NUTS
 from pyro.infer.mcmc.api import _UnarySampler
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core._errors import InvalidValueError, quoted
 from ppl_devices.core._placement import CPU
 from ppl_devices.inference._sample_model import BatchedModel
 from ppl_devices.inference._sample_run import Group, statistics
-from ppl_devices.models._layout import Layout, quoted
+from ppl_devices.models._layout import Layout
 from ppl_devices.nuts._metric import Metric, diagonal_metric, rank_for, strongest_directions
 from ppl_devices.nuts._random import chain_keys
 from ppl_devices.nuts._schedule import Settings

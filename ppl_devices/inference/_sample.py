@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ppl_devices.core._autograd import outside_inference_mode
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
 from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
 from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.core._random import private_randomness
 from ppl_devices.inference._sample_engine import Compile, TickEngine
 from ppl_devices.inference._sample_model import BatchedModel
 from ppl_devices.inference._sample_run import Gathering, Group, run_chains
@@ -20,7 +22,6 @@ from ppl_devices.inference._sample_start import first_point, starting_points
 from ppl_devices.inference._sample_warnings import warn_of_trouble
 from ppl_devices.models._precision import working_placement
 from ppl_devices.models._pyro import PyroDensity
-from ppl_devices.models._pyro_init import private_randomness
 from ppl_devices.nuts._block import block_length, new_workspace
 from ppl_devices.nuts._random import chain_keys
 from ppl_devices.nuts._schedule import Settings
@@ -137,14 +138,12 @@ def draw(
 @contextlib.contextmanager
 def sampling_context(placement: Placement, seed: int) -> Iterator[None]:
     """Shields the caller's random state from the model, and the sampler from the caller's modes."""
-    in_inference_mode = torch.is_inference_mode_enabled()
     try:
         with (
-            # Leaving inference mode also resets other switches of autograd, so only if need be.
-            torch.inference_mode(False) if in_inference_mode else contextlib.nullcontext(),
+            outside_inference_mode(),
             torch.autocast(CPU.type, enabled=False),
             default_dtype(placement.dtype),  # as when the graph was recorded
-            private_randomness(placement.device, seed),
+            private_randomness([placement.device], seed),
         ):
             yield
     except RuntimeError as error:

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ppl_devices.core._errors import warn
-from ppl_devices.models._layout import quoted
+from ppl_devices.core._errors import quoted, warn
 from ppl_devices.results._sample import SampleResult
 
 _HIGH_R_HAT = 1.05

@@ -52,10 +52,3 @@ class Layout:
     def names_where(self, mask: Tensor) -> tuple[str, ...]:
         """The variables that have a true coordinate in the flat `mask`."""
         return tuple(name for name, part in self.slices.items() if mask[part].any())
-
-
-def quoted(names: Iterable[str], limit: int = 8) -> str:
-    """Names for a message."""
-    listed = [f'"{name}"' for name in names]
-    rest = len(listed) - limit
-    return ", ".join(listed[:limit]) + (f" and {rest} more" if rest > 0 else "")

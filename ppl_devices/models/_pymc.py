@@ -13,9 +13,9 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
 from torch import Tensor
 
-from ppl_devices.core._errors import UnsupportedTypeError
+from ppl_devices.core._errors import UnsupportedTypeError, quoted
 from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.models._layout import Block, Layout, ModelError, quoted
+from ppl_devices.models._layout import Block, Layout, ModelError
 from ppl_devices.models._start import check_names, given_value, given_values
 from ppl_devices.models.lowering._graph import lower_graph
 from ppl_devices.models.lowering._host import HostFunction

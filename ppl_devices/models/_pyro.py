@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.distributions import Transform
 from torch.utils._pytree import tree_map_only
 
-from ppl_devices.core._errors import UnsupportedTypeError
+from ppl_devices.core._errors import UnsupportedTypeError, quoted
 from ppl_devices.core._placement import Placement
-from ppl_devices.models._layout import Block, Layout, ModelError, quoted
-from ppl_devices.models._pyro_init import Initializer, private_randomness, read_init
+from ppl_devices.core._random import private_randomness
+from ppl_devices.models._layout import Block, Layout, ModelError
+from ppl_devices.models._pyro_init import Initializer, read_init
 from ppl_devices.models._pyro_run import Run, Site
 from ppl_devices.models._pyro_sum import sum_terms
 from ppl_devices.models._start import check_names
@@ -116,7 +117,7 @@ class PyroDensity:
         """Validate the model at `flat`; name any site whose density or gradient is not finite."""
         remedy = "Check the data for NaN and for values outside the support, or pass another init."
         flat = flat.detach().requires_grad_()
-        with private_randomness(flat.device, 0) as drew, torch.enable_grad():
+        with private_randomness([flat.device], 0) as drew, torch.enable_grad():
             try:
                 run = self._run_at(flat, None, None)
             except (ValueError, torch.linalg.LinAlgError) as error:
@@ -153,7 +154,7 @@ class PyroDensity:
         return tensor.detach().to(dtype=dtype).to(self.placement.device)
 
     def _initialize(self, init: Any, seed: int, spread: float | None, *, score: bool) -> Run:
-        with private_randomness(self.placement.device, seed), torch.no_grad():
+        with private_randomness([self.placement.device], seed), torch.no_grad():
             values, strategy = read_init(
                 init, lambda median: wrap(median, self.placement)(*self.args, **self.kwargs)
             )

@@ -1,7 +1,7 @@
 """Starting values for the latent sites and parameters of a Pyro model."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pyro
@@ -97,27 +97,6 @@ def read_init(
             f"init strategy such as init_to_median; found {type(init).__name__}."
         )
     return values, None
-
-
-@contextlib.contextmanager
-def private_randomness(device: torch.device, seed: int) -> Iterator[Callable[[], bool]]:
-    """Seed the global generators and put them back after. Yields a test of whether they moved."""
-    others = [] if device.type == "cpu" else [torch.get_device_module(device)]
-
-    def states() -> list[Tensor]:
-        return [torch.get_rng_state(), *(module.get_rng_state(device) for module in others)]
-
-    saved = states()
-    try:
-        torch.default_generator.manual_seed(seed)
-        for module in others:
-            module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
-        seeded = states()
-        yield lambda: not all(map(torch.equal, seeded, states()))
-    finally:
-        torch.set_rng_state(saved[0])
-        for module in others:
-            module.set_rng_state(saved[1], device)
 
 
 def _current_param(site: Site) -> Tensor:

@@ -9,7 +9,8 @@ from pyro.ops.contract import contract_to_tensor
 from pyro.ops.packed import pack
 from torch import Tensor
 
-from ppl_devices.models._layout import ModelError, quoted
+from ppl_devices.core._errors import quoted
+from ppl_devices.models._layout import ModelError
 from ppl_devices.models._pyro_run import Term
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_devices.models._layout import ModelError, quoted
+from ppl_devices.core._errors import quoted
+from ppl_devices.models._layout import ModelError
 
 
 def given_values(init: Any) -> Mapping[str, Any] | None:

@@ -12,9 +12,10 @@ from torch import Tensor
 from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
 from ppl_devices.core._placement import CPU
+from ppl_devices.core._random import private_randomness, started_devices
 from ppl_devices.guards._available import room_on
 from ppl_devices.predictive._batchable import OwnBuffers, batchable_dirichlet
-from ppl_devices.predictive._isolation import host_random_state, next_seed, seeded, torch_seeded
+from ppl_devices.predictive._isolation import host_random_state, next_seed, seeded
 from ppl_devices.predictive._meter import Meter
 from ppl_devices.predictive._noise import KeyedNoise
 
@@ -79,7 +80,7 @@ class Blocks(Generic[Key]):
         self._size = 0  # draws in a block; 0 is one by one, without vmap
         self._grain, self._fills_in = 1, False
         before = host_random_state()
-        with torch_seeded(self._seed):
+        with private_randomness(started_devices(), self._seed):
             self.first = self._single(0)
         is_batchable = batch and host_random_state() == before and count > 1 and self.first
         if is_batchable and (not random or self._repeats_itself()):
@@ -133,7 +134,7 @@ class Blocks(Generic[Key]):
     def _repeats_itself(self) -> bool:
         """Noise from a generator of the model's own would be shared by a whole block."""
         for _ in range(_REPEATS):
-            with torch_seeded(self._seed):
+            with private_randomness(started_devices(), self._seed):
                 again = self._single(0)
             if not all(agree(again[key], value) for key, value in self.first.items()):
                 return False

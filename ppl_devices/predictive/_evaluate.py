@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ppl_devices.core._errors import quoted
 from ppl_devices.core._memory import is_out_of_memory
 from ppl_devices.predictive._blocks import Draws, agree, draw_at, map_draws, spread
 from ppl_devices.predictive._joint import log_joint, marginal_log_joint
 from ppl_devices.predictive._likelihood import Cluster, find_clusters, log_probs_at, pointwise
 from ppl_devices.predictive._program import Program
-from ppl_devices.predictive._site import quoted
 from ppl_devices.predictive._traces import Node, has_density, log_prob, sample_nodes
 
 Key = tuple[str, str]  # the quantity and the site

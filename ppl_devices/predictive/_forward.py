@@ -5,11 +5,10 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError, warn
+from ppl_devices.core._errors import InvalidValueError, quoted, warn
 from ppl_devices.predictive._blocks import Blocks, Draws, draw_at, map_draws
 from ppl_devices.predictive._evaluate import Enumeration, enumerate_sites, undrawn
 from ppl_devices.predictive._program import Program, name_of
-from ppl_devices.predictive._site import quoted
 
 
 def forward(program: Program, draws: Draws, count: int, names: Collection[str]) -> Blocks[str]:

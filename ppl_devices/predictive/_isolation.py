@@ -13,36 +13,15 @@ from pyro import poutine
 from pyro.nn import PyroModule
 from torch import nn
 
-from ppl_devices.core._errors import warn
-from ppl_devices.predictive._site import quoted
+from ppl_devices.core._errors import quoted, warn
+from ppl_devices.core._random import private_randomness, started_devices
 from ppl_devices.transfer._wrap import unwrap
 
 
 @contextmanager
-def torch_seeded(seed: int) -> Iterator[None]:
-    """Seed torch's generators, and put them back afterwards."""
-    accelerator = torch.accelerator.current_accelerator()
-    module: Any = accelerator and torch.get_device_module(accelerator)
-    # Reading a generator would start a device that nothing has used.
-    started = module is not None and getattr(module, "is_initialized", lambda: True)()
-    devices = [
-        torch.device(accelerator.type, index)
-        for index in range(module.device_count() if started else 0)
-        if accelerator is not None
-    ]
-    with ExitStack() as undo:
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        torch.default_generator.manual_seed(seed)
-        for device in devices:
-            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
-            module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
-        yield
-
-
-@contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """The same for the global generators of NumPy and Python as well."""
-    with torch_seeded(seed), ExitStack() as undo:
+    """Seed the global generators of torch, NumPy and Python, and put them back afterwards."""
+    with private_randomness(started_devices(), seed), ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)

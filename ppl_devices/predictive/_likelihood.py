@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ppl_devices.predictive._site import Site, quoted
+from ppl_devices.core._errors import quoted
+from ppl_devices.predictive._site import Site
 from ppl_devices.predictive._traces import Node, has_density, log_prob
 
 

@@ -14,7 +14,7 @@ from pyro import poutine
 from pyro.infer import infer_discrete
 from torch import Tensor, nn
 
-from ppl_devices.core._errors import InvalidValueError, PplDevicesError
+from ppl_devices.core._errors import InvalidValueError, PplDevicesError, quoted
 from ppl_devices.core._memory import is_out_of_memory
 from ppl_devices.core._placement import CPU, Placement, has_float64
 from ppl_devices.core._rewrite import replace_tensors
@@ -27,7 +27,7 @@ from ppl_devices.predictive._handlers import (
     SubstituteFirst,
     fixed_rows,
 )
-from ppl_devices.predictive._site import Kind, Site, quoted
+from ppl_devices.predictive._site import Kind, Site
 from ppl_devices.predictive._traces import Node, describe, sample_nodes, subsampled_plates
 from ppl_devices.transfer._copies import copy_data
 from ppl_devices.transfer._wrap import placement_of, unwrap, wrap

@@ -1,6 +1,6 @@
 """What is known of a sample site, in plain values that need no Pyro."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Literal, NamedTuple
@@ -50,10 +50,3 @@ def misfit(name: str, found: str, site: Sequence[int]) -> InvalidValueError:
         "Its draws belong to the rows or groups that were fitted, so pass arguments of that size. "
         f'For new ones, policy.predict(..., redraw=["{name}"]) draws it from the model instead.'
     )
-
-
-def quoted(names: Iterable[object], limit: int = 6) -> str:
-    """Site names for a message."""
-    listed = [f'"{name}"' for name in names]
-    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + more

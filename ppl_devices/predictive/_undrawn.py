@@ -5,12 +5,11 @@ from collections.abc import Collection, Iterator
 
 from torch import Tensor
 
-from ppl_devices.core._errors import warn
+from ppl_devices.core._errors import quoted, warn
 from ppl_devices.predictive._blocks import Draws, agree, draw_at
 from ppl_devices.predictive._evaluate import undrawn
 from ppl_devices.predictive._forward import draw_learned, summed_out
 from ppl_devices.predictive._program import Program
-from ppl_devices.predictive._site import quoted
 from ppl_devices.predictive._traces import log_prob, sample_nodes
 
 _SITES_TRIED = 8

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from numbers import Real
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
+from ppl_devices.core._autograd import differentiating
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.core._rewrite import replace_tensors
 from ppl_devices.core._walk import Walk
@@ -85,7 +86,7 @@ class Subject:
         walk = Walk(self._given, shallow=True)
         names = {id(node.value): _argument_name(node.path()) for node in walk.tensors}
         with (
-            _with_autograd(),
+            differentiating(),
             isolated(seed=0),
             pyro.validation_enabled(is_first),
             torch.enable_grad(),
@@ -110,13 +111,6 @@ class Subject:
             if node.value.requires_grad and node.value.is_leaf and id(node.value) not in known:
                 found[node.path("fn")] = node.value
         return {name: x for name, x in found.items() if x is not None and x.requires_grad}
-
-
-@contextmanager
-def _with_autograd() -> Iterator[None]:
-    """Leaves inference mode, which would also switch on autograd's threads."""
-    with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
-        yield
 
 
 class _Writable(torch.autograd.Function):
