@@ -1,0 +1,42 @@
+"""What users have pickled must keep opening. Never write these files again: add new ones.
+
+They name private classes, so a class that moves needs an alias in its old place.
+"""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from pyro import poutine
+
+from ppl_devices import DevicePolicy
+from problems import posteriors
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(divergence|R-hat)")
+
+
+@pytest.fixture(scope="module")
+def stored():
+    """Made from the eight schools model."""
+    return pickle.loads(Path(__file__).with_name("0.1.0.pickle").read_bytes())
+
+
+def test_a_run_opens_and_resumes(stored):
+    run = stored["run"]
+    longer = stored["policy"].resume(run, extra_draws=2, progress=False)
+    assert longer.samples["theta"].shape == (2, 7, 8)
+    assert torch.equal(longer.samples["theta"][:, :5], run.samples["theta"])
+
+
+def test_a_mode_opens(stored):
+    y, sigma = posteriors.load("eight_schools").args
+    pooled = (y / sigma**2).sum() / (1 / 25 + (1 / sigma**2).sum())
+    assert stored["mode"].at_boundary == ("tau",)
+    assert stored["mode"].values["mu"].item() == pytest.approx(pooled.item(), abs=1e-4)
+
+
+def test_a_policy_and_a_wrap_open(stored):
+    assert stored["policy"] == DevicePolicy("cpu", torch.float64, compile=False)
+    trace = poutine.trace(stored["wrap"]).get_trace(*posteriors.load("eight_schools").args)
+    assert trace.nodes["mu"]["value"].dtype == torch.float64
