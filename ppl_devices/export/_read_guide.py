@@ -59,8 +59,10 @@ def read_predictive(predictive: Any, request: Request) -> Source:
     return replace(source, predicts=True, predicted_sites=tuple(predictive.return_sites or ()))
 
 
-def fitted_guide(fn: Callable[..., Any], request: Request, *held: Any) -> Program:
-    """`held` is the source's own `args` and `kwargs`, if it has any."""
+def fitted_guide(
+    fn: Callable[..., Any], request: Request, args: Any = (), kwargs: Any = None
+) -> Program:
+    """`args` and `kwargs` are the source's own, if it has any."""
     plain = unwrap(fn)
     if isinstance(plain, AutoGuide) and plain.prototype_trace is None:
         raise InvalidValueError(
@@ -72,7 +74,7 @@ def fitted_guide(fn: Callable[..., Any], request: Request, *held: Any) -> Progra
             "An AutoLaplaceApproximation draws its mode every time. For its Gaussian, export "
             "Predictive(model, guide=guide.laplace_approximation(*args), num_samples=1000)."
         )
-    guide = request.bind_function(fn, {}, *held, missing="draw")
+    guide = request.bind_function(fn, {}, args, kwargs, missing="draw")
     if guide.new_parameters:
         raise InvalidValueError(
             f"The guide {name_of(fn)} has not been fitted: {quoted(guide.new_parameters)} is not "

@@ -69,7 +69,7 @@ class Tracer:
 
     def compiled_for(self, batch: Batch) -> CompiledStep | None:
         lesson = self._lessons.get(batch.form)
-        return lesson and lesson.compiled
+        return None if lesson is None else lesson.compiled
 
     def refuse(self, why: str) -> None:
         self.refusal = self.refusal or why

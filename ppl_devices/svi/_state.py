@@ -140,7 +140,8 @@ class State:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The flat tensors after a step, and for each group whether its gradient is finite."""
         moments, waiting = iter(flats[self.group_count :]), iter(gradients)
-        new_values, new_moments, finite = [], [], []
+        new_values, finite = [], []
+        new_moments: list[Tensor] = []
         for group, value, row in zip(self._groups, flats, rates, strict=False):
             pieces = [clipped(next(waiting), **clip).reshape(-1) for clip in group.clips]
             gradient = torch.cat(pieces) if len(pieces) > 1 else pieces[0]

@@ -78,7 +78,8 @@ def difference(earlier: Recording, later: Recording) -> str | None:
             return "it keeps a tensor from one step for the next"
     node = first_difference(earlier.trace, later.trace)
     if node is not None or earlier.draws != later.draws:
-        return "it changes from step to step" + at_line(node and node.meta.get("line"))
+        line = None if node is None else node.meta.get("line")
+        return "it changes from step to step" + at_line(line)
     return None
 
 
