@@ -8,6 +8,7 @@ import pyro
 from pyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 
 from ppl_devices.core._errors import InvalidValueError, quoted, warn
+from ppl_devices.export._notices import warn_of_new_parameters
 from ppl_devices.export._read_samples import as_tensors, check_sizes, with_chain_axis
 from ppl_devices.export._source import Request, Source
 from ppl_devices.predictive._evaluate import undrawn
@@ -92,6 +93,9 @@ def from_guide(
     program = request.bind(first, model, *held)
     sites = program.sites if program else {}
     latent = [name for name in names if name in sites and sites[name].kind == "latent"]
+    if program and (latent or not names) and request.needs_only_parameters(latent, sites):
+        warn_of_new_parameters(program.new_parameters)
+        return Source(draws={}, program=program, prior_draws=count)
     if not latent:
         raise InvalidValueError(
             f"The guide {name_of(guide.fn)} draws none of the model's latent sites, so there is "

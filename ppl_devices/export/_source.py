@@ -87,6 +87,10 @@ class Request:
         """Those of a source's draws that the caller has a use for."""
         return draws
 
+    def needs_only_parameters(self, drawn: Sequence[str], sites: Mapping[str, Site]) -> bool:
+        """Whether the caller can do without all the sites that a guide draws."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class Source:

@@ -37,6 +37,7 @@ class _Request(Request):
     ignores_data: ClassVar[bool] = True
     redraw: tuple[str, ...]
     fitted: dict[str, Any] = field(default_factory=dict)
+    guides_on_fitted_data: list[Callable[..., Any]] = field(default_factory=list)
 
     def bind(
         self,
@@ -68,6 +69,7 @@ class _Request(Request):
             if not (is_guide and (args or kwargs)):
                 raise
         # A guide may need what a prediction lacks, such as the observations.
+        self.guides_on_fitted_data.append(fn)
         at, limit = self.placement, self.memory_limit
         return bind(**held, draws=kept, missing=missing, at=at, memory_limit=limit)
 
@@ -81,6 +83,15 @@ class _Request(Request):
         if not needed.keys() & sites.keys():
             raise _unrelated(draws, sites)
         return needed
+
+    def needs_only_parameters(self, drawn: Sequence[str], sites: Mapping[str, Site]) -> bool:
+        kept = [
+            name
+            for name, site in sites.items()
+            if site.kind == "latent" and not _matches(name, self.redraw)
+        ]
+        # A summed-out site may have to be inferred, which takes draws.
+        return not any(name in drawn or sites[name].marked_for_enumeration for name in kept)
 
     def fitted_program(self, draws: Group) -> Program | None:
         """The model with the data that it was fitted to, if the source holds them."""
@@ -146,6 +157,8 @@ def predict(
         names = _returned_sites(program, fixed, wanted)
         _check_predictable(program, names)
         check_drawable(program, fixed)
+        if request.guides_on_fitted_data and getattr(posterior, "_streamed", False):
+            _check_no_rows_of_first_batch(program, fixed)
         if source.draws:
             warn_of_new_parameters(program.new_parameters)
             # A MAP result's values include the model's parameters.
@@ -272,6 +285,21 @@ def _check_predictable(program: Program, names: Sequence[str]) -> None:
                 f'The model cannot be run on all {size} rows of the plate "{name}", so the first '
                 f"{used} are predicted. Take the plate's size from the data."
             )
+
+
+def _check_no_rows_of_first_batch(program: Program, fixed: Collection[str]) -> None:
+    """A guide that ran on a fit's first minibatch has drawn for those rows, not the caller's."""
+    plates = {name: site.plates for name, site in program.sites.items() if site.plates}
+    predicted = [
+        k for k in (*program.names("latent"), *program.names("observed")) if k not in fixed
+    ]
+    rows = {plates[name] for name in predicted if name in plates}
+    if local := [name for name in fixed if plates.get(name) in rows]:
+        raise InvalidValueError(
+            f"The guide fails on these arguments, and the fit holds only its first minibatch, so "
+            f"the draws of {quoted(local)} would belong to other rows. Pass all that the guide "
+            "reads, such as the observations, or name the site in redraw= to draw from the model."
+        )
 
 
 def _names(option: str, given: object) -> tuple[str, ...]:

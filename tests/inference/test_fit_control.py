@@ -309,3 +309,37 @@ def test_predictions_use_the_results_own_parameters(policy):
     expected = torch.stack([offset, offset + 2 * slope])
     assert offset > 0.5
     torch.testing.assert_close(found.mean((0, 1)), expected, atol=0.01, rtol=0)
+
+
+def shifted_rows(rows, y=None):
+    shift = pyro.param("shift", torch.zeros(()))
+    with pyro.plate("row", len(rows)):
+        z = pyro.sample("z", dist.Normal(0.0, 0.1))
+        pyro.sample("y", dist.Normal(shift + z, 0.1), obs=y)
+
+
+def encoder_of_rows(rows, y=None):
+    with pyro.plate("row", len(rows)):
+        pyro.sample("z", dist.Normal(y / 100, 0.1))
+
+
+def test_the_rows_of_the_first_minibatch_never_stand_in_for_new_ones(policy):
+    batches = [(Y[:4], Y[:4]), (Y[4:8], Y[4:8])]
+    result = fit(policy, shifted_rows, encoder_of_rows, batches=batches, steps=2)
+    with pytest.raises(PplDevicesError, match='"z" would belong to other rows'):
+        policy.predict(shifted_rows, result, (Y[4:8],))
+    y = torch.tensor([100.0, 200.0, 300.0, 400.0])
+    found = policy.predict(shifted_rows, result, (y, y), sites="z", reduce="mean", seed=0)
+    torch.testing.assert_close(found["z"], y / 100, atol=0.02, rtol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize(("guide", "redraw"), [(encoder_of_rows, "z"), (no_guide, ())])
+@pytest.mark.filterwarnings("ignore:Found vars in model but not guide")
+def test_a_prediction_may_take_only_the_parameters_from_a_fit(policy, guide, redraw):
+    result = fit(policy, shifted_rows, guide, (Y, 50 + Y), steps=20, optim=adam())
+    pyro.clear_param_store()
+    y = policy.predict(shifted_rows, result, (Y[:3],), redraw=redraw, seed=0)["y"]
+    assert y.shape == (1, 1000, 3)
+    assert result.params["shift"] > 0.5
+    assert y.mean() == pytest.approx(float(result.params["shift"]), abs=0.02)
+    assert y.std() == pytest.approx(0.02**0.5, rel=0.1)
