@@ -24,6 +24,10 @@ aten = torch.ops.aten
 Function = Callable[..., Sequence[Tensor]]
 
 _ESCAPES = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "apply_"})
+_FROM_LISTS = frozenset({"tensor", "as_tensor", "new_tensor", "asarray"})
+_CONVERSIONS = frozenset({"__float__", "__int__", "__index__", "__bool__"})
+_DATA_SETTER = Tensor.data.__set__  # type: ignore[attr-defined]
+_RECORDING = torch._C.DispatchKey.Python
 _SHAPE_ONLY = frozenset(
     getattr(aten, name)
     for suffix in ("zeros", "ones", "full", "empty")
@@ -258,16 +262,30 @@ class EscapeWatch(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", None)
-        if name in _ESCAPES:
-            escaping = args[:1]
-        elif name in ("tensor", "as_tensor", "new_tensor", "asarray"):
-            escaping = [data for data in args if isinstance(data, list | tuple)]
-        else:
-            return func(*args, **(kwargs or {}))
-        if any(_has_storage(t) and self._recorder.varies(t) for t in _tensors(escaping)):
-            self._recorder.refuse("it passes a sampled value to NumPy or to a Python list")
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func == _DATA_SETTER:
+            self._refuse_any(args, "it assigns to a tensor's .data")
+        elif escaping := _escaping(getattr(func, "__name__", None), args, kwargs):
+            self._refuse_any(escaping, "it passes a sampled value to NumPy or to a Python list")
+        return func(*args, **kwargs)
+
+    def _refuse_any(self, values: Any, what: str) -> None:
+        if any(_has_storage(t) and self._recorder.varies(t) for t in _tensors(values)):
+            self._recorder.refuse(what)
+
+
+def _escaping(name: str | None, args: Any, kwargs: dict[str, Any]) -> Sequence[Any]:
+    """The arguments whose values a call reads unseen, as torch does to make a list a tensor."""
+    if name in _ESCAPES:
+        return args[:1]
+    if name in _FROM_LISTS:
+        return [data for data in (*args, *kwargs.values()) if isinstance(data, list | tuple)]
+    if name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple):
+        return [index for index in args[1] if isinstance(index, list | tuple)]
+    # `torch.Tensor([x])` shows itself only by converting x while the recorder is switched off.
+    if name in _CONVERSIONS and torch._C._dispatch_tls_is_dispatch_key_excluded(_RECORDING):
+        return args[:1]
+    return ()
 
 
 def _is_validating() -> bool:

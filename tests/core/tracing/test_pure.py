@@ -95,6 +95,12 @@ def caught(x):
         return x
 
 
+def clipped_through_data(x):
+    y = x * 2
+    y.data = y.data.clamp(max=99)
+    return y
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -105,6 +111,12 @@ def caught(x):
         (caught, "float"),
         (lambda x: x * x.tolist()[0], "Python list"),
         (lambda x: torch.tensor([x[0], x[1]]), "Python list"),
+        # These have the same value at both points, so only seeing the read can find them out.
+        (lambda x: x + torch.tensor(data=[x[0] > 99]), "Python list"),
+        (lambda x: x + torch.Tensor([x[0] > 99]), "Python list"),
+        (lambda x: x + torch.LongTensor([(x[0] > 99).long()]), "Python list"),
+        (lambda x: DATA[None][0, [(x[0] > 99).long(), 1]], "Python list"),
+        (clipped_through_data, r"\.data"),
         (lambda x: torch.from_numpy(np.sin(x.numpy())), "NumPy"),
         (lambda x: x[x > -99], "shape"),
         (lambda x: x.unique(), "shape"),
