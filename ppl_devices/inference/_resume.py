@@ -40,6 +40,7 @@ def resume(
         samples, held = run.samples, run._call.get()
     else:
         samples, held = draws_of(run), call_of(run)
+    is_replaced = any(given is not None for given in (model, args, kwargs))
     if held is not None:
         model = held.model if model is None else model
         args = held.args if args is None else args
@@ -60,6 +61,10 @@ def resume(
             earlier = run.samples, run.stats
         else:
             positions = unconstrained_draws(samples, batched)
+            if held is not None and is_replaced:
+                theirs = BatchedModel(_density(*held, placement, samples))
+                last = positions[:_CHECKED_CHAINS, -1]
+                _require_density(batched, last, on_host(theirs, placement.device)(last)[0])
             ticker = prepare(options, batched, positions[0, -1], len(positions), 0, draws)
             state, settings, earlier = adopt(run, samples, positions, batched, options.memory_limit)
         return draw(options, ticker, call, state, settings, draws, moved=moved, earlier=earlier)
@@ -105,24 +110,30 @@ def _restored(run: SampleResult, model: BatchedModel) -> ChainState:
     stored = run.state.chains
     state: ChainState = tree_map(lambda x: x.to(CPU).to(placement.dtype_for(x.dtype)), stored)
     model.check(state.position[0], "the last draw")
-    evaluate = on_host(model, placement.device)
-    points, recorded = state.position[:_CHECKED_CHAINS], state.log_density[:_CHECKED_CHAINS]
-    log_density = evaluate(points)[0]
-    # A model that draws random numbers does not even agree with itself.
-    noise = (log_density - evaluate(points)[0]).abs().max()
-    in_float64 = stored.position.dtype is placement.dtype is torch.float64
-    allowed = (1e-6 if in_float64 else 1e-3) * (10 + recorded.abs()) + 1e3 * noise
-    is_same = (log_density - recorded).abs() <= allowed
-    if len(off := (~is_same).nonzero()):
-        raise InvalidValueError(
-            f"The model's log density at the run's last draw is {float(log_density[off[0]]):.10g}, "
-            f"but the run recorded {float(recorded[off[0]]):.10g}: the model or its data has "
-            f"changed. Resume with the original ones, or start afresh with policy.sample."
-        )
+    points = state.position[:_CHECKED_CHAINS]
+    _require_density(model, points, stored.log_density[:_CHECKED_CHAINS].to(CPU))
     values = model.site_values(points[:1, None], 0, None)
     if differing := values.keys() ^ run.samples.keys():
         raise InvalidValueError(
             f"Only one of the model and the run has {quoted(sorted(differing))}. Resume with the "
             f"run's own model, and leave run.samples as it was."
         )
-    return state if stored.position.dtype is placement.dtype else reevaluated(state, evaluate)
+    if stored.position.dtype is placement.dtype:
+        return state
+    return reevaluated(state, on_host(model, placement.device))
+
+
+def _require_density(model: BatchedModel, points: torch.Tensor, recorded: torch.Tensor) -> None:
+    evaluate = on_host(model, model.density.placement.device)
+    log_density = evaluate(points)[0]
+    # A model that draws random numbers does not even agree with itself.
+    noise = (log_density - evaluate(points)[0]).abs().max()
+    in_float64 = recorded.dtype is log_density.dtype is torch.float64
+    allowed = (1e-6 if in_float64 else 1e-3) * (10 + recorded.abs()) + 1e3 * noise
+    is_same = (log_density - recorded).abs() <= allowed
+    if len(off := (~is_same).nonzero()):
+        raise InvalidValueError(
+            f"The model's log density at the run's last draw is {float(log_density[off[0]]):.10g}, "
+            f"but the run's was {float(recorded[off[0]]):.10g}: the model or its data has "
+            f"changed. Resume with the original ones, or start afresh with policy.sample."
+        )

@@ -69,7 +69,7 @@ class TickEngine:
         if self._program is not None and model.graph is not None:
             try:
                 stepper = native_stepper(self._program, work)
-                _check(stepper, eager_stepper(self._program, work), state, work)
+                _check(stepper, eager_stepper(model, work), state, work)
                 return stepper, Engine(kind="compiled", device=self._device)
             except Exception as error:
                 self._give_up(error)

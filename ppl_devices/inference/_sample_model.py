@@ -17,6 +17,7 @@ from ppl_devices.core.tracing._record import Function, Trace
 from ppl_devices.core.tracing._replay import replay
 from ppl_devices.core.tracing._verify import agree
 from ppl_devices.core.tracing.native._program import Program
+from ppl_devices.models._layout import ModelError
 from ppl_devices.models._pyro import PyroDensity
 
 _UNFAITHFUL = "its graph gives other values than it does at new points"
@@ -53,12 +54,18 @@ class BatchedModel:
 
     def __call__(self, points: Tensor) -> Sequence[Tensor]:
         """Log densities and gradients, NaN where there are none. Once compiled, one row a chain."""
-        return self._evaluate(points)
+        if self.graph is None:
+            return self._evaluate(points)
+        # An operator may raise an error on NaN, as one that takes an index made from it does.
+        absent = ~points.isfinite().all(1, keepdim=True)
+        value, gradient = self._evaluate(torch.where(absent, self._examples[0][0], points))
+        return value.masked_fill(absent[:, 0], torch.nan), gradient.masked_fill(absent, torch.nan)
 
-    def check(self, point: Tensor, where: str) -> None:
-        """Validate the model and its data, even if the caller has switched validation off."""
+    def check(self, point: Tensor, where: str) -> Tensor:
+        """The log density, validated even if the caller has switched validation off."""
+        point = point.to(self.density.placement.device)
         with pyro.validation_enabled(True):
-            self.density.check(point.to(self.density.placement.device), where, allow_random=True)
+            return self.density.check(point, where, allow_random=True)
 
     def trace(self, point: Tensor) -> None:
         """Switch to graphs, or warn. The density must be finite at `point`."""
@@ -101,11 +108,9 @@ class BatchedModel:
 
         The first checks were far from the posterior, where one huge term can hide all others.
         """
-        if self.graph is None:
-            return True
         points, log_density = points[:_CHECKED_POINTS], log_density[:_CHECKED_POINTS]
-        truth = self._evaluate_each(points.to(self.density.placement.device))[0].to(CPU)
-        if ((log_density - truth).abs() <= _rounding_allowance(truth)).all():
+        truth = self._validated(points.to(self.density.placement.device)).to(CPU)
+        if self.graph is None or ((log_density - truth).abs() <= _rounding_allowance(truth)).all():
             return True
         self._stay_eager(UntraceableError(_UNFAITHFUL))
         return False
@@ -126,6 +131,21 @@ class BatchedModel:
             pieces.append([value.unflatten(0, (chains, width))[:, wanted] for value in values])
         joined = (torch.cat(parts, dim=1) for parts in zip(*pieces, strict=True))
         return dict(zip(self._names, joined, strict=True))
+
+    def _validated(self, points: Tensor) -> Tensor:
+        """Unvalidated, a probability above 1 or a negative rate can have a finite density."""
+        try:
+            return torch.stack([self.check(point, "a last draw") for point in points])
+        except ModelError as error:
+            if isinstance(error.__cause__, ValueError):
+                names_site = str(error.__cause__).startswith("Expected value")
+                found = str(error if names_site else error.__cause__).partition(", but found")[0]
+                warn(
+                    f"The posterior is probably wrong, as a chain ended where the model is not "
+                    f"valid: {found}. Constrain the latent sites so that this cannot happen, "
+                    f"with a prior on the right support or with a link function."
+                )
+        return self._evaluate_each(points)[0]
 
     def _stay_eager(self, error: UntraceableError) -> None:
         self.graph = None

@@ -22,8 +22,7 @@ def first_point(model: BatchedModel, init: Any, keys: Tensor) -> Tensor:
     density, device = model.density, model.density.placement.device
     for attempt in range(_ATTEMPTS):
         point = _proposals(density, init, keys[:1], attempt, is_last=attempt == _ATTEMPTS - 1)
-        if _is_finite(on_host(model, device), point):
-            model.check(point[0], "the starting point")
+        if _is_finite(on_host(model, device), point) and _is_valid(model, point[0]):
             return point[0]
     where = f"the last of {_ATTEMPTS} starting points tried"
     model.check(point[0], where)
@@ -59,6 +58,17 @@ def _proposals(
                 raise
             points[row] = torch.nan
     return points
+
+
+def _is_valid(model: BatchedModel, point: Tensor) -> bool:
+    """Another point may mend a distribution's parameter. Bad data is an error at once."""
+    try:
+        model.check(point, "the starting point")
+    except ModelError as error:
+        if not str(error.__cause__).startswith("Expected parameter"):
+            raise
+        return False
+    return True
 
 
 def _is_finite(evaluate: Density, points: Tensor) -> Tensor:

@@ -113,8 +113,8 @@ class PyroDensity:
 
     def check(
         self, flat: Tensor, where: str = "the starting point", *, allow_random: bool = False
-    ) -> None:
-        """Validate the model at `flat`; name any site whose density or gradient is not finite."""
+    ) -> Tensor:
+        """The validated log density. Names any site whose density or gradient is not finite."""
         remedy = "Check the data for NaN and for values outside the support, or pass another init."
         flat = flat.detach().requires_grad_()
         with private_randomness([flat.device], 0) as drew, torch.enable_grad():
@@ -144,6 +144,7 @@ class PyroDensity:
                 raise ModelError(
                     f"The gradient for {quoted(names)} is not finite at {where}. {remedy}"
                 )
+        return total.detach()
 
     def _place(self, tensor: Tensor) -> Tensor:
         if tensor.layout is not torch.strided and self._context is not contextlib.nullcontext:

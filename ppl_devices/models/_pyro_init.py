@@ -58,8 +58,11 @@ class Initializer:
         return tensor.detach().to(dtype=self._placement.dtype).to(self._placement.device)
 
     def _invert(self, name: str, value: Any, shape: torch.Size, transform: Transform) -> Tensor:
-        value = self._place(given_value(name, value, tuple(shape)))
-        inside = bool(transform.codomain.check(value).all())
+        given = given_value(name, value, tuple(shape))
+        value = self._place(given)
+        # A correlation factor made in float32 has rows of length 1 only to float32's tolerance.
+        forms = [value, value.float()] if given.dtype is torch.float32 else [value]
+        inside = any(transform.codomain.check(form).all() for form in forms)
         free = transform.inv(value) if inside else value
         if not (inside and free.isfinite().all()):
             raise ModelError(
@@ -87,7 +90,10 @@ def read_init(
     guide = getattr(init, "guide", init)
     if isinstance(guide, AutoGuide) or (callable(guide) and hasattr(guide, "median")):
         with pyro.poutine.block():
-            return run_guide(guide.median), None
+            try:
+                return run_guide(guide.median), None
+            except NotImplementedError:  # A flow or a Laplace guide has no median, so take a draw.
+                return run_guide(guide), None
     if callable(init):
         return {}, init
     values = given_values(init)

@@ -179,3 +179,23 @@ def test_a_stock_mcmc_from_the_device_gives_the_right_posterior_here(policy):
     run = resume(COMPILED, mcmc, 3000)
     assert_moments(run.samples["mu"], *normal_mean_posterior(Y))
     assert to_arviz(run).log_likelihood["y"].shape == (1, 3010, 5)
+
+
+def test_a_stock_mcmc_is_not_continued_with_other_data():
+    mcmc = MCMC(NUTS(normal_mean, max_tree_depth=2), 3, 3, disable_progbar=True)
+    mcmc.run(Y)
+    with pytest.raises(PplDevicesError, match="model or its data has changed"):
+        resume(COMPILED, mcmc, 5, args=(Y + 1,))
+    same = resume(COMPILED, mcmc, 5, args=(Y.clone(),))
+    assert torch.equal(same.samples["mu"], resume(COMPILED, mcmc, 5).samples["mu"])
+
+
+def test_correlation_factors_drawn_in_float32_continue_in_float64():
+    def model():
+        pyro.sample("factor", pyro.distributions.LKJCholesky(4, 2.0))
+
+    mcmc = MCMC(NUTS(model, max_tree_depth=2), 5, 3, disable_progbar=True)
+    mcmc.run()
+    factors = resume(COMPILED, mcmc, 2000).samples["factor"]
+    assert torch.equal(factors[0, :5].float(), mcmc.get_samples()["factor"])
+    assert_moments(factors[..., 1, 0], 0.0, 7**-0.5)

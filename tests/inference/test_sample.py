@@ -9,7 +9,13 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from pyro.infer.autoguide import AutoNormal, init_to_median, init_to_sample, init_to_value
+from pyro.infer.autoguide import (
+    AutoLaplaceApproximation,
+    AutoNormal,
+    init_to_median,
+    init_to_sample,
+    init_to_value,
+)
 
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning, to_arviz
 from ppl_devices.inference._sample_warnings import largest_r_hat
@@ -17,6 +23,7 @@ from tests.inference.sampling import (
     COMPILED,
     TRACED,
     Y,
+    assert_moments,
     assert_same_draws,
     normal_mean,
     regression,
@@ -101,8 +108,8 @@ def two_modes():
     pyro.factor("wells", torch.logaddexp(-(x**2), -((x - 60) ** 2)))
 
 
-def fitted_guide():
-    guide = AutoNormal(two_modes, init_loc_fn=init_to_value(values={"x": torch.tensor(60.0)}))
+def fitted_guide(kind=AutoNormal):
+    guide = kind(two_modes, init_loc_fn=init_to_value(values={"x": torch.tensor(60.0)}))
     guide()
     return guide
 
@@ -113,6 +120,7 @@ def fitted_guide():
         lambda: {"x": 60.0},
         lambda: TRACED.find_map(lambda: pyro.sample("x", dist.Normal(60.0, 1.0)), progress=False),
         fitted_guide,
+        lambda: fitted_guide(AutoLaplaceApproximation),
         lambda: init_to_value(values={"x": torch.tensor(60.0)}),
         lambda: init_to_median,
     ],
@@ -172,6 +180,32 @@ def test_a_start_is_found_where_most_points_have_no_density():
         pyro.factor("edge", (x - 1.5).log())
 
     assert sample(COMPILED, model, chains=16, warmup=50, draws=20).samples["x"].min() > 1.5
+
+
+def log_binomial(y):
+    """Its density is finite for any `log_risk`, but only a negative one gives a probability."""
+    log_risk = pyro.sample("log_risk", dist.Normal(0.0, 1.0))
+    pyro.sample("y", dist.Bernoulli(log_risk.exp()).expand([len(y)]).to_event(1), obs=y)
+
+
+def test_a_start_with_an_invalid_parameter_is_passed_over():
+    y, grid = torch.tensor([1.0, 0, 0, 0, 1, 0]), torch.linspace(-8, 0, 4000).double()
+    weights = (2 * grid + 4 * (-grid.exp()).log1p() - grid**2 / 2).softmax(0)
+    mean = float(weights @ grid)
+    starts = iter([0.5, 1.5, -1.0])
+    run = sample(COMPILED, log_binomial, y, init=lambda site: next(starts, -1.0), warmup=200)
+    assert_moments(run.samples["log_risk"], mean, float(weights @ (grid - mean) ** 2) ** 0.5)
+
+
+def test_draws_at_which_the_model_is_invalid_are_warned_of():
+    def model():
+        gap = pyro.sample("gap", dist.Normal(0.0, 1.0))
+        pyro.sample("penalty", dist.Exponential(3.0), obs=gap)
+
+    with pytest.warns(PplDevicesWarning, match='probably wrong.*"penalty"'):
+        sample(COMPILED, model, init={"gap": 1.0}, warmup=50, draws=5)
+    with pytest.warns(PplDevicesWarning, match="probably wrong.*parameter probs"):
+        sample(COMPILED, log_binomial, torch.ones(30), init={"log_risk": -1}, warmup=50, draws=5)
 
 
 def impossible():

@@ -120,6 +120,14 @@ def sparse_design(y):
     pyro.sample("y", dist.Normal(mean, 1.0).to_event(1), obs=y)
 
 
+def interpolated(y):
+    """Both its index and its cross-entropy raise an error on NaN."""
+    place = pyro.sample("place", dist.Uniform(0.0, 3.9))
+    below = place.floor().long()[None]
+    chance = torch.lerp(y[below], y[below + 1], place - below).sigmoid()
+    pyro.factor("seen", -nn.functional.binary_cross_entropy(chance, torch.ones(1)))
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -149,6 +157,7 @@ MODELS = {
         for model in (
             *(constraints, masks_and_scales, counts, enumerated_chain, built_in_chains),
             *(gaussian_process, filled_in_place, convolution, sparse_design, validated),
+            interpolated,
         )
     },
     "network": lambda: Network().double(),
