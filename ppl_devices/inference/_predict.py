@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
+from pyro.infer.autoguide import AutoMessenger
 from torch import Tensor
 
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, quoted, warn
@@ -24,6 +25,7 @@ from ppl_devices.predictive._handlers import Missing
 from ppl_devices.predictive._program import ModelRunError, Program, bind, name_of
 from ppl_devices.predictive._reduce import checked_statistics, reduce_draws
 from ppl_devices.predictive._site import Site
+from ppl_devices.transfer._wrap import unwrap
 
 _PRIOR_DRAWS = 1000
 _RETURN = "_RETURN"
@@ -63,10 +65,12 @@ class _Request(Request):
         if not is_guide:
             self.fitted.update(held)
         kept = {name: value for name, value in draws.items() if not _matches(name, self.redraw)}
+        has_fitted_call = is_guide and bool(args or kwargs)
         try:
-            return super().bind_function(fn, kept, missing=missing)
+            if not (has_fitted_call and _follows_the_model(fn)):
+                return super().bind_function(fn, kept, missing=missing)
         except (ModelRunError, InvalidValueError):
-            if not (is_guide and (args or kwargs)):
+            if not has_fitted_call:
                 raise
         # A guide may need what a prediction lacks, such as the observations.
         self.guides_on_fitted_data.append(fn)
@@ -177,6 +181,13 @@ def predict(
     if isinstance(reduce, list | tuple):
         return reduced
     return {name: found[statistics[0]] for name, found in reduced.items()}
+
+
+def _follows_the_model(guide: Callable[..., Any]) -> bool:
+    """Such a guide would take an observation that is left out for one more latent site."""
+    plain = unwrap(guide)
+    is_pyros = isinstance(plain, AutoMessenger) and type(plain).__module__.startswith("pyro.")
+    return is_pyros and not plain.amortized_plates
 
 
 def _read(posterior: Any, request: _Request) -> Source:

@@ -10,7 +10,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
-from pyro.infer.autoguide import AutoNormal
+from pyro.infer.autoguide import AutoNormal, AutoNormalMessenger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -343,3 +343,17 @@ def test_a_prediction_may_take_only_the_parameters_from_a_fit(policy, guide, red
     assert result.params["shift"] > 0.5
     assert y.mean() == pytest.approx(float(result.params["shift"]), abs=0.02)
     assert y.std() == pytest.approx(0.02**0.5, rel=0.1)
+
+
+def test_a_guide_that_follows_the_model_does_not_draw_the_observations(policy):
+    def model(x, y=None):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        with pyro.plate("row", len(x)):
+            pyro.sample("y", dist.Normal(slope * x, 0.01), obs=y)
+
+    guide, x = AutoNormalMessenger(model), torch.tensor([10.0, -20.0])
+    result = fit(policy, model, guide, (Y, Y), steps=3, optim=adam())
+    for _ in range(2):
+        found = policy.predict(model, result, (x,), sites=["slope", "y"], draws=50, seed=0)
+        torch.testing.assert_close(found["y"], found["slope"][..., None] * x, atol=0.06, rtol=0)
+        policy.wrap(guide)(x)  # As Predictive does, which gives the guide parameters for "y".
