@@ -26,10 +26,10 @@ install: $(VENV)/.with-test
 $(VENV)/.with-torch:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)'
 	@touch $@
 
 # The stem names an extra in pyproject.toml.
 $(VENV)/.with-%: pyproject.toml $(VENV)/.with-torch
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
 	@touch $@
