@@ -124,7 +124,10 @@ class PyroDensity:
                 if isinstance(error, ValueError) and not str(error).startswith("Expected param"):
                     raise
                 found = str(error).partition(", but found")[0].rstrip(".")
-                raise ModelError(f"The model fails at {where}: {found}. {remedy}") from error
+                culprits = self._culprits(flat)
+                because = f", because of {quoted(culprits)}" if culprits else ""
+                message = f"The model fails at {where}{because}: {found}. {remedy}"
+                raise ModelError(message) from error
             total = self._total(run)
             if drew() and not allow_random:
                 raise ModelError(
@@ -133,7 +136,7 @@ class PyroDensity:
                     "Make each draw a pyro.sample site, or pass it in as an argument."
                 )
         if not total.isfinite():
-            names = [name for name, term in run.terms.items() if not term.log_prob.isfinite().all()]
+            names = _not_finite(run)
             raise ModelError(
                 f"The log density is {total.item()} at {where}, because of "
                 f"{quoted(names or run.corrections)}. {remedy}"
@@ -145,6 +148,12 @@ class PyroDensity:
                     f"The gradient for {quoted(names)} is not finite at {where}. {remedy}"
                 )
         return total.detach()
+
+    def _culprits(self, flat: Tensor) -> list[str]:
+        """A distribution rejects its parameters before Pyro has seen the name of its site."""
+        with contextlib.suppress(ValueError, RuntimeError), pyro.validation_enabled(False):
+            return _not_finite(self._run_at(flat, None, None))
+        return []
 
     def _place(self, tensor: Tensor) -> Tensor:
         if tensor.layout is not torch.strided and self._context is not contextlib.nullcontext:
@@ -214,6 +223,10 @@ class PyroDensity:
         if not parts:
             return next(iter(run.unconstrained.values())).sum() * 0
         return functools.reduce(operator.add, parts)
+
+
+def _not_finite(run: Run) -> list[str]:
+    return [name for name, term in run.terms.items() if not term.log_prob.isfinite().all()]
 
 
 def _call_within(call: Callable[[], None]) -> None:

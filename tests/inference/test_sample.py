@@ -267,3 +267,12 @@ def test_a_bad_option_is_named(options, message):
 def test_half_precision_is_refused():
     with pytest.raises(PplDevicesError, match="float16"):
         sample(DevicePolicy("cpu", torch.float16), normal_mean, Y)
+
+
+def test_nan_in_a_covariate_names_the_site_that_it_reaches(policy):
+    def model(x):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        pyro.sample("response", dist.Normal(slope * x, 1.0).to_event(1), obs=torch.zeros(2))
+
+    with pytest.raises(PplDevicesError, match='because of "response"'):
+        policy.sample(model, (torch.tensor([1.0, torch.nan]),), progress=False)
