@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_devices.core._errors import PplDevicesError
+from ppl_devices.core._errors import PplDevicesError, quoted
 
 
 class ModelError(PplDevicesError, ValueError):
@@ -52,3 +52,11 @@ class Layout:
     def names_where(self, mask: Tensor) -> tuple[str, ...]:
         """The variables that have a true coordinate in the flat `mask`."""
         return tuple(name for name, part in self.slices.items() if mask[part].any())
+
+
+def check_gradient(layout: Layout, total: Tensor, flat: Tensor, where: str, remedy: str) -> None:
+    """Name the variables in `flat` for which the gradient of `total` is not finite."""
+    if total.requires_grad:
+        (gradient,) = torch.autograd.grad(total, flat)
+        if names := list(layout.names_where(~gradient.isfinite())):
+            raise ModelError(f"The gradient for {quoted(names)} is not finite at {where}. {remedy}")

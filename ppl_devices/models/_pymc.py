@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ppl_devices.core._errors import UnsupportedTypeError, quoted
 from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.models._layout import Block, Layout, ModelError
+from ppl_devices.models._layout import Block, Layout, ModelError, check_gradient
 from ppl_devices.models._start import check_names, given_value, given_values
 from ppl_devices.models.lowering._graph import lower_graph
 from ppl_devices.models.lowering._host import HostFunction
@@ -112,12 +112,7 @@ class PyMCDensity:
                 f"The log density is {total.item()} at {where}, because of {quoted(names)}. "
                 f"{remedy}"
             )
-        if total.requires_grad:
-            (gradient,) = torch.autograd.grad(total, flat)
-            if names := list(self.layout.names_where(~gradient.isfinite())):
-                raise ModelError(
-                    f"The gradient for {quoted(names)} is not finite at {where}. {remedy}"
-                )
+        check_gradient(self.layout, total, flat, where, remedy)
 
     def _evaluate(self, names: list[str], graphs: list[Any], flat: Tensor) -> dict[str, Tensor]:
         return dict(zip(names, self._lower(graphs)(self._pieces(flat)), strict=True))

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from ppl_devices.core._errors import UnsupportedTypeError, quoted
 from ppl_devices.core._placement import Placement
 from ppl_devices.core._random import private_randomness
-from ppl_devices.models._layout import Block, Layout, ModelError
+from ppl_devices.models._layout import Block, Layout, ModelError, check_gradient
 from ppl_devices.models._pyro_init import Initializer, read_init
 from ppl_devices.models._pyro_run import Run, Site
 from ppl_devices.models._pyro_sum import sum_terms
@@ -141,12 +141,7 @@ class PyroDensity:
                 f"The log density is {total.item()} at {where}, because of "
                 f"{quoted(names or run.corrections)}. {remedy}"
             )
-        if total.requires_grad:
-            (gradient,) = torch.autograd.grad(total, flat)
-            if names := list(self.layout.names_where(~gradient.isfinite())):
-                raise ModelError(
-                    f"The gradient for {quoted(names)} is not finite at {where}. {remedy}"
-                )
+        check_gradient(self.layout, total, flat, where, remedy)
         return total.detach()
 
     def _culprits(self, flat: Tensor) -> list[str]:
