@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
@@ -24,6 +25,7 @@ from ppl_devices.transfer._wrap import wrap
 if TYPE_CHECKING:
     from ppl_devices.diagnose._report import AuditReport
     from ppl_devices.diagnose.comparing._report import ComparisonReport
+    from ppl_devices.diagnose.profiling._report import ProfileReport
     from ppl_devices.results._fit import FitResult
     from ppl_devices.results._map import MapResult
     from ppl_devices.results._sample import SampleResult
@@ -130,6 +132,9 @@ class DevicePolicy:
         patience: int | None = None,
         min_delta: float = 0.0,
         seed: int | None = None,
+        checkpoint: str | PathLike[str] | None = None,
+        checkpoint_every: float = 30.0,
+        shard_sites: str | Sequence[str] | None = None,
         progress: bool = True,
     ) -> FitResult:
         """Run SVI, with the ELBO, its gradient and the update as one compiled step on the device.
@@ -152,6 +157,9 @@ class DevicePolicy:
             min_delta: by how much a window's mean loss must be lower.
             seed: the same seed gives the same fit on the same device and engine, and leaves the
                 global random state alone. `None` draws from the global state, as `SVI` does.
+            checkpoint: a folder to save into as the fit goes. The same call picks up from it.
+            checkpoint_every: the seconds between two saves.
+            shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
             progress: whether to show a progress bar.
         """
         from ppl_devices.inference._fit import fit
@@ -170,6 +178,9 @@ class DevicePolicy:
             patience=patience,
             min_delta=min_delta,
             seed=seed,
+            checkpoint=checkpoint,
+            checkpoint_every=checkpoint_every,
+            shard_sites=shard_sites,
             progress=progress,
         )
 
@@ -303,6 +314,30 @@ class DevicePolicy:
             group_by_chain=group_by_chain,
         )
 
+    def save(self, obj: Any, path: str | PathLike[str]) -> None:
+        """Write `obj` to one file that opens on any device. If that fails, `path` is as it was.
+
+        Args:
+            obj: a result of `sample`, `fit` or `find_map`, a dict of samples, the parameter store,
+                a guide, an optimiser, an `SVI` or an `MCMC`. Models and their data are not stored.
+            path: the file.
+        """
+        from ppl_devices.checkpoint._objects import save
+
+        save(obj, path)
+
+    def load(self, path: str | PathLike[str], into: Any = None) -> Any:
+        """Read a checkpoint onto this policy's device. No code in the file is run.
+
+        Args:
+            path: a file from `save`, or the folder given as `checkpoint=` to `sample` or `fit`.
+            into: an `SVI`, guide, optimiser or parameter store to fill and return, which need never
+                have been called. If the file does not fit it, nothing changes.
+        """
+        from ppl_devices.checkpoint._objects import load
+
+        return load(path, self._placement, into)
+
     def sparse(self, matrix: Any) -> SparseMatrix:
         """Hold a sparse matrix for PyTensor graphs and PyMC models, in which it stays sparse."""
         from ppl_devices.sparse._matrix import sparse_matrix
@@ -320,6 +355,7 @@ class DevicePolicy:
         tol: float | None = None,
         max_steps: int = 500,
         max_evaluations: int = 100_000,
+        shard_sites: str | Sequence[str] | None = None,
     ) -> MapResult:
         """The posterior mode of a Pyro or PyMC model: constrained values, no Jacobian.
 
@@ -332,6 +368,7 @@ class DevicePolicy:
             tol: the Newton step below which the search has converged.
             max_steps: the budget of Newton steps.
             max_evaluations: the budget of gradients and Hessian-vector products.
+            shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
         """
         from ppl_devices.inference._find_map import find_map
 
@@ -345,6 +382,7 @@ class DevicePolicy:
             tol=tol,
             max_steps=max_steps,
             max_evaluations=max_evaluations,
+            shard_sites=shard_sites,
         )
 
     def lstsq(self, a: Tensor, b: Tensor, *, rtol: float | None = None) -> Tensor:
@@ -416,3 +454,25 @@ class DevicePolicy:
         from ppl_devices.diagnose.comparing._compare import compare
 
         return compare(fn, self._placement, args, kwargs)
+
+    def profile(
+        self,
+        model: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        chains: Sequence[int] = (4, 256),
+    ) -> ProfileReport:
+        """Is the move worth it? Time a Pyro model's gradient here and on the CPU.
+
+        The report is a table, eager and compiled, with the peak memory and a recommendation.
+
+        Args:
+            model: a Pyro model, called as `model(*args, **kwargs)`.
+            chains: the numbers of chains to time.
+        """
+        from ppl_devices.diagnose.profiling._profile import profile
+
+        return profile(
+            model, args, kwargs, self._placement, self.memory_limit, self.compile, chains
+        )

@@ -68,6 +68,7 @@ def find_map(
     tol: float | None = None,
     max_steps: int = 500,
     max_evaluations: int = 100_000,
+    shard_sites: Any = None,
 ) -> MapResult:
     """See `DevicePolicy.find_map`."""
     _check_options(tol, max_steps=max_steps, max_evaluations=max_evaluations)

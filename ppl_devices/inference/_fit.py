@@ -48,6 +48,9 @@ def fit(
     patience: int | None,
     min_delta: float,
     seed: int | None,
+    checkpoint: Any,
+    checkpoint_every: float,
+    shard_sites: Any,
     progress: bool,
 ) -> FitResult:
     """See `DevicePolicy.fit`."""
