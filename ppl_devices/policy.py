@@ -462,6 +462,7 @@ class DevicePolicy:
         kwargs: Mapping[str, Any] | None = None,
         *,
         chains: Sequence[int] = (4, 256),
+        seconds: float = 60.0,
     ) -> ProfileReport:
         """Is the move worth it? Time a Pyro model's gradient here and on the CPU.
 
@@ -470,9 +471,17 @@ class DevicePolicy:
         Args:
             model: a Pyro model, called as `model(*args, **kwargs)`.
             chains: the numbers of chains to time.
+            seconds: about how long it may take. What does not fit is estimated or left out.
         """
         from ppl_devices.diagnose.profiling._profile import profile
 
         return profile(
-            model, args, kwargs, self._placement, self.memory_limit, self.compile, chains
+            model,
+            args,
+            kwargs,
+            self._placement,
+            self.memory_limit,
+            self.compile,
+            chains,
+            seconds=seconds,
         )

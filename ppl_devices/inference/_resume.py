@@ -7,11 +7,12 @@ import torch
 from pyro.infer import MCMC
 from torch.utils._pytree import tree_map
 
+from ppl_devices.core._checks import whole_number
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, quoted
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.inference._resume_mcmc import adopt, call_of, draws_of, unconstrained_draws
-from ppl_devices.inference._sample import Options, draw, prepare, sampling_context, whole_number
-from ppl_devices.inference._sample_model import BatchedModel
+from ppl_devices.inference._sample import Options, draw, prepare, sampling_context
+from ppl_devices.models._batched import BatchedModel
 from ppl_devices.models._precision import working_placement
 from ppl_devices.models._pyro import PyroDensity
 from ppl_devices.nuts._state import ChainState, on_host, reevaluated

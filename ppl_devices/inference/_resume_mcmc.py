@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ppl_devices.core._errors import InvalidValueError, quoted
 from ppl_devices.core._placement import CPU
-from ppl_devices.inference._sample_model import BatchedModel
 from ppl_devices.inference._sample_run import Group, statistics
+from ppl_devices.models._batched import BatchedModel
 from ppl_devices.models._layout import Layout
 from ppl_devices.nuts._metric import Metric, diagonal_metric, rank_for, strongest_directions
 from ppl_devices.nuts._random import chain_keys

@@ -4,22 +4,23 @@ import contextlib
 import dataclasses
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ppl_devices.core._autograd import outside_inference_mode
+from ppl_devices.core._checks import whole_number
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
 from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.core._random import private_randomness
 from ppl_devices.inference._sample_engine import Compile, TickEngine
-from ppl_devices.inference._sample_model import BatchedModel
 from ppl_devices.inference._sample_run import Gathering, Group, run_chains
-from ppl_devices.inference._sample_start import first_point, starting_points
 from ppl_devices.inference._sample_warnings import warn_of_trouble
+from ppl_devices.models._batched import BatchedModel
+from ppl_devices.models._chain_starts import first_point, starting_points
 from ppl_devices.models._precision import working_placement
 from ppl_devices.models._pyro import PyroDensity
 from ppl_devices.nuts._block import block_length, new_workspace
@@ -153,15 +154,6 @@ def sampling_context(placement: Placement, seed: int) -> Iterator[None]:
             f"Sampling ran out of memory on {placement.device}, where all chains evaluate the "
             f"model at once. Run fewer chains, or give the policy a memory_limit or float32."
         ) from error
-
-
-def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise UnsupportedTypeError(f"{name} must be a whole number; found {value!r}.")
-    if int(value) < least or (most is not None and int(value) > most):
-        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise InvalidValueError(f"{name} must be {bounds}; found {value}.")
-    return int(value)
 
 
 def _checked_target(target: object) -> float:

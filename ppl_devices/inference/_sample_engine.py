@@ -9,7 +9,7 @@ from ppl_devices.core.tracing._inductor import compile_with_inductor, require_in
 from ppl_devices.core.tracing._payoff import compiling_pays
 from ppl_devices.core.tracing._replay import replay
 from ppl_devices.core.tracing.native._program import Program
-from ppl_devices.inference._sample_model import BatchedModel
+from ppl_devices.models._batched import BatchedModel
 from ppl_devices.nuts._block import behave_alike, trial_run
 from ppl_devices.nuts._native import native_stepper
 from ppl_devices.nuts._state import ChainState

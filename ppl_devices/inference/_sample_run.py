@@ -5,7 +5,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ppl_devices.core._placement import CPU
-from ppl_devices.inference._sample_model import BatchedModel
+from ppl_devices.models._batched import BatchedModel
 from ppl_devices.nuts._chains import Advance, advance
 from ppl_devices.nuts._schedule import Settings
 from ppl_devices.nuts._state import ChainState

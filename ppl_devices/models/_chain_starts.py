@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core._placement import CPU
-from ppl_devices.inference._sample_model import BatchedModel, is_rejection
+from ppl_devices.models._batched import BatchedModel, is_rejection
 from ppl_devices.models._layout import ModelError
 from ppl_devices.models._pyro import PyroDensity
 from ppl_devices.nuts._random import Stream, fold, uniform

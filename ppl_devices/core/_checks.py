@@ -1,0 +1,14 @@
+"""Checks of the arguments that several calls share."""
+
+from numbers import Integral
+
+from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
+
+
+def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise UnsupportedTypeError(f"{name} must be a whole number; found {value!r}.")
+    if int(value) < least or (most is not None and int(value) > most):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise InvalidValueError(f"{name} must be {bounds}; found {value}.")
+    return int(value)
