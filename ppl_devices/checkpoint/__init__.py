@@ -1,0 +1,1 @@
+"""The checkpoint format, and objects to and from it. Internal."""
