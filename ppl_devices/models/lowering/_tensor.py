@@ -212,7 +212,7 @@ def _if_else(builder: Builder, node: Any, condition: Value, *values: Value) -> l
 def _subtensor(builder: Builder, node: Any, x: Value, *inputs: Value) -> Value:
     index = _index(node.op, inputs)
     if any(isinstance(entry, Traced) for entry in index):
-        result = builder.emit(lambda x, *index: x[index], x, *_for_torch(index))
+        result = builder.emit(lambda x, *index: x[index], x, *_for_torch(builder, index))
         result.has_fixed_shape &= not any(_is_traced_mask(entry) for entry in index)
         return result
     if _is_basic(index):
@@ -287,11 +287,17 @@ def _is_traced_mask(entry: Any) -> bool:
     return isinstance(entry, Traced) and entry.example.dtype is torch.bool
 
 
-def _for_torch(index: list[Any]) -> list[Any]:
-    # Torch has no negative steps, and differs from NumPy where integers meet arrays.
+def _for_torch(builder: Builder, index: list[Any]) -> list[Any]:
     if any(isinstance(entry, slice) and (entry.step or 1) < 0 for entry in index):
-        raise NotLowered
-    return [Known(entry) if isinstance(entry, np.ndarray | int) else entry for entry in index]
+        raise NotLowered  # Torch has no negative steps.
+    index = [Known(entry) if isinstance(entry, np.ndarray | int) else entry for entry in index]
+    if not any(isinstance(entry, Value) and entry.shape for entry in index):
+        return index
+    # To NumPy an integer beside an array is an array too, which decides the order of the axes.
+    return [
+        builder.emit(torch.atleast_1d, entry) if isinstance(entry, Value) else entry
+        for entry in index
+    ]
 
 
 def _places(x: Value, index: list[Any]) -> np.ndarray:

@@ -119,6 +119,22 @@ def indexing():
 
 
 @model
+def indices_that_vary():
+    """NumPy, unlike torch, puts an array's axis first if a slice parts it from an integer."""
+    w = pm.Normal("w", shape=(3, 3, 3))
+    order, best = pt.argsort(w[0, 0]), pt.argmax(w[1, 1])
+    parts = [
+        w[1, :, order],
+        w[order, :, 2],
+        w[best, :, [2, 0, 1]],
+        w[:, best, order],
+        w[best, :, 0],
+    ]
+    joined = pt.concatenate([part.ravel() for part in parts])
+    pm.Potential("p", pt.sin(joined + pt.arange(joined.size)).sum())
+
+
+@model
 def missing_data():
     with pytest.warns(pm.exceptions.ImputationWarning):
         pm.Normal("y", predictor(), pm.HalfNormal("s"), observed=np.where(GROUP, REAL, np.nan))
