@@ -1,7 +1,8 @@
-"""Undoing the caller's autograd switches."""
+"""Undoing the caller's autograd and autocast switches."""
 
+import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -21,3 +22,23 @@ def differentiating() -> Iterator[None]:
     """Turn autograd on, whatever the caller has turned off."""
     with outside_inference_mode(), torch.enable_grad():
         yield
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """On every device: a log density whose products keep three digits has another posterior."""
+    with ExitStack() as stack:
+        for kind in autocasting_device_types():
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def autocasting_device_types() -> list[str]:
+    return [kind for kind in _device_types() if torch.is_autocast_enabled(kind)]
+
+
+@functools.cache
+def _device_types() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator()
+    kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    return [kind for kind in kinds if torch.amp.is_autocast_available(kind)]

@@ -1,6 +1,8 @@
 """Recognising and reporting a lack of memory."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Real
 
 import torch
@@ -18,6 +20,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators, cuBLAS and cuDNN raise a plain RuntimeError.
     spellings = ("out of memory", "t allocate mem", "status_alloc_failed")
     return isinstance(error, RuntimeError) and any(each in str(error).lower() for each in spellings)
+
+
+@contextmanager
+def explaining_out_of_memory(message: str) -> Iterator[None]:
+    """Raise our error in place of torch's. One of ours from further in says more, and passes."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, OutOfMemoryError) or not is_out_of_memory(error):
+            raise
+        raise OutOfMemoryError(message) from error
 
 
 def format_bytes(count: float) -> str:

@@ -1,8 +1,11 @@
-"""Reading, seeding and restoring torch's global generators."""
+"""Reading, seeding and restoring the global generators."""
 
+import pickle
+import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
@@ -50,3 +53,24 @@ def private_randomness(devices: Iterable[torch.device], seed: int) -> Iterator[C
         yield lambda: not all(map(torch.equal, seeded.values(), random_states(saved).values()))
     finally:
         set_random_states(saved)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators of torch, NumPy and Python, and put them back afterwards."""
+    with private_randomness(started_devices(), seed), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        yield
+
+
+def host_random_state() -> bytes:
+    """Changes whenever a global generator of NumPy or Python is used."""
+    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
+
+
+def next_seed() -> int:
+    """A seed drawn from torch's global generator."""
+    return int(torch.randint(2**62, (), device=CPU))

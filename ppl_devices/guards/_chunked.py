@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from ppl_devices.core._errors import InvalidValueError, PplDevicesError, warn
 from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
 from ppl_devices.guards._guarded import guarded
-from ppl_devices.guards._pieces import Batch, Joiner, reaches, tensors_in
+from ppl_devices.guards._joiner import Joiner
+from ppl_devices.guards._pieces import Batch, reaches, tensors_held
 from ppl_devices.guards._recompute import recomputed
 
 _INDEX_WIDTH = re.compile(
@@ -128,7 +129,7 @@ class _Chunker:
         with _BatchStatistics() as statistics:
             if saves_memory and torch.is_grad_enabled():
                 # Autograd would keep every piece's activations, and no memory would be saved.
-                output = recomputed(call, tensors_in([args, kwargs]), self._device)
+                output = recomputed(call, tensors_held([args, kwargs]), self._device)
             else:
                 output = call()
         if statistics.were_used and start == 0 and length < batch.length:

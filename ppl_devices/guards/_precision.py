@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ppl_devices.core import _operations as operations
-from ppl_devices.core._autograd import outside_inference_mode
+from ppl_devices.core._autograd import (
+    autocasting_device_types,
+    outside_inference_mode,
+    without_autocast,
+)
 from ppl_devices.core._errors import PplDevicesError
 from ppl_devices.core._placement import HALF_DTYPES, dtype_name
 from ppl_devices.core._rewrite import replace_tensors
@@ -44,14 +47,6 @@ def narrowed(result: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     return narrow
 
 
-@contextmanager
-def without_autocast() -> Iterator[None]:
-    with ExitStack() as stack:
-        for kind in _autocasting_device_types():
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
-
-
 def shielded(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call `fn` with autocast off, now and in a backward pass that starts under autocast."""
     first = torch.autograd._get_sequence_nr()
@@ -71,17 +66,8 @@ def shielded(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 def _stop_autocast(_: Any) -> None:
     # Autograd puts the thread's state back after each step.
-    for kind in _autocasting_device_types():
+    for kind in autocasting_device_types():
         torch.set_autocast_enabled(kind, False)
-
-
-def _autocasting_device_types() -> list[str]:
-    return [kind for kind in _device_types() if torch.is_autocast_enabled(kind)]
-
-
-@functools.cache
-def _device_types() -> list[str]:
-    return [kind for kind in ("cpu", "cuda", "mps", "xpu") if torch.amp.is_autocast_available(kind)]
 
 
 def _call_in_full_precision(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -12,10 +12,15 @@ from torch import Tensor
 from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
 from ppl_devices.core._placement import CPU
-from ppl_devices.core._random import private_randomness, started_devices
+from ppl_devices.core._random import (
+    host_random_state,
+    next_seed,
+    private_randomness,
+    seeded,
+    started_devices,
+)
 from ppl_devices.guards._available import room_on
 from ppl_devices.predictive._batchable import OwnBuffers, batchable_dirichlet
-from ppl_devices.predictive._isolation import host_random_state, next_seed, seeded
 from ppl_devices.predictive._meter import Meter
 from ppl_devices.predictive._noise import KeyedNoise
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ppl_devices.core._autograd import without_autocast
 from ppl_devices.core._errors import quoted
 from ppl_devices.core._memory import is_out_of_memory
 from ppl_devices.predictive._blocks import Draws, agree, draw_at, map_draws, spread
@@ -59,6 +60,7 @@ def undrawn(program: Program, draws: Draws) -> list[str]:
     return [name for name in program.names("latent") if name not in draws]
 
 
+@without_autocast()
 def evaluate(
     program: Program, draws: Draws, count: int, *, likelihood: bool, joint: bool
 ) -> Evaluation:

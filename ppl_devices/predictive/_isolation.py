@@ -1,12 +1,9 @@
 """Running a user's model without leaving a mark on it, on Pyro or on the random state."""
 
-import pickle
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import pyro
 import torch
 from pyro import poutine
@@ -14,28 +11,8 @@ from pyro.nn import PyroModule
 from torch import nn
 
 from ppl_devices.core._errors import quoted, warn
-from ppl_devices.core._random import private_randomness, started_devices
+from ppl_devices.core._random import next_seed, seeded
 from ppl_devices.transfer._wrap import unwrap
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators of torch, NumPy and Python, and put them back afterwards."""
-    with private_randomness(started_devices(), seed), ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        yield
-
-
-def host_random_state() -> bytes:
-    """Changes whenever a global generator of NumPy or Python is used."""
-    return pickle.dumps((random.getstate(), np.random.get_state()))
-
-
-def next_seed() -> int:
-    return int(torch.randint(2**62, (), device="cpu"))
 
 
 class Isolation:

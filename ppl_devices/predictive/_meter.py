@@ -27,10 +27,10 @@ class Meter(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         for each in result if isinstance(result, tuple | list) else (result,):
             if isinstance(each, Tensor) and is_batchedtensor(each):
-                self._weigh(each)
+                self.weigh(each)
         return result
 
-    def _weigh(self, tensor: Tensor) -> None:
+    def weigh(self, tensor: Tensor) -> None:
         while is_batchedtensor(tensor):
             tensor = get_unwrapped(tensor)
         if tensor.layout is not torch.strided:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from ppl_devices.core._dispatch import DispatchMode
 
 _ATEN = torch.ops.aten
 # Operators that treat each index of their first axis alone, and the axes that they need for that.
@@ -20,7 +21,7 @@ _SEPARABLE = {
 _SCATTER = 0x9E3779B97F4A7C15  # Odd, so that keys stay distinct in the CPU generator's 32 bits.
 
 
-class KeyedNoise(TorchDispatchMode):
+class KeyedNoise(DispatchMode):
     """Around a `vmap` over `rows` of `count` draws: each `grain` draws get their own streams.
 
     Every random operator is run once for each grain, seeded by its place in the model and by the
@@ -30,10 +31,6 @@ class KeyedNoise(TorchDispatchMode):
     def __init__(self, seed: int, rows: range, count: int, grain: int) -> None:
         super().__init__()
         self._key, self._rows, self._count, self._grain = seed, rows, count, grain
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports its compiler, which takes seconds.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

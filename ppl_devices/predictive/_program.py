@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ppl_devices.core._errors import InvalidValueError, PplDevicesError, quoted
 from ppl_devices.core._memory import is_out_of_memory
-from ppl_devices.core._placement import CPU, Placement, has_float64
+from ppl_devices.core._placement import CPU, HALF_DTYPES, Placement, has_float64
 from ppl_devices.core._rewrite import replace_tensors
 from ppl_devices.core._walk import Walk
 from ppl_devices.predictive._blocks import does_not_fit
@@ -32,7 +32,6 @@ from ppl_devices.predictive._traces import Node, describe, sample_nodes, subsamp
 from ppl_devices.transfer._copies import copy_data
 from ppl_devices.transfer._wrap import placement_of, unwrap, wrap
 
-_HALF = (torch.float16, torch.bfloat16)
 _Widened = dict[str, tuple[int, int]]  # for each plate, the rows that it asked for and got
 
 
@@ -242,7 +241,7 @@ def placements(
     ]
     device = own.device if own else at.device if at else _busiest_device(tensors)
     dtypes = {tensor.dtype for tensor in draws.values()} | {own and own.dtype}
-    if dtypes.intersection(_HALF) and not (at and at.dtype):
+    if dtypes.intersection(HALF_DTYPES) and not (at and at.dtype):
         # Half precision would leave a log likelihood two or three digits.
         double = any(tensor.dtype is torch.float64 for tensor in tensors)
         wide = Placement(device, torch.float64 if double else torch.float32)

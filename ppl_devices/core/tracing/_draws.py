@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ppl_devices.core._dispatch import DispatchMode
 
 aten = torch.ops.aten
 
@@ -34,7 +36,7 @@ class Draw(NamedTuple):
         return getattr(blank, self.method)(*self.options, generator=generator)
 
 
-class Drawing(TorchDispatchMode):
+class Drawing(DispatchMode):
     """Gets the noise of every random operation that it knows from `source`, and passes on others.
 
     `source` runs outside all modes.
@@ -43,10 +45,6 @@ class Drawing(TorchDispatchMode):
     def __init__(self, source: Callable[[Draw, torch.device], Tensor]) -> None:
         super().__init__()
         self._source = source
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, fx
 from torch.nn.functional import one_hot
 
+from ppl_devices.core._random import host_random_state, random_states
 from ppl_devices.core._source import module_of
 from ppl_devices.core.tracing._draws import PERMUTATION, Draw, Drawing
 from ppl_devices.core.tracing._record import EscapeWatch, Recorder, Trace, at_line
-from ppl_devices.core.tracing._verify import first_difference, python_generators
+from ppl_devices.core.tracing._verify import first_difference
 
 aten = torch.ops.aten
 
@@ -57,11 +58,11 @@ class Recording(NamedTuple):
 def record_live(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Recording:
     """Run `function`, which finds `inputs` by itself. There must be at least one."""
     recorder = _LiveRecorder(inputs, sys._getframe())
-    generators = python_generators()
+    generators = host_random_state()
     try:
         with recorder, Drawing(recorder.draw), _WithoutReads(recorder):
             outputs = function()
-        if generators != python_generators():
+        if generators != host_random_state():
             recorder.refuse("it draws from Python's or NumPy's generator")
         return recorder.finish(outputs)
     finally:
@@ -215,9 +216,8 @@ class _WithoutReads(EscapeWatch):
 
 
 def _generator_state(device: torch.device) -> int:
-    if device.type == "cpu":
-        return hash(torch.get_rng_state().numpy().tobytes())
-    return hash(torch.get_device_module(device).get_rng_state(device).numpy().tobytes())
+    *_, state = random_states([device]).values()
+    return hash(state.numpy().tobytes())
 
 
 def _shortened(node: fx.Node, draw: Draw, noise: Tensor) -> tuple[Draw, Tensor]:

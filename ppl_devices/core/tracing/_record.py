@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ppl_devices.core._dispatch import DispatchMode
+from ppl_devices.core._operations import DATA_SETTER, tensors_in
 from ppl_devices.core._source import location, module_of, user_frames
 from ppl_devices.core.tracing._errors import UntraceableError
 
@@ -26,7 +27,6 @@ Function = Callable[..., Sequence[Tensor]]
 _ESCAPES = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "apply_"})
 _FROM_LISTS = frozenset({"tensor", "as_tensor", "new_tensor", "asarray"})
 _CONVERSIONS = frozenset({"__float__", "__int__", "__index__", "__bool__"})
-_DATA_SETTER = Tensor.data.__set__  # type: ignore[attr-defined]
 _RECORDING = torch._C.DispatchKey.Python
 _SHAPE_ONLY = frozenset(
     getattr(aten, name)
@@ -97,7 +97,7 @@ def at_line(line: str | None) -> str:
     return "" if line is None else f", at {line}"
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     def __init__(self, inputs: Sequence[Tensor], lines: bool, caller: FrameType) -> None:
         super().__init__()
         self.caller: FrameType | None = caller
@@ -112,10 +112,6 @@ class Recorder(TorchDispatchMode):
         self._last_placeholder: fx.Node | None = None
         for tensor in inputs:
             self._remember(tensor, self._placeholder(), varying=True)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The default imports Dynamo, which takes seconds.
 
     def refuse(self, what: str) -> None:
         """Noted rather than raised, since the function could catch an error."""
@@ -158,12 +154,12 @@ class Recorder(TorchDispatchMode):
         if op.overloadpacket in _INDEXING:
             args = (args[0], self._without_fixed_masks(args[1]), *args[2:])
         varying = op.overloadpacket not in _SHAPE_ONLY and any(
-            self.varies(tensor) for tensor in _tensors((args, tuple(kwargs.values())))
+            self.varies(tensor) for tensor in tensors_in((*args, *kwargs.values()))
         )
         self._check(op, args, kwargs, varying)
         node_args = self._as_nodes(args)
         node_kwargs = {name: self._as_nodes(value) for name, value in kwargs.items()}
-        written = list(_tensors(list(mutated_arguments(op, args, kwargs))))
+        written = list(tensors_in(mutated_arguments(op, args, kwargs)))
         for tensor in written:
             self._protect_constants(tensor)
         result = op(*args, **kwargs)
@@ -197,7 +193,7 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags and not _is_switched_off(op, args, kwargs):
             self.refuse("it draws random numbers outside its sample sites")
         elif varying and torch.Tag.dynamic_output_shape in op.tags:
-            masks = [t for t in _tensors(args[1:2]) if t.dtype in (torch.bool, torch.uint8)]
+            masks = [t for t in tensors_in(args[1:2]) if t.dtype in (torch.bool, torch.uint8)]
             if op.overloadpacket is not aten.index or masks:
                 self.refuse("a tensor's shape depends on a sampled value")
 
@@ -263,14 +259,14 @@ class EscapeWatch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func == _DATA_SETTER:
+        if func == DATA_SETTER:
             self._refuse_any(args, "it assigns to a tensor's .data")
         elif escaping := _escaping(getattr(func, "__name__", None), args, kwargs):
             self._refuse_any(escaping, "it passes a sampled value to NumPy or to a Python list")
         return func(*args, **kwargs)
 
     def _refuse_any(self, values: Any, what: str) -> None:
-        if any(_has_storage(t) and self._recorder.varies(t) for t in _tensors(values)):
+        if any(_has_storage(t) and self._recorder.varies(t) for t in tensors_in(values)):
             self._recorder.refuse(what)
 
 
@@ -310,11 +306,3 @@ def _is_switched_off(op: Any, args: Any, kwargs: Any) -> bool:
             if not (argument.default_value if given is None else given):
                 return True
     return False
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)

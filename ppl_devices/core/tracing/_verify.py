@@ -1,14 +1,12 @@
 """Checking a graph against the function it was recorded from."""
 
-import pickle
-import random
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, fx
 
 from ppl_devices.core._placement import CPU
+from ppl_devices.core._random import host_random_state
 from ppl_devices.core.tracing._errors import UntraceableError
 from ppl_devices.core.tracing._record import Function, Trace, at_line, record
 
@@ -37,9 +35,9 @@ def record_repeatable(
     function: Function, inputs: Sequence[Tensor], other: Sequence[Tensor]
 ) -> Trace:
     """Record `function`, unless something that torch cannot see changes from run to run."""
-    generators = python_generators()
+    generators = host_random_state()
     trace = record(function, inputs)
-    drew = generators != python_generators()
+    drew = generators != host_random_state()
     if not drew and first_difference(trace, record(function, other)) is None:
         return trace
     # Finding lines is slow, so it waits until one is needed. A coin may fall alike a few times.
@@ -48,10 +46,6 @@ def record_repeatable(
     line = next((node.meta.get("line") for node in differences if node is not None), None)
     what = "it draws from Python's or NumPy's generator" if drew else "it differs between runs"
     raise UntraceableError(what + at_line(line))
-
-
-def python_generators() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
 
 
 def first_difference(first: Trace, second: Trace) -> fx.Node | None:

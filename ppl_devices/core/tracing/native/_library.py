@@ -30,7 +30,7 @@ def load_library(source: str, libraries: Sequence[str] = ("-lm",)) -> ctypes.CDL
     if (cached := _cache.find(key)) is not None:
         with contextlib.suppress(OSError):
             return ctypes.CDLL(str(cached))
-    compiler = _compiler()
+    compiler = find_compiler()
     try:
         with tempfile.TemporaryDirectory(prefix="ppl_devices-") as folder:
             text, built = Path(folder, "source.cpp"), Path(folder, f"{key}.so")
@@ -50,7 +50,7 @@ def load_library(source: str, libraries: Sequence[str] = ("-lm",)) -> ctypes.CDL
         raise CompileError(str(error)) from error
 
 
-def _compiler() -> list[str]:
+def find_compiler() -> list[str]:
     if sys.platform == "win32":
         raise NoCompilerError("compiling for the CPU is not supported on Windows")
     named = shlex.split(os.environ.get("CXX", ""))
