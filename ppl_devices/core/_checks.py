@@ -1,8 +1,14 @@
 """Checks of the arguments that several calls share."""
 
-from numbers import Integral
+from numbers import Integral, Real
+from typing import TypeGuard
 
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """A real number of Python's or NumPy's. `True` is none."""
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Real
 
 import torch
 
+from ppl_devices.core._checks import is_number
 from ppl_devices.core._errors import InvalidValueError, PplDevicesError
 
 
@@ -44,9 +44,9 @@ def format_bytes(count: float) -> str:
 def checked_memory_limit(limit: object) -> int | None:
     if limit is None:
         return None
-    if isinstance(limit, bool) or not isinstance(limit, Real) or not 1 <= float(limit) < math.inf:
+    if not (is_number(limit) and 1 <= limit < math.inf):
         raise InvalidValueError(
             f"memory_limit must be a positive number of bytes, such as 8 * 2**30, or None; "
             f"found {limit!r}."
         )
-    return int(float(limit))
+    return int(limit)

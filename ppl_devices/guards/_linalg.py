@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from numbers import Real
 
 import torch
 from torch import Tensor
 
+from ppl_devices.core._checks import is_number
 from ppl_devices.core._errors import InvalidValueError, PplDevicesError, UnsupportedTypeError
 from ppl_devices.core._placement import check_dtype_fits, dtype_name
 from ppl_devices.guards._blocks import Blocks
@@ -124,8 +124,7 @@ def _job(
 ) -> Job:
     for label, tensor in tensors.items():
         _check_operand(name, label, tensor, least_dims=2 if label == "a" else 1)
-    is_number = isinstance(rtol, Real) and not isinstance(rtol, bool)
-    if rtol is not None and not (is_number and 0 <= rtol < 1):
+    if rtol is not None and not (is_number(rtol) and 0 <= rtol < 1):
         raise InvalidValueError(f"rtol must be at least 0 and below 1, or None; found {rtol!r}.")
     dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors.values()])
     dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._placement import Placement
+from ppl_devices.models._pyro_wrappers import base_distribution
 from ppl_devices.predictive._site import misfit
-from ppl_devices.predictive._traces import Node, base_distribution, kind_of
+from ppl_devices.predictive._traces import Node, kind_of
 
 # What becomes of a latent site that has no value: any point of its support, or a true draw.
 Missing = Literal["fill", "draw"]

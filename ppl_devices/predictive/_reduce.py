@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_devices.core._checks import is_number
 from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._placement import CPU
 from ppl_devices.guards._available import room_on
@@ -24,8 +24,7 @@ _SORTED_AT_ONCE = 2**18  # numbers
 def checked_statistics(reduce: Any) -> list[Statistic]:
     given: list[Any] = list(reduce) if isinstance(reduce, list | tuple) else [reduce]
     for each in given or [reduce]:
-        is_number = isinstance(each, Real) and not isinstance(each, bool)
-        if not (0 <= float(each) <= 1 if is_number else isinstance(each, str) and each in _MOMENTS):
+        if not (0 <= each <= 1 if is_number(each) else isinstance(each, str) and each in _MOMENTS):
             raise InvalidValueError(
                 'reduce takes "mean", "sd", a quantile from 0 to 1, or a list of these, such as '
                 f'["mean", 0.05, 0.95]; found {each!r}.'

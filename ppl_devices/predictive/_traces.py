@@ -4,15 +4,14 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
-from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from ppl_devices.models._pyro_wrappers import base_distribution, layers
 from ppl_devices.predictive._site import Kind, Plate, Site
 
 Node = dict[str, Any]
-_WRAPPERS = (dist.MaskedDistribution, torch.distributions.Independent, ExpandedDistribution)
 
 
 def sample_nodes(trace: Any) -> dict[str, Node]:
@@ -22,14 +21,6 @@ def sample_nodes(trace: Any) -> dict[str, Node]:
         for name, node in trace.nodes.items()
         if node["type"] == "sample" and not site_is_subsample(node)
     }
-
-
-def _layers(fn: Any) -> list[Any]:
-    return [fn, *_layers(fn.base_dist)] if isinstance(fn, _WRAPPERS) else [fn]
-
-
-def base_distribution(fn: Any) -> Any:
-    return _layers(fn)[-1]
 
 
 def kind_of(node: Node) -> Kind:
@@ -68,7 +59,7 @@ def subsampled_plates(nodes: dict[str, Node]) -> dict[str, tuple[int, int]]:
 
 def describe(node: Node) -> Site:
     fn, kind = node["fn"], kind_of(node)
-    masks = [node["mask"], *(getattr(layer, "_mask", None) for layer in _layers(fn)[:-1])]
+    masks = [node["mask"], *(getattr(layer, "_mask", None) for layer in layers(fn)[:-1])]
     try:
         point_shape = tuple(log_prob(node).shape) if has_density(node) else ()
     except NotImplementedError:
