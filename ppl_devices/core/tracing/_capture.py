@@ -1,35 +1,102 @@
 """Replaying a step as a CUDA graph, which launches all its kernels in one call."""
 
+import contextlib
+import functools
+import gc
+import threading
+import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
+Step = Callable[[], None]
 
-def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None] | None:
+_ONE_AT_A_TIME = threading.Lock()
+# After a capture that CUDA broke off, torch's allocator of pinned memory still points at the graph.
+_BROKEN_GRAPHS: list[torch.cuda.CUDAGraph] = []
+
+
+class _Launch(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    device: torch.device
+    step: Step  # A graph holds only addresses. This keeps the tensors and kernels at them alive.
+
+    def __call__(self) -> None:
+        with torch.cuda.device(self.device):
+            self.graph.replay()
+
+
+def capture(step: Step, device: torch.device) -> Step | None:
     """`step` as a CUDA graph; `None` on other devices, or if CUDA refuses.
 
-    `step` must read and write the same tensors at each call. It runs a few times here.
+    `step` must read and write the same tensors at each call, and hold on to them. It runs a few
+    times here.
     """
     if device.type != "cuda":
         return None
-    try:
-        with torch.cuda.device(device):
-            # Libraries set themselves up in their first calls, which a capture cannot hold.
-            side = torch.cuda.Stream()
-            side.wait_stream(torch.cuda.current_stream())
+    with _ONE_AT_A_TIME, torch.cuda.device(device):
+        side, current = _side_stream(device), torch.cuda.current_stream()
+        side.wait_stream(current)
+        try:
+            # This context also restores the stream that a failed capture leaves switched.
             with torch.cuda.stream(side):
-                for _ in range(3):
-                    step()
-            torch.cuda.current_stream().wait_stream(side)
-            graph = torch.cuda.CUDAGraph()
-            # The outer context restores the stream, which a failed capture leaves switched.
-            with torch.cuda.stream(side), torch.cuda.graph(graph, stream=side):
+                step()  # Libraries set themselves up in their first calls.
                 step()
-    except RuntimeError:
-        return None
+                if _waits_for_the_device(step):
+                    return None
+                return _Launch(_recorded(step, side), device, step)
+        except RuntimeError:
+            return None
+        finally:
+            current.wait_stream(side)
 
-    def launch() -> None:
-        with torch.cuda.device(device):
-            graph.replay()
 
-    return launch
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, since cuBLAS keeps up to 32 MiB for every stream that it meets."""
+    return torch.cuda.Stream(device)
+
+
+def _waits_for_the_device(step: Step) -> bool:
+    """A wait would break a capture off. torch can report its own waits, but not its libraries'."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any("synchronizing CUDA operation" in str(each.message) for each in caught)
+
+
+def _recorded(step: Step, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+    graph, pool, collects = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), gc.isenabled()
+    gc.disable()  # Freeing an older graph would break this capture off.
+    try:
+        # A DataLoader's thread and NCCL's call CUDA meanwhile, which the default mode forbids.
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            step()
+    except BaseException:
+        _clean_up(graph, pool, stream)
+        raise
+    finally:
+        if collects:
+            gc.enable()
+    return graph
+
+
+def _clean_up(
+    graph: torch.cuda.CUDAGraph, pool: tuple[int, int], stream: torch.cuda.Stream
+) -> None:
+    """When CUDA breaks a capture off, torch 2.11 leaves its allocator and its generator capturing.
+
+    The one would never give memory back, and the other would refuse every later draw.
+    """
+    with contextlib.suppress(RuntimeError):  # If torch has seen to it.
+        torch._C._cuda_endAllocateToPool(stream.device_index, pool)
+        _BROKEN_GRAPHS.append(graph)
+        torch._C._cuda_releasePool(stream.device_index, pool)
+    # Only the end of a sound capture resets the generator.
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), None, stream, capture_error_mode="thread_local"):
+        torch.zeros(1, device=stream.device)

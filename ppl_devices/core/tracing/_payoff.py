@@ -16,6 +16,11 @@ _REPLAY_PER_OPERATION = 3e-6
 _REPLAY_PER_ELEMENT = 1e-9
 
 
+def inductor_seconds(operations: int) -> float:
+    """Roughly how long Inductor takes over a graph that it has not seen."""
+    return _INDUCTOR_COMPILE + operations * _INDUCTOR_COMPILE_PER_OPERATION
+
+
 def compiling_pays(
     trace: Trace, device: torch.device, calls: int, *, rows: int = 1, other_operations: int = 0
 ) -> bool:
@@ -23,7 +28,7 @@ def compiling_pays(
     operations = len(trace.operations) + other_operations
     saved = operations * _REPLAY_PER_OPERATION
     if device.type != "cpu":
-        return calls * saved >= _INDUCTOR_COMPILE + operations * _INDUCTOR_COMPILE_PER_OPERATION
+        return calls * saved >= inductor_seconds(operations)
     elements = sum(
         torch.Size(node.meta.get("shape", ())).numel()
         for node in trace.operations
