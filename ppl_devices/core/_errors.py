@@ -3,9 +3,12 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_is_silent = ContextVar("is_silent", default=False)
 
 
 class PplDevicesError(Exception):
@@ -36,8 +39,27 @@ class NestingError(PplDevicesError, RecursionError, ValueError):
     """An object is nested more deeply than the walk allows."""
 
 
+class RankError(PplDevicesError, RuntimeError):
+    """Another rank has failed, has died or cannot be reached."""
+
+
+class DisagreementError(PplDevicesError, ValueError):
+    """Ranks differ in something that must be the same on all of them."""
+
+
+@contextmanager
+def warnings_silenced(is_silent: bool) -> Iterator[None]:
+    token = _is_silent.set(is_silent)
+    try:
+        yield
+    finally:
+        _is_silent.reset(token)
+
+
 def warn(message: str) -> None:
     """Give a `PplDevicesWarning` that points at the first caller outside this package."""
+    if _is_silent.get():
+        return
     level, frame = 1, sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back

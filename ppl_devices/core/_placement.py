@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -74,7 +75,7 @@ def resolve_placement(device: object, dtype: object) -> Placement:
 def _resolve_device(requested: object) -> torch.device:
     if isinstance(requested, str) and requested == "auto":
         accelerator = _available_accelerator()
-        return CPU if accelerator is None else _with_index(accelerator)
+        return CPU if accelerator is None else _own_device(accelerator)
     if isinstance(requested, bool) or not isinstance(requested, str | int | torch.device):
         raise UnsupportedTypeError(
             f'device must be "auto", a string, an index or a torch.device; found {requested!r}.'
@@ -90,6 +91,22 @@ def _resolve_device(requested: object) -> torch.device:
     if _with_index(device) not in _accelerator_devices():
         raise DeviceError(f"The device {device} is not available on this machine. {_choices()}")
     return _with_index(device)
+
+
+def _own_device(accelerator: torch.device) -> torch.device:
+    """Under torchrun, each rank of a machine takes the device of its own number."""
+    local_rank, local_size = (os.environ.get(f"LOCAL_{key}", "") for key in ("RANK", "WORLD_SIZE"))
+    if not local_rank.isdecimal() or local_size == "1":
+        return _with_index(accelerator)
+    ranks = max(int(local_rank) + 1, int(local_size) if local_size.isdecimal() else 0)
+    devices = _accelerator_devices()
+    if ranks > len(devices):
+        raise DeviceError(
+            f'"auto" gives each rank its own device, and this machine runs {ranks} ranks but has '
+            f"{len(devices)} ({', '.join(map(str, devices))}). Start torchrun with "
+            f'--nproc-per-node={len(devices)}, or name a device to share: "{devices[0]}" or "cpu".'
+        )
+    return devices[int(local_rank)]
 
 
 def _available_accelerator() -> torch.device | None:
