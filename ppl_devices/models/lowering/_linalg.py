@@ -103,4 +103,4 @@ def lower_linalg(builder: Builder, op: Any, node: Any, values: list[Value], batc
     if len(node.outputs) > 1:
         return builder.emit_many(len(node.outputs), _FUNCTIONS[op_name(op)], op, *operands)
     result = builder.emit(_FUNCTIONS[op_name(op)], op, *operands)
-    return cast(builder, result, "i") if "int" in node.outputs[0].dtype else result
+    return cast(builder, result, np.dtype(node.outputs[0].dtype).kind)

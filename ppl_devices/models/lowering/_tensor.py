@@ -183,6 +183,8 @@ def _reduce(builder: Builder, node: Any, x: Value) -> Value:
 def _argmax(builder: Builder, node: Any, x: Value) -> Value:
     axes = _axes(node.op.axis, len(x.shape))
     last = tuple(range(-len(axes), 0))
+    if node.inputs[0].dtype == "bool":
+        x = cast(builder, x, "i")
     return builder.emit(lambda x: x.movedim(axes, last).flatten(last[0]).argmax(-1), x)
 
 

@@ -135,6 +135,12 @@ def indices_that_vary():
 
 
 @model
+def flags():
+    w = pm.Normal("w", 1, shape=(3, 3))
+    pm.Normal("y", w * pt.dot(w > 0, w > 0) + w[0] * pt.argmax(w > 1, axis=1), observed=X[:3])
+
+
+@model
 def missing_data():
     with pytest.warns(pm.exceptions.ImputationWarning):
         pm.Normal("y", predictor(), pm.HalfNormal("s"), observed=np.where(GROUP, REAL, np.nan))
