@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
 from pyro.infer import infer_discrete
@@ -16,9 +15,7 @@ from torch import Tensor, nn
 
 from ppl_devices.core._errors import InvalidValueError, PplDevicesError, quoted
 from ppl_devices.core._memory import is_out_of_memory
-from ppl_devices.core._placement import CPU, HALF_DTYPES, Placement, has_float64
-from ppl_devices.core._rewrite import replace_tensors
-from ppl_devices.core._walk import Walk
+from ppl_devices.core._placement import Placement
 from ppl_devices.predictive._blocks import does_not_fit
 from ppl_devices.predictive._handlers import (
     Enumerate,
@@ -27,9 +24,9 @@ from ppl_devices.predictive._handlers import (
     SubstituteFirst,
     fixed_rows,
 )
+from ppl_devices.predictive._placing import placed_arguments, placements
 from ppl_devices.predictive._site import Kind, Site
 from ppl_devices.predictive._traces import Node, describe, sample_nodes, subsampled_plates
-from ppl_devices.transfer._copies import copy_data
 from ppl_devices.transfer._wrap import placement_of, unwrap, wrap
 
 _Widened = dict[str, tuple[int, int]]  # for each plate, the rows that it asked for and got
@@ -135,7 +132,7 @@ def bind(
             f"{error}. Pass the model's arguments as args=(...) and kwargs={{...}}."
         ) from error
     if at is not None:
-        args, kwargs = _placed((args, kwargs), Placement(at.device))
+        args, kwargs = placed_arguments((args, kwargs), Placement(at.device))
     failure: Exception | None = None
     new_parameters: list[str] = []
     for all_rows in (True, False):
@@ -165,22 +162,6 @@ def bind(
         f"{' at the first draw' if draws else ''}. Pass arguments like those it was fitted with, "
         f"as args=(...) and kwargs={{...}}. It raised {type(failure).__name__}: {failure}"
     ) from failure
-
-
-def _placed(arguments: Any, at: Placement) -> Any:
-    """Copied once here, since a wrap would copy them for every block."""
-
-    def place(tensor: Tensor) -> Tensor:
-        # A wrap narrows what the device cannot hold.
-        stays = at.holds(tensor) or (tensor.dtype is torch.float64 and not has_float64(at.device))
-        return tensor if stays else copy_data(tensor, at)
-
-    try:
-        return replace_tensors(Walk(arguments, shallow=True), place)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise does_not_fit(at.device, error) from error.with_traceback(None)
 
 
 def _explored(program: Program, handler: Substitute) -> Program:
@@ -219,43 +200,6 @@ def _check_one_row_is_not_stretched(
         for plate in site.plates if site.kind == "observed" else ():
             if plate.name in widened and plate.dim is not None and lengths.get(plate.dim) == 1:
                 raise ValueError(f'"{name}" has one row of the plate "{plate.name}"')
-
-
-def placements(
-    fn: Callable[..., Any],
-    arguments: list[Any],
-    draws: Mapping[str, Tensor],
-    at: Placement | None = None,
-) -> Iterator[tuple[Callable[..., Any], Placement]]:
-    """The ways to run `fn`, best first: as it is, then wrapped."""
-    own = placement_of(fn)
-    if at is not None and (own is not None or at != Placement(CPU)):
-        own = Placement(at.device, at.dtype or (own.dtype if own else None))
-        fn = wrap(fn, own)
-    plain = unwrap(fn)
-    module = getattr(plain, "__self__", plain)
-    tensors = [
-        *(argument for argument in arguments if isinstance(argument, Tensor)),
-        *(module.parameters() if isinstance(module, nn.Module) else ()),
-        *draws.values(),
-    ]
-    device = own.device if own else at.device if at else _busiest_device(tensors)
-    dtypes = {tensor.dtype for tensor in draws.values()} | {own and own.dtype}
-    if dtypes.intersection(HALF_DTYPES) and not (at and at.dtype):
-        # Half precision would leave a log likelihood two or three digits.
-        double = any(tensor.dtype is torch.float64 for tensor in tensors)
-        wide = Placement(device, torch.float64 if double else torch.float32)
-        yield wrap(fn, wide), wide
-    if own or at is None or _busiest_device(tensors) == CPU:
-        yield fn, own or Placement(device)
-    if own is None:
-        stored = [value for _, value in pyro.get_param_store().named_parameters()]
-        placement = at or Placement(_busiest_device(tensors or stored))
-        yield wrap(fn, placement), placement
-
-
-def _busiest_device(tensors: list[Tensor]) -> torch.device:
-    return next((tensor.device for tensor in tensors if tensor.device != CPU), CPU)
 
 
 def _signature(fn: Callable[..., Any]) -> inspect.Signature:

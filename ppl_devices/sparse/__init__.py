@@ -4,3 +4,7 @@ from ppl_devices.sparse._functions import shape, structured_dot
 from ppl_devices.sparse._matrix import SparseMatrix
 
 __all__ = ["SparseMatrix", "shape", "structured_dot"]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -14,10 +14,10 @@ from pytensor.tensor.type import DenseTensorType
 
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.sparse._expression import BAD_SCALE, Compressed, Expression, Map, Scaled
+from ppl_devices.sparse._formats import is_sparse_data
 from ppl_devices.sparse._graph import evaluate, is_constant, is_known, require, sized
 from ppl_devices.sparse._operand import DensifyError, Operand, would_densify
 from ppl_devices.sparse._ops import as_float, over_columns
-from ppl_devices.sparse._read import is_sparse_data
 from ppl_devices.sparse._selection import is_huge
 from ppl_devices.sparse._store import Part
 

@@ -12,6 +12,7 @@ _ADVICE = (
     "Use the matrix's own operations: X @ b, b @ X, X.T, X[rows], X * scale, X.map(function), "
     "X.sum(axis), X.values, SparseMatrix.hstack([...]). X.toarray() makes a small matrix dense."
 )
+_REFUSED = "Not available on a sparse matrix."
 _SCIPY_ADVICE = "X.get_value() gives a SciPy matrix, and X.toarray() a dense one if it is small."
 _PYMC_ADVICE = (
     "It needs no pm.Data: swap its rows with X.set_value(new). For minibatches, write "
@@ -45,6 +46,11 @@ class Operand(TensorSharedVariable, TensorConstant):
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise would_densify("Conversion to a NumPy array")
 
+    def __dir__(self) -> list[str]:
+        """Tab completion offers only what works."""
+        members = ((name, getattr(type(self), name, None)) for name in object.__dir__(self))
+        return [name for name, member in members if member.__doc__ != _REFUSED]
+
     def __bool__(self) -> NoReturn:
         raise UnsupportedTypeError("A SparseMatrix has no truth value. Test X.nnz or X.shape.")
 
@@ -58,7 +64,7 @@ def _refused_method(name: str, advice: str = _ADVICE) -> Any:
     def refuse(self: Operand, *args: Any, **kwargs: Any) -> NoReturn:
         raise DensifyError(f"{name} is not for a SparseMatrix, which is never dense. {advice}")
 
-    refuse.__doc__ = "Not available on a sparse matrix."
+    refuse.__doc__ = _REFUSED
     return refuse
 
 
@@ -68,7 +74,7 @@ def _refused_attribute(name: str) -> property:
             f"A SparseMatrix is not a dense tensor, and has no `{name}`. {_ADVICE}"
         )
 
-    return property(refuse, doc="Not available on a sparse matrix.")
+    return property(refuse, doc=_REFUSED)
 
 
 def _switch_off_inheritance() -> None:

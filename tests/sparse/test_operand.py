@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 import scipy.sparse as sp
 
-from ppl_devices import PplDevicesError
+from ppl_devices import PplDevicesError, sparse
 from ppl_devices.sparse import SparseMatrix, shape, structured_dot
 from tests.sparse.twins import (
     LARGE,
@@ -144,3 +144,9 @@ def test_a_matrix_held_without_its_empty_rows_behaves_like_any_other(monkeypatch
         expected = [dense @ b, dense @ b @ dense, dense[[7, 8]] @ b, (dense[:, 1:] ** 2).sum(1)]
         assert_all_close(run(outputs), expected)
         assert x.shape == matrix.shape
+
+
+def test_tab_completion_offers_only_what_works():
+    offered = {name for name in dir(SparseMatrix(sp.eye(2).tocsr())) if name[0] != "_"}
+    assert offered == {name for name in vars(SparseMatrix) if name[0] != "_"}
+    assert dir(sparse) == ["SparseMatrix", "shape", "structured_dot"]

@@ -115,7 +115,7 @@ class Program:
             for tensor in loop.tensors:
                 if (place := self._plan.places.get(storage_of(tensor))) is None:
                     self._constants.append(tensor)
-                    table += (0, tensor.data_ptr())
+                    table += (Region.CONSTANT, tensor.data_ptr())
                 else:
                     table += (place[0], place[1] + tensor.storage_offset() * tensor.itemsize)
         work = sum(loop.work for loop in loops)
