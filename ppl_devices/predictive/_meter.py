@@ -1,6 +1,7 @@
 """Measuring the memory that a draw takes."""
 
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class Meter(TorchFunctionMode):
         self.peak = self.largest = 1
         self._alive: dict[int, int] = {}
         self._total = 0
+        self._watches: list[weakref.ref[Any]] = []  # Unlike finalizers, they end with the meter.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -39,11 +41,12 @@ class Meter(TorchFunctionMode):
         if id(storage) not in self._alive:
             # A slice of the posterior has the storage of all its draws.
             nbytes = self._alive[id(storage)] = min(storage.nbytes(), tensor.nbytes)
-            weakref.finalize(storage, _release, weakref.ref(self), id(storage))
+            release = partial(_release, weakref.ref(self), id(storage))
+            self._watches.append(weakref.ref(storage, release))
             self._total += nbytes
             self.peak, self.largest = max(self.peak, self._total), max(self.largest, nbytes)
 
 
-def _release(owner: "weakref.ref[Meter]", key: int) -> None:
+def _release(owner: "weakref.ref[Meter]", key: int, _: Any) -> None:
     if (meter := owner()) is not None:
         meter._total -= meter._alive.pop(key)

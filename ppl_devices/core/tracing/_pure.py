@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ppl_devices.core._memory import is_out_of_memory
+from ppl_devices.core.tracing._accelerator import suit_accelerator
 from ppl_devices.core.tracing._errors import UntraceableError, first_line
 from ppl_devices.core.tracing._record import CHECKS, Function, Trace, mutated_arguments, record
 from ppl_devices.core.tracing._replay import replay
@@ -47,7 +48,7 @@ def tidy(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
     for node in strided:
         node.args = (node.meta["source_layout"], *node.args)
         node.target = _read_strided if node.target is aten.as_strided.default else _write_strided
-    return simplify(_record_again(trace, inputs) if strided else trace)
+    return simplify(suit_accelerator(_record_again(trace, inputs) if strided else trace))
 
 
 def _record_again(trace: Trace, inputs: Sequence[Tensor]) -> Trace:

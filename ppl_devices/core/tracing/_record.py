@@ -72,7 +72,8 @@ def record(function: Function, inputs: Sequence[Tensor], *, lines: bool = False)
     inputs = [tensor.detach().clone() for tensor in inputs]
     recorder = Recorder(inputs, lines, sys._getframe())
     try:
-        with recorder, EscapeWatch(recorder):
+        # A device's backward pass would run in another thread, whose stack has no user's line.
+        with torch.autograd.set_multithreading_enabled(False), recorder, EscapeWatch(recorder):
             outputs = function(*inputs)
     except Exception:
         recorder.raise_refusal()

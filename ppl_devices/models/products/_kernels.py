@@ -15,6 +15,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from ppl_devices.core._memory import is_out_of_memory
 from ppl_devices.core._placement import Placement, dtype_name
 from ppl_devices.models._layout import ModelError
 
@@ -212,7 +213,7 @@ class DeviceKernel:
             False: (indptr, indices, values),
             True: (column_pointers, row_of[order], values[order]),
         }
-        self._has_csr = True
+        self._has_csr = len(values) <= rows * columns  # cuSPARSE refuses more, as repeats give.
 
     def multiply(self, dense: Tensor, *, transposed: bool, squared: bool = False) -> Tensor:
         self.passes += 1
@@ -228,7 +229,9 @@ class DeviceKernel:
                         indptr, indices, values, shape, device=values.device, check_invariants=False
                     )
                 return matrix @ dense
-            except NotImplementedError:  # Not every device has CSR tensors.
+            except RuntimeError as error:  # Not every device has CSR tensors.
+                if is_out_of_memory(error):
+                    raise
                 self._has_csr = False
         rows = torch.repeat_interleave(indptr.diff().long(), output_size=len(values))
         return scattered_product(values, rows, indices, shape[0], dense)

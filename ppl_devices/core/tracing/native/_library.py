@@ -1,5 +1,6 @@
 """Building C++ source into a loaded library, through the cache on disk."""
 
+import _ctypes
 import contextlib
 import ctypes
 import os
@@ -9,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,7 +31,7 @@ def load_library(source: str, libraries: Sequence[str] = ("-lm",)) -> ctypes.CDL
     key = _cache.cache_key(f"{_FLAGS} {tuple(libraries)}\n{source}")
     if (cached := _cache.find(key)) is not None:
         with contextlib.suppress(OSError):
-            return ctypes.CDLL(str(cached))
+            return _loaded(cached)
     compiler = find_compiler()
     try:
         with tempfile.TemporaryDirectory(prefix="ppl_devices-") as folder:
@@ -44,10 +46,18 @@ def load_library(source: str, libraries: Sequence[str] = ("-lm",)) -> ctypes.CDL
             stored = _cache.store(key, built.read_bytes())
             # Either folder may be on a file system that forbids running code.
             with contextlib.suppress(OSError):
-                return ctypes.CDLL(str(stored or built))
-            return ctypes.CDLL(str(built))
+                return _loaded(stored or built)
+            return _loaded(built)
     except OSError as error:
         raise CompileError(str(error)) from error
+
+
+def _loaded(path: Path) -> ctypes.CDLL:
+    """Unloaded with its last function, since each new shape of data has a library of its own."""
+    library = ctypes.CDLL(str(path))
+    if sys.platform != "win32":
+        weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    return library
 
 
 def find_compiler() -> list[str]:
