@@ -15,7 +15,7 @@ from ppl_devices.core.tracing._simplify import insert
 aten = torch.ops.aten
 
 # These would copy a number from the host at every call, as in `x[mask] = 0`.
-_FETCHING = frozenset({aten.index_put.default, aten.where.self})
+_FETCHING = frozenset({aten.index_put.default, aten.where.self, aten.fill.Tensor})
 
 
 def suit_accelerator(trace: Trace) -> Trace:
