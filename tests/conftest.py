@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 from ppl_devices import DevicePolicy
 from tests import simdevice
 
+pytest_plugins = ["tests.optional"]
+
 settings.register_profile(
     "quick",
     max_examples=40,
@@ -27,6 +29,7 @@ collect_ignore = [] if SECOND_DEVICE.type == "sim" else ["simdevice"]
 @pytest.fixture(scope="session")
 def device():
     """A real second device: CUDA where there is one, else the simulated one."""
+    torch.zeros(1, device=SECOND_DEVICE)  # CUDA has no memory statistics until it has started.
     return SECOND_DEVICE
 
 

@@ -42,6 +42,11 @@ def one_ulp_off(operation, *args, **kwargs):
     return torch.where(result == result.round(), result, result.nextafter(result + 1))
 
 
+def never_exact(operation, x):
+    """One ulp from the CPU's result, which a GPU's own rounding could otherwise undo."""
+    return one_ulp_off(operation, x.cpu()).to(x.device)
+
+
 def correctly_rounded(operation, *args, **kwargs):
     """As a better kernel would be: the CPU's own error is then the whole difference."""
     result = operation(*args, **kwargs)
@@ -140,7 +145,7 @@ def test_cancellation_widens_the_tolerance(policy):
     def variance(x):
         return (x * x).mean() - x.mean() ** 2
 
-    with Kernels({aten.mean: one_ulp_off}):
+    with Kernels({aten.mean: never_exact}):
         report = policy.compare(variance, (1000 + torch.randn(1000),))
     assert report.verdict == "rounding"
 
@@ -288,7 +293,7 @@ def test_a_fault_in_such_a_kernel_is_still_found(policy, name):
 
 def test_captured_float32_data_is_judged_as_float32(policy):
     data = torch.rand(1000)
-    with Kernels({aten.sum: one_ulp_off}):
+    with Kernels({aten.sum: never_exact}):
         assert policy.compare(lambda: float(data.sum())).verdict == "rounding"
 
 
@@ -349,7 +354,7 @@ def test_a_run_in_float64_that_fails_is_explained(policy):
             raise RuntimeError("no such kernel")
         return x.sum()
 
-    with Kernels({aten.sum: one_ulp_off}):
+    with Kernels({aten.sum: never_exact}):
         report = policy.compare(total, (torch.rand(9), False))
         with pytest.raises(PplDevicesError, match=r"differ.*float64.*no such kernel"):
             policy.compare(total, (torch.rand(9), True))

@@ -155,6 +155,10 @@ def test_a_tall_matrix_stays_within_the_limit_forward_and_backward(device, call,
     a.requires_grad_()
     incoming = torch.full((16, 1 if call == "lstsq" else 20_000), 100.0).half().to(device)
 
+    if device.type == "cuda":
+        limit += (
+            2**27
+        )  # cuBLAS's and cuSOLVER's workspaces. tests/gpu has a limit that dwarfs them.
     torch.accelerator.reset_peak_memory_stats()
     before = torch.accelerator.memory_allocated()
     result = policy.lstsq(a, b) if call == "lstsq" else policy.pinv(a)

@@ -1,11 +1,10 @@
 """Models and checks that the tests of `sample` and `resume` share."""
 
-import arviz as az
-import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.ops.stats import effective_sample_size
 
 from ppl_devices import DevicePolicy
 
@@ -45,11 +44,12 @@ def sample(policy, model, *args, **options):
 
 def assert_moments(draws, mean, sd):
     """Within four Monte Carlo standard errors."""
-    values = draws.double().numpy()
+    values = draws.double()
     for found, truth in ((values, mean), ((values - mean) ** 2, sd**2)):
-        effective = np.asarray(az.ess(found, method="mean")).item()
+        halves = torch.cat(found.split(found.shape[1] // 2, dim=1)[:2])
+        effective = min(float(effective_sample_size(halves)), 3 * found.numel())
         assert abs(found.mean() - truth) < 4 * found.std() / effective**0.5
-        assert effective > found.size / 20
+        assert effective > found.numel() / 20
 
 
 def assert_same_draws(one, other):

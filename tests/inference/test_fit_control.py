@@ -3,7 +3,6 @@
 import _thread
 import threading
 
-import arviz as az
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -267,6 +266,8 @@ def test_a_fit_ignores_the_callers_autograd_modes():
 
 
 def test_the_export_is_of_the_result_whatever_happens_to_the_store(policy):
+    import arviz as az
+
     result = fit(policy, regression, AutoNormal(regression), (X, Y), steps=40, optim=adam())
     fit(policy, regression, result.guide, (X, -Y), steps=40, optim=pyro.optim.Adam({"lr": 0.2}))
     later = stored()

@@ -3,7 +3,6 @@
 import math
 import random
 
-import arviz as az
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -65,6 +64,8 @@ def test_samples_and_statistics_mean_what_they_say(run):
 
 
 def test_to_arviz_gives_every_group(run):
+    import arviz as az
+
     data = to_arviz(run, posterior_predictive=True, prior=10)
     assert data.posterior["mean"].dims == ("chain", "draw", "row")
     assert set(data.sample_stats.data_vars) == set(run.stats)
@@ -150,6 +151,8 @@ def test_chains_in_different_modes_are_warned_of():
 
 
 def test_r_hat_is_the_rank_normalised_one():
+    import arviz as az
+
     draws = (torch.randn(4, 101) + 0.2 * torch.arange(4)[:, None]).round(decimals=1).double()
     assert largest_r_hat(draws) == pytest.approx(float(az.rhat(draws.numpy(), method="z_scale")))
 

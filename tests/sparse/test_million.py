@@ -5,10 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "sparse_million.py"
 
 
 def test_find_map_matches_the_closed_form_in_little_memory():
+    pytest.importorskip("pymc")
     done = subprocess.run(
         [sys.executable, BENCHMARK, "ppl_devices"], capture_output=True, text=True
     )
