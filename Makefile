@@ -5,16 +5,21 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 TESTS ?= tests
 WORKERS ?= 2
+EXTRAS ?= test
 
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+comma := ,
 
-.PHONY: demo test lint install
+.PHONY: demo test lint docs chart wheel check-wheel gpu-check install
 
 demo: $(VENV)/.with-demo
 	$(BIN)/python examples/demo.py
 
+# A file's tests stay in one worker, so that what they share is built once.
 test: $(VENV)/.with-test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) $(TESTS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile \
+		--no-loadscope-reorder --durations 10 $(TESTS)
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .
@@ -22,15 +27,35 @@ lint: $(VENV)/.with-lint
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-install: $(VENV)/.with-test
+# With ruff on the path, long signatures get a line for each argument.
+docs: $(VENV)/.with-docs
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m mkdocs build --strict
+
+chart: $(VENV)/.with-demo
+	$(BIN)/python scripts/chart.py
+
+wheel: $(VENV)/.with-wheel
+	$(BIN)/python -m build
+
+check-wheel: $(VENV)/.with-wheel
+	OMP_NUM_THREADS=1 $(BIN)/python scripts/check_wheel.py
+
+# With the CUDA build of torch that $(PYTHON) already has. One part: make gpu-check PARTS=cuda
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(PARTS)
+
+# Several extras in one go: make install EXTRAS=test,lint
+install: $(VENV)/.with-torch
+	$(INSTALL) --editable '.[$(EXTRAS)]'
+	@touch $(addprefix $(VENV)/.with-,$(subst $(comma), ,$(EXTRAS)))
 
 $(VENV)/.with-torch:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)'
+	$(INSTALL) '$(TORCH)'
 	@touch $@
 
 # The stem names an extra in pyproject.toml.
 $(VENV)/.with-%: pyproject.toml $(VENV)/.with-torch
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
+	$(INSTALL) --editable '.[$*]'
 	@touch $@
