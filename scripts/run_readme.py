@@ -17,7 +17,6 @@ from scipy.special import expit
 def run(readme: Path) -> dict:
     """The names that the README's code defines."""
     torch.manual_seed(0)
-    np.random.seed(0)
     names: dict = {}
     for block in re.findall(r"```python\n(.*?)```", readme.read_text(encoding="utf-8"), re.DOTALL):
         exec(compile(block, readme.name, "exec"), names)
