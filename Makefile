@@ -18,7 +18,7 @@ demo: $(VENV)/.with-demo
 
 # A file's tests stay in one worker, so that what they share is built once.
 test: $(VENV)/.with-test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile \
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --require-all -n $(WORKERS) --dist loadfile \
 		--no-loadscope-reorder --durations 10 $(TESTS)
 
 lint: $(VENV)/.with-lint

@@ -25,6 +25,7 @@ nav:
   - Reference:
       - API: api.md
       - Performance: performance.md
+      - Architecture: architecture.md
 not_in_nav: /source/
 
 validation:
