@@ -10,14 +10,13 @@ def read(run: SampleResult, request: Request) -> Source:
         raise InvalidValueError(
             "The run was interrupted before its first draw. Continue it with policy.resume."
         )
+    sampler, warmup = run._origin or ("NUTS", run.state.settings.warmup)
+    # What a stock MCMC did not record is NaN, or zero for a count.
+    recorded = ("diverging", "lp") if run._origin else run.stats
     # Deterministic sites are among the draws, so they survive a run that has lost its model.
     return Source(
         draws=dict(run.samples),
-        stats=dict(run.stats),
+        stats={name: run.stats[name] for name in recorded if name in run.stats},
         program=request.bind(run.samples, *(run._call.get() or ())),
-        attrs={
-            "sampler": "NUTS",
-            "tuning_steps": run.state.settings.warmup,
-            "engine": str(run.engine),
-        },
+        attrs={"sampler": sampler, "tuning_steps": warmup, "engine": str(run.engine)},
     )

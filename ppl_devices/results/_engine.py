@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Engine:
     """How and where a result was computed.
 
@@ -22,3 +22,6 @@ class Engine:
 
     def __str__(self) -> str:
         return f"{self.kind} on {self.device}" + (f" ({self.reason})" if self.reason else "")
+
+    def __repr__(self) -> str:
+        return f"Engine({self})"

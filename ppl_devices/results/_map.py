@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core._errors import InvalidValueError, quoted
 from ppl_devices.results._engine import Engine
+from ppl_devices.results._held import Held  # Pickles of version 0.1.0 look for it here.
 
 
 class Fit(Protocol):
@@ -24,20 +24,7 @@ class Fit(Protocol):
     def standard_errors(self, name: str, index: Any) -> Tensor: ...
 
 
-class Held:
-    """A reference that copies share, that moves do not follow, and that pickles as empty."""
-
-    def __init__(self, fit: Fit | None = None) -> None:
-        self.get: Callable[[], Fit | None] = lambda: fit
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Held, ()
-
-    def __deepcopy__(self, memo: Any) -> Held:
-        return self
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MapResult:
     """The mode of a posterior, or the best point found on the way to it.
 
@@ -52,15 +39,23 @@ class MapResult:
         engine: where the model was evaluated.
     """
 
-    values: dict[str, Tensor] = field(repr=False)
+    values: dict[str, Tensor]
     converged: bool
     at_boundary: tuple[str, ...]
     message: str
     logp: float
     evaluations: int
     engine: Engine
-    _params: tuple[str, ...] = field(default=(), repr=False)  # Which values are `pyro.param`s.
-    _fit: Held = field(default_factory=Held, repr=False)
+    _params: tuple[str, ...] = ()  # Which values are `pyro.param`s.
+    _fit: Held[Fit] = field(default_factory=Held)
+
+    def __repr__(self) -> str:
+        outcome = "converged" if self.converged else f"not converged: {self.message}"
+        edges = f"at_boundary=[{quoted(self.at_boundary)}], " if self.at_boundary else ""
+        return (
+            f"MapResult({outcome}, logp={self.logp:.6g}, values=[{quoted(self.values)}], {edges}"
+            f"{self.evaluations} evaluations, engine={self.engine})"
+        )
 
     def standard_errors(self, name: str, index: Any = None) -> Tensor:
         """Marginal standard errors of `values[name][index]`, by the Laplace approximation.

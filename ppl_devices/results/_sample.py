@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ppl_devices.core._errors import InvalidValueError, quoted
 from ppl_devices.nuts._schedule import Settings
 from ppl_devices.nuts._state import ChainState
 from ppl_devices.results._engine import Engine
+from ppl_devices.results._held import Held
 
 
 class SampleState(NamedTuple):
@@ -19,6 +21,29 @@ class SampleState(NamedTuple):
     chains: ChainState
     settings: Settings
     shapes: dict[str, tuple[int, ...]]  # of the latent sites, unconstrained, in the flat order
+
+    def __repr__(self) -> str:
+        chains, dimension = self.chains.position.shape
+        made = int(self.chains.iteration[0])
+        return f"SampleState({chains} chains after {made} iterations, {dimension} dimensions)"
+
+
+class NoState(NamedTuple):
+    """Stands for the state of draws that cannot be continued, and says why when it is read."""
+
+    reason: str
+
+    def _refuse(self) -> Any:
+        raise InvalidValueError(f"This run has draws only, and cannot be resumed. {self.reason}")
+
+    chains = settings = shapes = property(_refuse)  # type: ignore[misc]
+
+
+class Origin(NamedTuple):
+    """The stock Pyro sampler that made a run's draws."""
+
+    sampler: str
+    warmup: int
 
 
 class ModelCall(NamedTuple):
@@ -29,28 +54,26 @@ class ModelCall(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
-class HeldCall:
-    """A result's model and data. Moves and copies of the result share them, untouched.
+class HeldCall(Held[ModelCall]):
+    """A result's model and data.
 
     They are pickled apart, so that a result can be saved and opened even where they cannot.
     """
 
     def __init__(self, call: ModelCall | None = None, pickled: bytes | None = None) -> None:
-        self._live, self._pickled = lambda: call, pickled
+        super().__init__(call)
+        self._pickled = pickled
 
     def get(self) -> ModelCall | None:
         if self._pickled is not None:
             with contextlib.suppress(Exception):
                 return pickle.loads(self._pickled)
-        return self._live()
+        return super().get()
 
     def __reduce__(self) -> tuple[Any, ...]:
         with contextlib.suppress(Exception):
-            return HeldCall, (None, self._pickled or pickle.dumps(self._live()))
+            return HeldCall, (None, self._pickled or pickle.dumps(super().get()))
         return HeldCall, ()
-
-    def __deepcopy__(self, memo: Any) -> "HeldCall":
-        return self
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -67,13 +90,14 @@ class SampleResult:
 
     samples: dict[str, Tensor]
     stats: dict[str, Tensor]
-    state: SampleState
+    state: SampleState | NoState
     engine: Engine
     _call: HeldCall = field(default_factory=HeldCall)
+    _origin: Origin | None = None
 
     def __repr__(self) -> str:
         chains, draws = self.stats["diverging"].shape
         return (
-            f"SampleResult({chains} chains of {draws} draws, sites={list(self.samples)}, "
+            f"SampleResult({chains} chains of {draws} draws, sites=[{quoted(self.samples)}], "
             f"divergences={int(self.stats['diverging'].sum())}, engine={self.engine})"
         )

@@ -109,7 +109,7 @@ def _is_reusable(copy: Copy, source: torch.Tensor) -> bool:
 
 
 def _is_compared_in_full(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and all(part.nbytes <= COMPARED_IN_FULL for part in _dense_parts(tensor))
+    return tensor.is_cpu and all(part.nbytes <= COMPARED_IN_FULL for part in dense_parts(tensor))
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -120,10 +120,10 @@ def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _content(tensor: torch.Tensor) -> list[bytes]:
     """The bytes of a host tensor, or of a sample of its elements. Reading a device is not cheap."""
-    return [_bytes_of(part) for part in _dense_parts(tensor)] if tensor.is_cpu else []
+    return [_bytes_of(part) for part in dense_parts(tensor)] if tensor.is_cpu else []
 
 
-def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.layout is torch.strided:
         return [tensor]
     tensor = tensor.detach()

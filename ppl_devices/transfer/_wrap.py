@@ -215,6 +215,12 @@ def placement_of(model: Any) -> Placement | None:
     return model._wrap_at if type(model) is Wrapped else None
 
 
+def writes_to_copies(wrapped: Wrapped) -> bool:
+    """A wrap carries such writes back to the tensors captured, except while it is recorded."""
+    copies = (copy for copy, _ in list(wrapped._wrap_copies._held.values()))
+    return any(copy.data._version and not copy.data.requires_grad for copy in copies)
+
+
 def _after_move(earlier: Placement, placement: Placement) -> Placement:
     """A move that keeps each tensor's dtype keeps a wrap's too."""
     if placement.dtype is None and earlier.dtype is not None:

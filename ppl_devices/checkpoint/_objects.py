@@ -1,0 +1,96 @@
+"""`save` and `load`: which kind of checkpoint an object makes, and what each kind loads as."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ppl_devices.checkpoint import _results
+from ppl_devices.checkpoint._content import Malformed, field, misfit
+from ppl_devices.checkpoint._errors import CheckpointError
+from ppl_devices.checkpoint._file import Stored, write_file
+from ppl_devices.checkpoint._folder import read_checkpoint
+from ppl_devices.core._autograd import outside_inference_mode
+from ppl_devices.core._errors import PplDevicesError
+from ppl_devices.core._memory import is_out_of_memory
+from ppl_devices.core._placement import Placement
+from ppl_devices.results._map import MapResult
+from ppl_devices.results._sample import SampleResult
+from ppl_devices.transfer._move import move
+
+_VALUES = ("SampleResult", "MapResult", "samples")
+_FILLED = ("FitResult", "SVI", "guide", "ParamStore", "PyroOptim", "Optimizer")
+
+
+def save(obj: Any, path: object) -> None:
+    write_file(path, *encode(obj))
+
+
+def load(path: object, placement: Placement, into: Any = None) -> Any:
+    stored = read_checkpoint(path)
+    try:
+        return decode(stored, placement, into)
+    except CheckpointError as error:
+        error.args = (f"{path}: {error}",)
+        raise
+
+
+def encode(obj: Any) -> Stored:
+    """What a checkpoint of `obj` holds. It copies no tensor."""
+    if isinstance(obj, SampleResult):
+        return Stored("SampleResult", _results.encode_run(obj))
+    if isinstance(obj, MapResult):
+        return Stored("MapResult", _results.encode_mode(obj))
+    if isinstance(obj, Mapping):
+        return Stored("samples", {"samples": _with_tensors(obj)})
+
+    from ppl_devices.checkpoint._stateful import encode_stateful  # It imports Pyro.
+
+    return encode_stateful(obj)
+
+
+def decode(stored: Stored, placement: Placement, into: Any = None) -> Any:
+    """The object that `stored` describes. It takes over the tensors in `stored`."""
+    if stored.kind not in (*_VALUES, *_FILLED):
+        raise CheckpointError(
+            f'The checkpoint holds a "{stored.kind}", which this version of ppl_devices does not '
+            "know. Upgrade it."
+        )
+    try:
+        # A parameter made in inference mode could never be trained.
+        with outside_inference_mode():
+            if stored.kind in _VALUES:
+                return _decode_value(stored, placement, into)
+
+            from ppl_devices.checkpoint._stateful import decode_stateful
+
+            return decode_stateful(stored, placement, into)
+    except (Malformed, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        if isinstance(error, PplDevicesError) or is_out_of_memory(error):
+            raise
+        how = str(error) if isinstance(error, Malformed) else repr(error)
+        raise CheckpointError(
+            f"The checkpoint is not a valid {stored.kind}: {how}. Nothing was changed. Use an "
+            "earlier checkpoint, or save this one again."
+        ) from error
+
+
+def _decode_value(stored: Stored, placement: Placement, into: Any) -> Any:
+    if into is not None:
+        raise misfit(
+            f"it holds {'samples' if stored.kind == 'samples' else 'a ' + stored.kind}, and not "
+            f"the state of a {type(into).__name__}",
+            "Leave out into=, and use what load returns.",
+        )
+    if stored.kind == "samples":
+        return move(field(stored.content, "samples", dict), placement)
+    read = _results.decode_run if stored.kind == "SampleResult" else _results.decode_mode
+    return read(stored.content)
+
+
+def _with_tensors(value: Any) -> Any:
+    """NumPy's arrays become tensors."""
+    if isinstance(value, Mapping):
+        return {name: _with_tensors(item) for name, item in value.items()}
+    is_array = type(value).__module__ == "numpy" and value.dtype.kind in "biufc"
+    return torch.tensor(value.copy(), device="cpu") if is_array else value
