@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ppl_devices.core._calls import checked_arguments
 from ppl_devices.core._errors import UnsupportedTypeError
 from ppl_devices.core._placement import Placement
 from ppl_devices.core._walk import Walk
@@ -18,15 +19,12 @@ from ppl_devices.transfer._wrap import placement_of, unwrap
 def audit(
     obj: Any, placement: Placement, args: Sequence[Any], kwargs: Mapping[str, Any] | None
 ) -> AuditReport:
-    if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
-        raise UnsupportedTypeError(
-            f"audit takes the model's arguments as a tuple and a dict, and found a "
-            f"{type(args).__name__} and a {type(kwargs).__name__}. Write args=(x,) for just one."
-        )
-    if args or kwargs is not None or _is_function(obj):
+    is_run = kwargs is not None or _is_function(obj)
+    args, kwargs = checked_arguments(args, kwargs)
+    if is_run or args:
         from ppl_devices.diagnose._watch import watch_run
 
-        findings = watch_run(_runner(obj, args, kwargs or {}), obj, placement, args, kwargs or {})
+        findings = watch_run(_runner(obj, args, kwargs), obj, placement, args, kwargs)
     else:
         findings = _inspect(obj, placement)
     return AuditReport(expected=str(placement), findings=tuple(findings))

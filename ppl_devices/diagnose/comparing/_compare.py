@@ -8,8 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ppl_devices.core._calls import checked_arguments, require_values
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.core.tracing._errors import first_line
 from ppl_devices.diagnose.comparing._judge import are_identical, judged
 from ppl_devices.diagnose.comparing._layouts import other_layouts
 from ppl_devices.diagnose.comparing._locate import first_disagreement
@@ -30,15 +32,14 @@ def compare(
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
 ) -> ComparisonReport:
-    if not (callable(fn) and isinstance(args, tuple | list) and isinstance(kwargs, Mapping | None)):
+    if not callable(fn):
         raise UnsupportedTypeError(
-            "compare takes a function, a tuple of arguments and a dict, and found a "
-            f"{type(fn).__name__}, a {type(args).__name__} and a {type(kwargs).__name__}. "
+            f"compare takes a function, and found a {type(fn).__name__}. "
             "Write policy.compare(fn, args=(x,))."
         )
-    if placement.device.type == "meta":
-        raise InvalidValueError('compare needs values, and "meta" holds none. Use a real device.')
-    subject = Subject(fn, args, kwargs or {}, placement.dtype)
+    args, kwargs = checked_arguments(args, kwargs)
+    require_values(placement.device, "compare")
+    subject = Subject(fn, args, kwargs, placement.dtype)
     if not subject.on_cpu:
         raise InvalidValueError(
             "There is nothing to compare: the function returned no tensor or number, and has no "
@@ -92,7 +93,7 @@ def _judge(subject: Subject, placement: Placement, on_cpu: Results, layout: Layo
     try:
         in_float64 = subject.run(finer, layout=layout)
     except (RuntimeError, MemoryError, TypeError) as error:  # No float64, or no room for it.
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         return _Judgement(found, placement, (f"Not confirmed on the device in float64: {reason}",))
     if are_identical(in_float64, reference):
         return _Judgement(found, placement)

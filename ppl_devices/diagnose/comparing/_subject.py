@@ -17,6 +17,7 @@ from ppl_devices.core._autograd import differentiating
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.core._rewrite import replace_tensors
 from ppl_devices.core._walk import Walk
+from ppl_devices.core.tracing._errors import first_line
 from ppl_devices.diagnose.comparing._layouts import on_host, with_same_layout
 from ppl_devices.diagnose.comparing._rounding import Results, coarsest_dtype
 from ppl_devices.diagnose.comparing._shared import SharedDraws, SharedSites
@@ -50,7 +51,7 @@ class Subject:
         try:
             self.on_cpu = self.run(self._home, is_first=True)
         except Exception as error:  # Such as `.numpy()` on an input. A true fault comes again.
-            self.no_gradients_because = str(error).partition("\n")[0]
+            self.no_gradients_because = first_line(error)
             self.on_cpu = self.run(self._home, is_first=True)
 
     def inputs(self) -> list[Tensor]:
