@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from ppl_devices.core._placement import dtype_name
+from ppl_devices.diagnose._table import aligned
 
-_ROWS_SHOWN = 200
+_ROWS_SHOWN = 40
+_LONGEST_PATH = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +53,7 @@ class AuditReport:
         count = len(self.findings)
         if count == 0:
             return f"Every tensor is on {self.expected}."
-        rows = [_cells(finding) for finding in self.findings[:_ROWS_SHOWN]]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = aligned([_cells(finding) for finding in self.findings[:_ROWS_SHOWN]])
         if count > _ROWS_SHOWN:
             lines.append(f"  and {count - _ROWS_SHOWN:,} more, in .findings")
         subject = "1 tensor is" if count == 1 else f"{count:,} tensors are"
@@ -64,9 +64,15 @@ class AuditReport:
 def _cells(finding: Finding) -> list[str]:
     where = os.path.basename(finding.source or "")
     return [
-        finding.path,
+        _shortened(finding.path),
         str(finding.device),
         "" if finding.dtype is None else dtype_name(finding.dtype),
         "" if finding.shape is None else str(finding.shape),
         f"{where}, in `{finding.code}`" if finding.code else where,
     ]
+
+
+def _shortened(path: str) -> str:
+    """One long path would widen every row."""
+    half = _LONGEST_PATH // 2
+    return path if len(path) <= _LONGEST_PATH else f"{path[:half]}...{path[-half:]}"
