@@ -1,0 +1,1 @@
+"""`profile`: is a model faster on a device than on the CPU? Internal."""
