@@ -10,20 +10,31 @@ import scipy.sparse
 import torch
 from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph
-from pytensor.graph.basic import Constant
+from pytensor.graph.basic import Apply, Constant
 from pytensor.graph.traversal import toposort
 from pytensor.scalar import ScalarOp, ScalarType
 from pytensor.tensor import TensorType
 from pytensor.tensor.elemwise import Elemwise
+from torch import Tensor
 
+from ppl_devices.models._layout import ModelError
 from ppl_devices.models.lowering._host import HostFunction
 from ppl_devices.models.lowering._linalg import is_linalg, lower_linalg
-from ppl_devices.models.lowering._program import Builder, Known, NotLowered, Traced, Value, static
+from ppl_devices.models.lowering._program import (
+    Builder,
+    Known,
+    NotLowered,
+    Traced,
+    Value,
+    fixed_shape,
+    static,
+)
 from ppl_devices.models.lowering._scalar import lower_scalar, op_name
 from ppl_devices.models.lowering._sparse import is_sparse, lower_product, lower_stock
 from ppl_devices.models.lowering._tensor import RULES
 
 _LARGEST_UNROLLED_BATCH = 500
+_SIZED_BY_VALUES = ("Nonzero", "Unique", "ARange", "Alloc", "Eye", "Repeat", "Reshape", "Split")
 _NEED_NO_VALUES = ("Shape", "Shape_i", "CheckParameterValue", "InitialPoint", "IfElse")
 
 
@@ -98,7 +109,7 @@ def _blockwise(builder: Builder, node: Any, inputs: list[Value]) -> Any:
     op, batch_dims = node.op.core_op, node.op.batch_ndim(node)
     if is_linalg(op):
         return lower_linalg(builder, op, node, inputs, batch_dims)
-    batch = np.broadcast_shapes(*(value.shape[:batch_dims] for value in inputs))
+    batch = np.broadcast_shapes(*(fixed_shape(value)[:batch_dims] for value in inputs))
     if not 0 < math.prod(batch) <= _LARGEST_UNROLLED_BATCH:
         raise NotLowered
     core_node = node.op._create_dummy_core_node(node.inputs)
@@ -193,13 +204,26 @@ def _on_host(builder: Builder, node: Any, inputs: list[Any]) -> list[Value]:
     ]
     free = [twin for twin in twins if not isinstance(twin, Constant)]
     like = torch.empty(0, dtype=builder.dtype, device=builder.placement.device)
-    function = HostFunction(free, node.clone_with_new_inputs(twins).outputs, name, like)
+    # Not by cloning, which the frozen nodes of PyTensor 3's inner graphs do not allow.
+    twin = Apply(op, twins, [variable.type() for variable in node.outputs])
+    function = HostFunction(free, twin.outputs, name, like)
     traced = [value for value in inputs if isinstance(value, Traced)]
     results = builder.emit_many(len(node.outputs), function, *traced, role=f"host:{name}")
-    for result, variable in zip(results, node.outputs, strict=True):
-        if isinstance(result, Traced) and op_name(op) in ("Nonzero", "Unique", "ARange"):
+    for index, (result, variable) in enumerate(zip(results, node.outputs, strict=True)):
+        if isinstance(result, Traced) and op_name(op) in _SIZED_BY_VALUES:
             result.has_fixed_shape = None not in variable.type.shape
+        elif isinstance(result, Traced) and result.has_fixed_shape:
+            results[index] = builder.emit(_still_of_shape, result, result.shape, name)
     return results
+
+
+def _still_of_shape(result: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
+    if result.shape != shape:
+        raise ModelError(
+            f"The Op {name} gave the shape {shape} at the start, and now {tuple(result.shape)}. "
+            f"Its shape must not depend on the model's variables: pad its result."
+        )
+    return result
 
 
 def _is_real_array(variable: Any) -> bool:

@@ -167,6 +167,13 @@ def static(value: Any) -> Any:
     return value.value
 
 
+def fixed_shape(value: Value) -> tuple[int, ...]:
+    """For a rule that builds the shape into its steps. That of `x[x > 0]` changes between calls."""
+    if isinstance(value, Traced) and not value.has_fixed_shape:
+        raise NotLowered
+    return value.shape
+
+
 def _slots_in(arguments: Sequence[Any]) -> set[int]:
     return {argument.index for argument in arguments if type(argument) is _Slot}
 

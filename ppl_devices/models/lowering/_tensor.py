@@ -9,7 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_devices.models.lowering._program import Builder, Known, NotLowered, Traced, Value, static
+from ppl_devices.models.lowering._program import (
+    Builder,
+    Known,
+    NotLowered,
+    Traced,
+    Value,
+    fixed_shape,
+    static,
+)
 from ppl_devices.models.lowering._scalar import cast, op_name
 
 # Takes the builder, the node and the node's inputs; gives a value or a list of them.
@@ -143,7 +151,7 @@ def _repeat(builder: Builder, node: Any, x: Value, repeats: Value) -> Value:
     axis = node.op.axis
     if axis is None:
         x, axis = builder.emit(torch.flatten, x), 0
-    places = Known(np.repeat(np.arange(x.shape[axis]), static(repeats)))
+    places = Known(np.repeat(np.arange(fixed_shape(x)[axis]), static(repeats)))
     return builder.emit(torch.index_select, x, axis, places)
 
 
@@ -204,7 +212,7 @@ def _if_else(builder: Builder, node: Any, condition: Value, *values: Value) -> l
     if isinstance(condition, Known):
         return list(values[:count] if condition.value else values[count:])
     pairs = list(zip(values[:count], values[count:], strict=True))
-    if any(chosen.shape != other.shape for chosen, other in pairs):
+    if any(fixed_shape(chosen) != fixed_shape(other) for chosen, other in pairs):
         raise NotLowered
     condition = cast(builder, condition, "b")
     return [builder.emit(torch.where, condition, *pair, role="switch") for pair in pairs]
@@ -219,10 +227,9 @@ def _subtensor(builder: Builder, node: Any, x: Value, *inputs: Value) -> Value:
         return result
     if _is_basic(index):
         return builder.emit(Tensor.__getitem__, x, tuple(index))
-    if isinstance(x, Traced) and not x.has_fixed_shape:
-        raise NotLowered
     if np.ndim(index[0]) == 1 and all(_is_whole_slice(entry) for entry in index[1:]):
-        return builder.emit(torch.index_select, x, 0, Known(np.arange(x.shape[0])[index[0]]))
+        rows = np.arange(fixed_shape(x)[0])[index[0]]
+        return builder.emit(torch.index_select, x, 0, Known(rows))
     places = _places(x, index)
     taken = builder.emit(lambda x, i: x.reshape(-1).index_select(0, i), x, Known(places.ravel()))
     return builder.emit(torch.reshape, taken, places.shape)
@@ -304,4 +311,4 @@ def _for_torch(builder: Builder, index: list[Any]) -> list[Any]:
 
 def _places(x: Value, index: list[Any]) -> np.ndarray:
     """The flat positions that `index` selects. NumPy works them out, so its rules hold."""
-    return np.array(np.arange(math.prod(x.shape)).reshape(x.shape)[tuple(index)])
+    return np.array(np.arange(math.prod(fixed_shape(x))).reshape(x.shape)[tuple(index)])
