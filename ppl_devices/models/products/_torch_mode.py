@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ppl_devices.core._operations import reads_no_values, writes_first_argument
 from ppl_devices.core._placement import Placement
+from ppl_devices.models._layout import ModelError
 from ppl_devices.models.products._kernels import Csr, DeviceKernel, Kernel, make_kernel
 from ppl_devices.models.products._product import Tape
 
@@ -32,6 +34,8 @@ class SparseProducts(TorchFunctionMode):
         self._placement = placement
         self._kernels = WeakIdKeyDictionary()
         self._origins = WeakIdKeyDictionary()
+        # What a kernel stands for, or will, and its values. A write to these would be lost.
+        self._read_only = WeakIdKeyDictionary()
         self.tape: Tape | None = None
 
     @property
@@ -45,9 +49,18 @@ class SparseProducts(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = func.__self__.__name__  # type: ignore[attr-defined]
+        is_read_only = bool(args) and isinstance(args[0], Tensor) and args[0] in self._read_only
+        if is_read_only and writes_first_argument(func) and not reads_no_values(func):
+            raise ModelError(
+                f"The model changes a sparse matrix in place (with {name}), and find_map reads "
+                f"each matrix only once. Make a new one, as in `X = X * 2`."
+            )
         result = None
         if name in _TRANSPOSES or name in _CONVERSIONS:
             result = self._view(func, name, args, kwargs)
+        elif is_read_only and name in ("values", "_values"):
+            result = func(*args, **kwargs)
+            self._read_only[result] = True
         elif name in _PRODUCTS and len(args) == 2 and not kwargs:
             result = self._multiply(*args)
         elif name == "__rmatmul__":
@@ -66,13 +79,16 @@ class SparseProducts(TorchFunctionMode):
         with torch._C.DisableTorchFunction():
             if name in ("to", "double", "float", "type_as", "cpu", "cuda"):
                 wanted = [a for a in (*args[1:], *kwargs.values()) if isinstance(a, torch.dtype)]
-                is_float = source.is_floating_point()
-                return source if is_float and all(d.is_floating_point for d in wanted) else None
+                if not (source.is_floating_point() and all(d.is_floating_point for d in wanted)):
+                    return None
+                self._read_only[source] = True
+                return source
             result = func(*args, **kwargs)
         if result is not source:
             origin, transposed = self._origins.get(source, (source, False))
             flips = name in _TRANSPOSES and (name != "transpose" or _swaps(args[1:], kwargs))
             self._origins[result] = (origin, transposed != flips)
+            self._read_only[source] = self._read_only[result] = True
         return result
 
     def _linear(self, matrix: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -91,7 +107,7 @@ class SparseProducts(TorchFunctionMode):
         front = dense.to(self._placement.device, self._placement.dtype).movedim(axis, 0)
         with torch._C.DisableTorchFunction():
             if origin not in self._kernels:
-                self._kernels[origin] = self._prepare(origin)
+                self._kernels[origin], self._read_only[origin] = self._prepare(origin), True
             flat = front.flatten(1) if front.dim() > 2 else front
             tape = self.tape or Tape()
             product = tape.multiply(self._kernels[origin], flat, transposed=transposed != flip)
