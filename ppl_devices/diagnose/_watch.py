@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from ppl_devices.core import _operations as operations
 from ppl_devices.core._placement import HALF_DTYPES, Placement
-from ppl_devices.core._random import random_states, set_random_states
+from ppl_devices.core._random import private_randomness, seeded
 from ppl_devices.core._source import location, module_of, user_frames
 from ppl_devices.core._walk import Walk
 from ppl_devices.diagnose._report import Finding
@@ -61,11 +61,10 @@ def watch_run(
 def _leaving_no_trace(placement: Placement) -> Iterator[None]:
     store = pyro.get_param_store()
     known = set(store.keys())
-    states = random_states([placement.device])
     try:
-        yield
+        with private_randomness([placement.device], 0), seeded(0):
+            yield
     finally:
-        set_random_states(states)
         for name in set(store.keys()) - known:
             del store[name]
 

@@ -1,3 +1,6 @@
+import random
+
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -8,6 +11,7 @@ from pyro.optim import Adam
 
 from ppl_devices import DevicePolicy, PplDevicesError
 from problems import posteriors
+from tests.rounds import changed, global_state
 from tests.support import CPU, reachable_tensors
 
 SETTINGS = {"offset": torch.ones(2)}
@@ -105,6 +109,12 @@ def test_an_audit_changes_neither_the_store_nor_the_generator(policy):
 def test_a_call_that_cannot_be_audited_says_why(policy, obj, args, message):
     with pytest.raises(PplDevicesError, match=message):
         policy.audit(obj, args)
+
+
+def test_an_audit_leaves_the_generators_of_numpy_and_python_alone(policy):
+    before = global_state(policy.device)
+    policy.audit(lambda: torch.tensor([random.random(), np.random.rand()]))
+    assert changed(before, global_state(policy.device)) == []
 
 
 def test_a_wrapped_modules_findings_bear_its_own_name(policy):
