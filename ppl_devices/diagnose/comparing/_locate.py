@@ -21,12 +21,8 @@ from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.core._source import location, user_frames
 from ppl_devices.diagnose.comparing._judge import are_identical, judged
 from ppl_devices.diagnose.comparing._layouts import in_float64, on_host, with_same_layout
-from ppl_devices.diagnose.comparing._rounding import (
-    Results,
-    coarsest_dtype,
-    is_random,
-    operation_name,
-)
+from ppl_devices.diagnose.comparing._operators import coarsest_dtype, is_random, operation_name
+from ppl_devices.diagnose.comparing._rounding import Results
 from ppl_devices.diagnose.comparing._subject import Subject
 
 

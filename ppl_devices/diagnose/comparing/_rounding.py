@@ -7,63 +7,18 @@ to it. Cancellation and ill conditioning then show in the spread of the results.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ppl_devices.core._operations import converted, tensors_in
+from ppl_devices.diagnose.comparing._disturbed import Disturbed, eps_of, finite
 
 Results = dict[str, Tensor]
 """Everything that a run gave, by a name for the user, on the CPU and in the order computed."""
 
-_Outcome = tuple[Any, dict[int, Tensor]]  # An operation's result, and its outputs' likely errors.
-
 _TRIALS = 12
-_ROUNDINGS_PER_OPERATION = 4  # CUDA's elementary functions are documented to be within 2 to 4.
 _MARGIN = 2
-_SLACK_IN_FLOAT64 = 8  # A disturbance of one epsilon would itself be rounded away.
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# They only move, choose or compare values, and ties must survive them.
-_EXACT = _names(
-    "abs neg sign sgn floor ceil round trunc clone cat stack index index_select gather take where "
-    "masked_fill masked_select scatter index_copy embedding repeat roll flip tril triu diag_embed "
-    "constant_pad_nd sort topk median max min amax amin aminmax maximum minimum clamp clamp_min "
-    "clamp_max relu threshold_backward select_backward slice_backward diagonal_backward fill zero "
-    "max_pool2d_with_indices _unsafe_view empty empty_like empty_strided new_empty "
-    "new_empty_strided resize set eq ne lt le gt ge equal isnan isinf argmax argmin nonzero "
-    "count_nonzero searchsorted bucketize _local_scalar_dense _unique2 any all"
-)
-# Correctly rounded, so an error in the result stands for all that they do.
-_ARITHMETIC = _names("add sub rsub mul div sqrt reciprocal copy _to_copy")
-_SUMS = _names(
-    "sum nansum mean cumsum trace dot vdot mv mm bmm addmm addmv addbmm baddbmm _sparse_addmm "
-    "convolution convolution_backward index_add scatter_add index_put _index_put_impl "
-    "embedding_dense_backward"
-)
-
-
-def operation_name(operation: Any) -> str:
-    return str(operation.overloadpacket.__name__).removesuffix("_")
-
-
-def is_random(operation: Any) -> bool:
-    name = operation_name(operation)
-    takes_generator = any(each.name == "generator" for each in operation._schema.arguments)
-    return takes_generator or name.startswith("rand") or name == "native_dropout"
-
-
-def coarsest_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    real = [each.to_real() for each in dtypes if each.is_floating_point or each.is_complex]
-    return max(real, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
 
 
 def tolerances(
@@ -76,7 +31,7 @@ def tolerances(
     info = torch.finfo(dtype)
     underflow = info.tiny * (info.eps if dtype is torch.float16 else 1)  # Others may flush to zero.
     floors = {
-        name: _MARGIN * info.eps * _finite(value.double()).abs() + underflow
+        name: _MARGIN * info.eps * finite(value.double()).abs() + underflow
         for name, value in reference.items()
         if value.is_floating_point()
     }
@@ -85,7 +40,7 @@ def tolerances(
     # leaves an entry unknown, smaller disturbances are tried, and their effect is scaled up.
     spread = {name: torch.where(reference[name].isfinite(), torch.nan, 0.0) for name in floors}
     for tried in dict.fromkeys((dtype, torch.float64)):
-        scale = _MARGIN * _eps_of(dtype) / _eps_of(tried)
+        scale = _MARGIN * eps_of(dtype) / eps_of(tried)
         for found in _trials(run, tried):
             for name in floors.keys() & found.keys():
                 if found[name].shape == reference[name].shape:
@@ -93,7 +48,7 @@ def tolerances(
                     spread[name] = spread[name].fmax(
                         scale * error.where(error.isfinite(), torch.nan)
                     )
-            yield {name: floor + _finite(spread[name]) for name, floor in floors.items()}
+            yield {name: floor + finite(spread[name]) for name, floor in floors.items()}
         if not any(each.isnan().any() for each in spread.values()):
             return
 
@@ -101,162 +56,8 @@ def tolerances(
 def _trials(run: Callable[[], Results], dtype: torch.dtype) -> Iterator[Results]:
     for trial in range(_TRIALS):
         try:
-            with _Disturbed(dtype, trial):
+            with Disturbed(dtype, trial):
                 found = run()
         except (RuntimeError, ValueError, AssertionError):
             continue  # The run has worked undisturbed, so this is the disturbance's doing.
         yield found
-
-
-def _eps_of(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).eps * (_SLACK_IN_FLOAT64 if dtype is torch.float64 else 1)
-
-
-def _finite(tensor: Tensor) -> Tensor:
-    return tensor.nan_to_num(0.0, 0.0, 0.0)
-
-
-class _Disturbed(TorchDispatchMode):
-    def __init__(self, dtype: torch.dtype, seed: int) -> None:
-        super().__init__()
-        self._dtype = dtype
-        self._generator = torch.Generator().manual_seed(seed)
-
-    def __torch_dispatch__(
-        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, operation_name(operation)
-        with DisableTorchFunction():
-            if operation.is_view or name in _EXACT or torch.Tag.inplace_view in operation.tags:
-                return operation(*args, **kwargs)
-            inputs = [each for each in tensors_in(args) if _is_inexact(each)]
-            rehearsed = self._rehearse(operation, args, kwargs, inputs)
-            if name in _SUMS:
-                result, errors = self._sum(operation, args, kwargs, inputs)
-            else:
-                result, errors = self._other(operation, args, kwargs, inputs)
-            for index, output in _disturbable(result):
-                error = errors[index]
-                if index in rehearsed and rehearsed[index].shape == output.shape:
-                    error = error.maximum(self._measured_error(output, rehearsed[index]))
-                output.copy_(output + _finite(error) * self._noise(output))
-            return result
-
-    def _sum(self, operation: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> _Outcome:
-        """A sum's error grows with its terms' sizes, whatever they cancel to."""
-        sizes, counts = (
-            dict(_disturbable(operation(*converted(args, each), **converted(kwargs, torch.clone))))
-            for each in (_magnitude, _presence)
-        )
-        is_whole = all(_is_whole(each) for each in inputs)
-        result, errors = operation(*args, **kwargs), {}
-        for index, output in _disturbable(result):
-            size, count = sizes[index].abs(), counts[index].abs()
-            if operation_name(operation) == "mean":
-                count = count * inputs[0].numel() / output.numel()
-            elif is_whole:
-                size = size * (size * torch.finfo(self._dtype).eps > 1)
-            root, total = count.clamp(min=1).sqrt(), output.abs() * (size > 0)
-            # Rounding the terms; adding them as a tree in any order; adding them one by one.
-            errors[index] = self._error(output, size / root + total, 2 * size + 0.4 * root * total)
-        return result, errors
-
-    def _other(self, operation: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> _Outcome:
-        if operation_name(operation) not in _ARITHMETIC and not operation._schema.is_mutable:
-            args = converted(args, self._disturbed_input)
-        result, errors = operation(*args, **kwargs), {}
-        for index, output in _disturbable(result):
-            terms = max((each.numel() for each in inputs), default=1) / output.numel()
-            size = output.abs() * ~self._is_exact(output)
-            errors[index] = self._error(output, size, size * (terms**0.5 / 4 if terms > 1 else 0))
-        return result, errors
-
-    def _error(self, output: Tensor, stored: Tensor, accumulated: Tensor) -> Tensor:
-        """Kernels accumulate in at least float32, even where they store half precision."""
-        eps = self._eps(output)
-        error = _ROUNDINGS_PER_OPERATION * eps * stored.double()
-        return error + min(eps, torch.finfo(torch.float32).eps) * accumulated.double()
-
-    def _rehearse(
-        self, operation: Any, args: Any, kwargs: Any, inputs: list[Tensor]
-    ) -> dict[int, Tensor]:
-        """The outputs of the CPU's kernel in the working dtype, or in float32 for float64.
-
-        No formula covers what cancels inside every kernel, as in `gelu` or an interpolation.
-        """
-        is_plain = operation_name(operation) in _ARITHMETIC or is_random(operation)
-        if is_plain or all(each.numel() == 1 for each in inputs):
-            return {}
-        real = torch.float32 if self._dtype is torch.float64 else self._dtype
-        if any(torch.finfo(each.dtype).eps >= torch.finfo(real).eps for each in inputs):
-            real = torch.float64  # The function cast them, so the run itself is the rough one.
-        with_imaginary = torch.promote_types(real, torch.complex64)
-
-        def cast(tensor: Tensor) -> Tensor:
-            dtype = with_imaginary if tensor.is_complex() else real
-            return tensor.to(dtype, copy=True) if _is_inexact(tensor) else tensor.clone()
-
-        args, kwargs = converted((args, kwargs), cast)
-        try:
-            return dict(_disturbable(operation(*args, **kwargs)))
-        except RuntimeError:  # The CPU has no such kernel.
-            return {}
-
-    def _measured_error(self, output: Tensor, rehearsed: Tensor) -> Tensor:
-        """The kernel's worst error, absolute or relative, whichever is less for each entry."""
-        info = torch.finfo(coarsest_dtype((output.dtype, rehearsed.dtype)))
-        errors = _finite((rehearsed - output).abs())
-        errors *= errors > info.tiny
-        # If it misses one exact zero, another kernel may miss any of them.
-        sizes = _finite(output.abs()) + errors.maximum((errors * (output == 0)).max())
-        worst = (_finite(errors / sizes).max() * sizes).minimum(errors.max())
-        return worst * min(1.0, self._eps(output) / info.eps)
-
-    def _disturbed_input(self, tensor: Tensor) -> Tensor:
-        """A sound compound operation is exact for slightly different inputs."""
-        if not _is_disturbable(tensor):
-            return tensor
-        scale = self._eps(tensor) * _finite(tensor.abs()) * ~_whole_entries(tensor)
-        return (tensor + scale * self._noise(tensor)).to(tensor.dtype)
-
-    def _is_exact(self, output: Tensor) -> Tensor:
-        """Results that need no rounding, such as counts, which later code may test for equality."""
-        if output.dtype is not torch.float64:
-            return _whole_entries(output) & (output.abs() * self._eps(output) < 1e-2)
-        return output == output.to(torch.float32 if self._dtype is torch.float64 else self._dtype)
-
-    def _eps(self, tensor: Tensor) -> float:
-        return max(_eps_of(self._dtype), torch.finfo(tensor.dtype).eps)
-
-    def _noise(self, like: Tensor) -> Tensor:
-        dtype = torch.complex64 if like.is_complex() else torch.float32
-        return torch.randn(like.shape, generator=self._generator, dtype=dtype, device="cpu")
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _is_disturbable(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and tensor.is_cpu and tensor.numel() > 0
-    return is_dense and _is_inexact(tensor)
-
-
-def _disturbable(result: Any) -> Iterator[tuple[int, Tensor]]:
-    return ((index, x) for index, x in enumerate(tensors_in((result,))) if _is_disturbable(x))
-
-
-def _whole_entries(tensor: Tensor) -> Tensor:
-    return tensor == tensor.real.round()
-
-
-def _is_whole(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and bool(_whole_entries(tensor).all())
-
-
-def _magnitude(tensor: Tensor) -> Tensor:
-    return tensor.abs().to(tensor.dtype) if _is_inexact(tensor) else tensor.clone()
-
-
-def _presence(tensor: Tensor) -> Tensor:
-    return tensor.abs().sign().to(tensor.dtype) if _is_inexact(tensor) else tensor.clone()

@@ -18,9 +18,11 @@ from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.core._rewrite import replace_tensors
 from ppl_devices.core._walk import Walk
 from ppl_devices.core.tracing._errors import first_line
+from ppl_devices.diagnose.comparing._draws import SharedDraws
 from ppl_devices.diagnose.comparing._layouts import on_host, with_same_layout
-from ppl_devices.diagnose.comparing._rounding import Results, coarsest_dtype
-from ppl_devices.diagnose.comparing._shared import SharedDraws, SharedSites
+from ppl_devices.diagnose.comparing._operators import coarsest_dtype
+from ppl_devices.diagnose.comparing._rounding import Results
+from ppl_devices.diagnose.comparing._sites import SharedSites
 from ppl_devices.predictive._isolation import isolated
 from ppl_devices.transfer._wrap import wrap
 

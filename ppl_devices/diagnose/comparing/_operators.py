@@ -1,0 +1,23 @@
+"""What the parts of `compare` ask about an operator and its dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+
+def operation_name(operation: Any) -> str:
+    return str(operation.overloadpacket.__name__).removesuffix("_")
+
+
+def is_random(operation: Any) -> bool:
+    name = operation_name(operation)
+    takes_generator = any(each.name == "generator" for each in operation._schema.arguments)
+    return takes_generator or name.startswith("rand") or name == "native_dropout"
+
+
+def coarsest_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    real = [each.to_real() for each in dtypes if each.is_floating_point or each.is_complex]
+    return max(real, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
