@@ -26,6 +26,14 @@ class Block(NamedTuple):
         return math.prod(self.shape)
 
 
+class Share(NamedTuple):
+    """One rank's part of a log density: all of its `sites`, and every other term over `ranks`."""
+
+    sites: frozenset[str]
+    ranks: int
+    deterministic: frozenset[str]  # Those that are the same on every rank.
+
+
 class Layout:
     """Blocks, end to end."""
 

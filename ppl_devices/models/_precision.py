@@ -2,14 +2,14 @@
 
 import torch
 
+from ppl_devices.core._calls import require_values
 from ppl_devices.core._errors import InvalidValueError, warn
 from ppl_devices.core._placement import CPU, HALF_DTYPES, Placement, dtype_name, has_float64
 
 
 def working_placement(placement: Placement, task: str) -> tuple[Placement, str | None]:
     """Give `placement` a dtype. The second value says why, if the device had to change."""
-    if placement.device.type == "meta":
-        raise InvalidValueError(f'{task} needs values, and "meta" holds none. Use a real device.')
+    require_values(placement.device, task)
     if placement.dtype in HALF_DTYPES:
         raise InvalidValueError(
             f"{task} cannot compute a log density in {dtype_name(placement.dtype)}, which keeps "

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ppl_devices.core._errors import UnsupportedTypeError, quoted
 from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.models._layout import Block, Layout, ModelError, check_gradient
+from ppl_devices.models._layout import Block, Layout, ModelError, Share, check_gradient
 from ppl_devices.models._start import check_names, given_value, given_values
 from ppl_devices.models.lowering._graph import lower_graph
 from ppl_devices.models.lowering._host import HostFunction
@@ -35,6 +35,7 @@ class PyMCDensity:
     def __init__(self, model: Any, placement: Placement, init: Any = None) -> None:
         _check_variables(model)
         self.model = model
+        self.share: Share | None = None
         self._inputs = [model.rvs_to_values[rv] for rv in model.free_RVs]
         start = _initial_values(model, init)
         self.layout = Layout(
@@ -67,7 +68,17 @@ class PyMCDensity:
         return [kernel for _, kernel in self._builder.kernels.values()]
 
     def log_prob(self, flat: Tensor, tape: Tape | None = None) -> Tensor:
-        return torch.stack(self._terms(self._pieces(flat), tape)).sum()
+        return self._total(self.terms(flat, tape))
+
+    def terms(self, flat: Tensor, tape: Tape | None = None) -> dict[str, Tensor]:
+        """The log density of each variable and potential, whole whatever `share` is."""
+        return dict(zip(self._term_names, self._terms(self._pieces(flat), tape), strict=True))
+
+    def pointwise(self, variable: Any, flat: Tensor) -> Tensor:
+        """The term of an observed variable or a potential, before it is summed."""
+        return self._lower(self.model.logp([variable], jacobian=False, sum=False))(
+            self._pieces(flat)
+        )[0]
 
     def constrain(self, flat: Tensor, *, deterministic: bool = False) -> dict[str, Tensor]:
         values = self.layout.split(flat)
@@ -81,7 +92,9 @@ class PyMCDensity:
                 fixed = {named.name: graph for named, graph in pairs if not _is_random([graph])}
                 self._deterministics = (list(fixed), self._lower(list(fixed.values())))
             names, program = self._deterministics
-            values.update(zip(names, program(pieces), strict=True))
+            kept = names if self.share is None else self.share.deterministic
+            found = zip(names, program(pieces), strict=True)
+            values.update((name, value) for name, value in found if name in kept)
         return values
 
     def log_likelihood(self, flat: Tensor) -> dict[str, Tensor]:
@@ -104,15 +117,20 @@ class PyMCDensity:
         remedy = "Check the data for NaN and for values outside the support, or pass another init."
         flat = flat.detach().requires_grad_()
         with torch.enable_grad():
-            terms = self._terms(self._pieces(flat))
-            total = torch.stack(terms).sum()
+            terms = self.terms(flat)
+            total = self._total(terms)
         if not total.isfinite():
-            names = [n for n, t in zip(self._term_names, terms, strict=True) if not t.isfinite()]
+            names = [name for name, term in terms.items() if not term.isfinite()]
             raise ModelError(
                 f"The log density is {total.item()} at {where}, because of {quoted(names)}. "
                 f"{remedy}"
             )
         check_gradient(self.layout, total, flat, where, remedy)
+
+    def _total(self, terms: Mapping[str, Tensor]) -> Tensor:
+        if (share := self.share) is not None:
+            terms = {k: term if k in share.sites else term / share.ranks for k, term in terms.items()}
+        return torch.stack(list(terms.values())).sum()
 
     def _evaluate(self, names: list[str], graphs: list[Any], flat: Tensor) -> dict[str, Tensor]:
         return dict(zip(names, self._lower(graphs)(self._pieces(flat)), strict=True))

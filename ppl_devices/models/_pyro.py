@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.distributions import Transform
 from torch.utils._pytree import tree_map_only
 
+from ppl_devices.core._calls import checked_arguments
 from ppl_devices.core._errors import UnsupportedTypeError, quoted
 from ppl_devices.core._placement import Placement
 from ppl_devices.core._random import private_randomness
-from ppl_devices.models._layout import Block, Layout, ModelError, check_gradient
+from ppl_devices.models._layout import Block, Layout, ModelError, Share, check_gradient
 from ppl_devices.models._pyro_init import Initializer, read_init
 from ppl_devices.models._pyro_run import Run, Site
 from ppl_devices.models._pyro_sum import sum_terms
@@ -52,12 +53,13 @@ class PyroDensity:
         init: Any = None,
         context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
-        _check_call(model, args, kwargs)
+        if not callable(model):
+            raise UnsupportedTypeError(f"model must be callable; found {type(model).__name__}.")
+        arguments = checked_arguments(args, kwargs)
+        self.share: Share | None = None
         self.model, self.placement = unwrap(model), placement
         self._jacobian, self._params, self._context = jacobian, params, context
-        self.args, self.kwargs = tree_map_only(
-            Tensor, self._place, (tuple(args or ()), dict(kwargs or {}))
-        )
+        self.args, self.kwargs = tree_map_only(Tensor, self._place, arguments)
         self._has_module_params = params
         self._placed_call = wrap(_call_within, placement)
 
@@ -97,7 +99,14 @@ class PyroDensity:
         if not deterministic:
             return run.values
         shapes = self._deterministic_shapes
+        if self.share is not None:
+            shapes = {k: shape for k, shape in shapes.items() if k in self.share.deterministic}
         return run.values | {k: v for k, v in run.deterministic.items() if v.shape == shapes.get(k)}
+
+    def run(self, flat: Tensor) -> Run:
+        """The sites and their terms at `flat`, unvalidated, and whole whatever `share` is."""
+        with pyro.validation_enabled(False):
+            return self._run_at(flat, None, None)
 
     def initial_point(
         self, init: Any = None, *, seed: int = 0, spread: float | None = None
@@ -213,8 +222,14 @@ class PyroDensity:
             raise _changing_sites(sorted(differing))
 
     def _total(self, run: Run) -> Tensor:
-        parts = sum_terms(run.terms, scale_marginal=not self._jacobian)
+        sharded = () if self.share is None else self.share.sites
+        common = {name: term for name, term in run.terms.items() if name not in sharded}
+        parts = sum_terms(common, scale_marginal=not self._jacobian)
         parts += run.corrections.values()
+        if self.share is not None:
+            own = {name: term for name, term in run.terms.items() if name in sharded}
+            parts = [part / self.share.ranks for part in parts]
+            parts += sum_terms(own, scale_marginal=False)
         if not parts:
             return next(iter(run.unconstrained.values())).sum() * 0
         return functools.reduce(operator.add, parts)
@@ -233,15 +248,3 @@ def _changing_sites(names: Sequence[str]) -> ModelError:
         f"The model has {quoted(names)} in some runs and not in others. Its set of latent sites "
         f"must not depend on their values: sample every site, and switch with poutine.mask."
     )
-
-
-def _check_call(model: Any, args: Any, kwargs: Any) -> None:
-    if not callable(model):
-        raise UnsupportedTypeError(f"model must be callable; found {type(model).__name__}.")
-    if args is not None and not isinstance(args, tuple | list):
-        raise UnsupportedTypeError(
-            f"args must be a tuple of the model's arguments; found {type(args).__name__}. "
-            f"For one argument, write args=(x,)."
-        )
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise UnsupportedTypeError(f"kwargs must be a dict; found {type(kwargs).__name__}.")

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 
 from ppl_devices.models._layout import ModelError
+from ppl_devices.models._pyro_wrappers import base_distribution
 
 Site = dict[str, Any]
 # Gives the unconstrained value of a latent site or parameter.
@@ -39,7 +40,8 @@ class Run(Messenger):
         self._choose = choose
         self._jacobian, self._params = jacobian, params
         self._enumerate, self._score = enumerate_, score
-        self._seen: set[str] = set()
+        self.sites: dict[str, Site] = {}
+        self.constant_params: dict[str, Tensor] = {}
         self.unconstrained: dict[str, Tensor] = {}
         self.constrained: set[str] = set()
         self.values: dict[str, Tensor] = {}
@@ -56,7 +58,7 @@ class Run(Messenger):
         name = site["name"]
         if not self._params or site["value"] is not None:
             return
-        if name in self._seen:
+        if name in self.sites:
             raise _repeated(name)
         if name not in self.values:
             constraint, declared = declared_param(site)
@@ -69,13 +71,17 @@ class Run(Messenger):
                 self.values[name] = self.module_params.setdefault(id(declared), self.values[name])
         site["value"] = self.values[name]
 
+    def _pyro_post_param(self, site: Site) -> None:
+        if site["name"] not in self.values:
+            self.constant_params[site["name"]] = site["value"]
+
     def _pyro_sample(self, site: Site) -> None:
         name, fn = site["name"], site["fn"]
         if site_is_subsample(site):
             return _refuse_random_subsample(site)
-        if name in self._seen or name in self.values:
+        if name in self.sites or name in self.values:
             raise _repeated(name)
-        self._seen.add(name)
+        self.sites[name] = site
         if not hasattr(fn, "log_prob"):
             raise ModelError(
                 f'Site "{name}" has {fn!r} where a distribution with a log_prob is expected.'
@@ -84,7 +90,7 @@ class Run(Messenger):
             site["infer"].pop(key, None)
         if site["value"] is not None:
             return None
-        if isinstance(_base(fn), dist.Delta):
+        if isinstance(base_distribution(fn), dist.Delta):
             site["value"] = fn.rsample()
         elif getattr(fn, "has_enumerate_support", False):
             self.discrete.append(name)
@@ -100,7 +106,7 @@ class Run(Messenger):
         if site_is_subsample(site):
             return
         name, fn, value = site["name"], site["fn"], site["value"]
-        if isinstance(_base(fn), dist.Delta) and name not in self.values:
+        if isinstance(base_distribution(fn), dist.Delta) and name not in self.values:
             self.deterministic[name] = value
         if not self._score or site["mask"] is False or site["infer"].get("_deterministic"):
             return
@@ -152,7 +158,7 @@ class Run(Messenger):
         """`obs_mask` makes a latent entry even where the datum is known. Nothing depends on those
         entries, so they get a standard normal density in place of an improper flat one."""
         stem = site["name"].removesuffix("_unobserved")
-        if stem == site["name"] or f"{stem}_observed" not in self._seen:
+        if stem == site["name"] or f"{stem}_observed" not in self.sites:
             return None
         return ~site["mask"] if isinstance(site["mask"], Tensor) else None
 
@@ -164,14 +170,6 @@ def declared_param(site: Site) -> tuple[constraints.Constraint, Any]:
     if name in store:
         return store._constraints[name], declared
     return site["kwargs"].get("constraint", constraints.real), declared
-
-
-def _base(fn: Any) -> Any:
-    while isinstance(fn, torch.distributions.Independent | dist.MaskedDistribution) or (
-        type(fn).__name__ == "ExpandedDistribution"
-    ):
-        fn = fn.base_dist
-    return fn
 
 
 def _align(batch_mask: Tensor, fn: Any, like: Tensor) -> Tensor:
@@ -190,10 +188,10 @@ def _continuous_support(name: str, fn: Any) -> constraints.Constraint:
         ) from None
     if is_discrete:
         raise ModelError(
-            f'Latent site "{name}" ({type(_base(fn)).__name__}) is discrete and cannot be '
-            f"enumerated, so it has no gradient and cannot be summed out. Observe it, give it a "
-            f"finite support (Bernoulli, Categorical or Binomial, in a plate rather than with "
-            f".to_event), or sum it out by hand with pyro.factor."
+            f'Latent site "{name}" ({type(base_distribution(fn)).__name__}) is discrete and '
+            f"cannot be enumerated, so it has no gradient and cannot be summed out. Observe it, "
+            f"give it a finite support (Bernoulli, Categorical or Binomial, in a plate rather than "
+            f"with .to_event), or sum it out by hand with pyro.factor."
         )
     return support
 

@@ -20,8 +20,8 @@ def sum_terms(terms: Mapping[str, Term], *, scale_marginal: bool) -> list[Tensor
     Pyro has two readings of a scaled enumerated site. Its NUTS scales each term before the sum
     over states; its ELBO scales the marginal (`scale_marginal`), as if the data were repeated.
     """
-    coupled = {name: term for name, term in terms.items() if _enumerated_dims(term)}
-    totals = [_scaled(term).sum() for name, term in terms.items() if name not in coupled]
+    coupled = {name: term for name, term in terms.items() if enumerated_dims(term)}
+    totals = [scaled(term).sum() for name, term in terms.items() if name not in coupled]
     if not coupled:
         return totals
     if scale_marginal and any(
@@ -29,7 +29,7 @@ def sum_terms(terms: Mapping[str, Term], *, scale_marginal: bool) -> list[Tensor
     ):
         log_probs = {name: term.log_prob for name, term in coupled.items()}
         return [*totals, _common_scale(coupled) * _marginal(coupled, log_probs)]
-    return [*totals, _marginal(coupled, {name: _scaled(term) for name, term in coupled.items()})]
+    return [*totals, _marginal(coupled, {name: scaled(term) for name, term in coupled.items()})]
 
 
 def _marginal(terms: Mapping[str, Term], log_probs: Mapping[str, Tensor]) -> Tensor:
@@ -43,7 +43,7 @@ def _marginal(terms: Mapping[str, Term], log_probs: Mapping[str, Tensor]) -> Ten
     for name, term in terms.items():
         frames = [frame for frame in term.site["cond_indep_stack"] if frame.vectorized]
         plates = {frame.dim: symbol(frame.name) for frame in frames}
-        states = {dim: symbol(key) for dim, key in _enumerated_dims(term).items()}
+        states = {dim: symbol(key) for dim, key in enumerated_dims(term).items()}
         summed.update(states.values())
         try:
             packed = pack(log_probs[name], plates | states)
@@ -61,7 +61,7 @@ def _marginal(terms: Mapping[str, Term], log_probs: Mapping[str, Tensor]) -> Ten
         raise ModelError(f"The sites {quoted(terms)} cannot be summed out: {error}") from error
 
 
-def _enumerated_dims(term: Term) -> dict[int, int]:
+def enumerated_dims(term: Term) -> dict[int, int]:
     shape = term.log_prob.shape
     known = term.site["infer"].get("_dim_to_id", {})
     return {dim: key for dim, key in known.items() if len(shape) >= -dim and shape[dim] > 1}
@@ -71,7 +71,7 @@ def _is_one(scale: Any) -> bool:
     return not isinstance(scale, Tensor) and scale == 1
 
 
-def _scaled(term: Term) -> Tensor:
+def scaled(term: Term) -> Tensor:
     return term.log_prob if _is_one(term.site["scale"]) else term.log_prob * term.site["scale"]
 
 
