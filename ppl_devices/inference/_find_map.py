@@ -1,18 +1,24 @@
 """`find_map`: the mode of a Pyro or PyMC model."""
 
 import math
-from numbers import Integral, Real
-from typing import Any
+from contextlib import nullcontext
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import torch
-from tqdm.auto import tqdm
+from torch import Tensor
 
-from ppl_devices.core._autograd import differentiating
+from ppl_devices.core._autograd import differentiating, without_autocast
+from ppl_devices.core._checks import is_number
 from ppl_devices.core._errors import InvalidValueError, quoted, warn
 from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.inference._map_problem import make_problem
+from ppl_devices.core._progress import progress_bar
+from ppl_devices.core._ranks import ALONE, join_ranks
+from ppl_devices.inference._map_problem import Problem, make_problem, prepare
 from ppl_devices.models._precision import working_placement
+from ppl_devices.models._shards import checked_sites, confirm_shares
 from ppl_devices.optimize._newton import Optimum, maximize
+from ppl_devices.optimize._objective import Objective
 from ppl_devices.optimize._verdict import Status
 from ppl_devices.results._engine import Engine
 from ppl_devices.results._map import Held, MapResult
@@ -57,6 +63,12 @@ _FAILURES = {
 }
 
 
+class _Limits(NamedTuple):
+    tol: float
+    max_steps: int
+    max_evaluations: int
+
+
 def find_map(
     placement: Placement,
     model: Any,
@@ -71,46 +83,77 @@ def find_map(
     shard_sites: Any = None,
 ) -> MapResult:
     """See `DevicePolicy.find_map`."""
-    _check_options(tol, max_steps=max_steps, max_evaluations=max_evaluations)
-    placement, moved_because = working_placement(placement, "find_map")
-    assert placement.dtype is not None
-    tol = _DEFAULT_TOL[placement.dtype] if tol is None else float(tol)
-    with differentiating():
+    sites = checked_sites(shard_sites)
+    joined = join_ranks(placement.device, "find_map") if sites else nullcontext(ALONE)
+    with joined as ranks, differentiating(), without_autocast():
+        placement, moved_because = working_placement(placement, "find_map")
+        limits = _checked_limits(placement, tol, max_steps, max_evaluations)
+        ranks.require_same("the arguments of find_map", limits._asdict())
         problem = make_problem(placement, model, args, kwargs, init)
-        objective = problem.objective(max_evaluations)
-        bar = tqdm(desc="find_map", unit=" steps", disable=not progress)
-
-        def report(log_prob: float) -> None:
-            status = f"logp={log_prob:.10g}, evaluations={objective.evaluations}"
-            bar.set_postfix_str(status, refresh=False)
-            bar.update()
-
-        with bar, problem.sharing_cores():
-            optimum = maximize(
-                objective, problem.start, tol=tol, max_steps=max_steps, report=report
-            )
-            values = problem.constrain(optimum.position, deterministic=True)
-        converged = optimum.verdict.status is Status.CONVERGED
-        message = _message(optimum, tol, objective.evaluations)
-        if converged and (complaint := problem.complaint(optimum.position)):
-            converged, message = False, f"The model is not valid at the point found. {complaint}"
-    if not converged:
-        warn(f"find_map did not converge. {message}")
-    problem.settle(optimum.position, optimum.log_prob)
+        prepare(problem, sites, ranks)
+        found = problem.solve(ranks, lambda whole: _search(problem, whole, limits, progress))
+        position = found.pop("position").to(problem.placement.device)
+        confirm_shares(problem.density, ranks, position)
+        complaints = ranks.gather(problem.complaint(position) if found["converged"] else None)
+        if complaint := next(filter(None, complaints), None):
+            message = f"The model is not valid at the point found. {complaint}"
+            found |= {"converged": False, "at_boundary": (), "message": message}
+        if not found["converged"]:
+            warn(f"find_map did not converge. {found['message']}")
+    problem.settle(position, found["logp"])
     reasons = [reason for reason in (moved_because, problem.reason) if reason]
     return MapResult(
-        values={name: value.detach().to(CPU, copy=True) for name, value in values.items()},
-        converged=converged,
-        at_boundary=optimum.verdict.at_boundary if converged else (),
-        message=message,
-        logp=optimum.log_prob,
-        evaluations=objective.evaluations,
+        **found,
         engine=Engine(
             kind=problem.kind, device=problem.placement.device, reason="; ".join(reasons) or None
         ),
         _params=problem.param_names,
-        _fit=Held(problem),
+        _fit=Held(problem if ranks.size == 1 else _SharedFit(problem)),
     )
+
+
+class _SharedFit:
+    """Shows no model or data, lest one rank's rows be exported as the whole."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self.position = problem, problem.position
+        self.model: Any = None
+        self.density: Any = None
+        self.args: tuple[Any, ...] = ()
+        self.kwargs: dict[str, Any] = {}
+
+    def standard_errors(self, name: str, index: Any) -> Tensor:
+        with join_ranks(self.position.device, "standard_errors") as ranks:
+            return self._problem.standard_errors(name, index, ranks)
+
+
+def _search(
+    problem: Problem, objective: Objective, limits: _Limits, progress: bool
+) -> dict[str, Any]:
+    """The optimum's position, and the fields of its result, as plain data."""
+    objective.max_evaluations = limits.max_evaluations
+    bar = progress_bar(shown=progress, desc="find_map", unit=" steps")
+
+    def report(log_prob: float) -> None:
+        status = f"logp={log_prob:.10g}, evaluations={objective.evaluations}"
+        bar.set_postfix_str(status, refresh=False)
+        bar.update()
+
+    with bar:
+        optimum = maximize(
+            objective, problem.start, tol=limits.tol, max_steps=limits.max_steps, report=report
+        )
+    values = problem.constrain(optimum.position, deterministic=True)
+    converged = optimum.verdict.status is Status.CONVERGED
+    return {
+        "position": optimum.position,
+        "values": {name: value.detach().to(CPU, copy=True) for name, value in values.items()},
+        "converged": converged,
+        "at_boundary": optimum.verdict.at_boundary if converged else (),
+        "message": _message(optimum, limits.tol, objective.evaluations),
+        "logp": optimum.log_prob,
+        "evaluations": objective.evaluations,
+    }
 
 
 def _message(optimum: Optimum, tol: float, evaluations: int) -> str:
@@ -127,10 +170,12 @@ def _message(optimum: Optimum, tol: float, evaluations: int) -> str:
     return message
 
 
-def _check_options(tol: Any, **budgets: Any) -> None:
-    is_number = isinstance(tol, Real) and not isinstance(tol, bool)
-    if tol is not None and not (is_number and 0 < float(tol) < math.inf):
+def _checked_limits(placement: Placement, tol: Any, max_steps: Any, evaluations: Any) -> _Limits:
+    if tol is not None and not (is_number(tol) and 0 < tol < math.inf):
         raise InvalidValueError(f"tol must be a positive number, or None; found {tol!r}.")
-    for name, budget in budgets.items():
+    for name, budget in {"max_steps": max_steps, "max_evaluations": evaluations}.items():
         if isinstance(budget, bool) or not isinstance(budget, Integral) or budget < 1:
             raise InvalidValueError(f"{name} must be a positive integer; found {budget!r}.")
+    assert placement.dtype is not None
+    tol = _DEFAULT_TOL[placement.dtype] if tol is None else float(tol)
+    return _Limits(tol, int(max_steps), int(evaluations))

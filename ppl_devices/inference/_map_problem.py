@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_devices.core._autograd import differentiating
+from ppl_devices.core._autograd import differentiating, without_autocast
+from ppl_devices.core._calls import is_pymc_model
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
 from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.core._ranks import ALONE, Ranks
 from ppl_devices.models._layout import Layout
+from ppl_devices.models._shards import share_density
 from ppl_devices.models.products._kernels import Kernel
 from ppl_devices.models.products._product import Tape, has_foreign_backward
-from ppl_devices.optimize._objective import Evaluation, Objective
+from ppl_devices.optimize._derivatives import Autograd, Derivatives, Evaluation
+from ppl_devices.optimize._objective import Objective
 from ppl_devices.optimize._scaling import Probes
+from ppl_devices.optimize._summed import lead
 from ppl_devices.optimize._variance import variances
 
 _MOST_UNINDEXED_ERRORS = 1000
@@ -35,12 +39,15 @@ class Problem:
     kwargs: dict[str, Any]
     placement: Placement
     layout: Layout
-    start: Tensor
     reason: str | None = None
     param_names: tuple[str, ...] = ()
     use_differences = False
     position: Tensor  # Of the optimum, once it has been found.
     _log_prob: float
+
+    @property
+    def start(self) -> Tensor:
+        return self.density.start
 
     def log_prob(self, flat: Tensor, tape: Tape) -> Tensor:
         raise NotImplementedError
@@ -55,24 +62,33 @@ class Problem:
         """Why the model is not valid at `flat`, although its density is finite."""
         return None
 
-    def objective(self, max_evaluations: float = math.inf) -> Objective:
-        constrained = frozenset(block.name for block in self.layout.blocks if block.constrained)
+    def has_wrong_curvature(self) -> bool:
+        return False
 
+    def solve(self, ranks: Ranks, task: Callable[[Objective], Any]) -> Any:
+        """The plain data that `task` makes of the whole objective. It runs on rank 0 only."""
+        with self._sharing_cores():
+            return lead(ranks, self._differentiate, self.start, lambda d: task(self._objective(d)))
+
+    def _differentiate(self, position: Tensor) -> Derivatives:
         def evaluate(flat: Tensor) -> Evaluation:
             tape = Tape()
             return Evaluation(self.log_prob(flat, tape), tape.sketch if tape.outputs else None)
 
+        return Autograd(evaluate, position)
+
+    def _objective(self, differentiate: Callable[[Tensor], Derivatives]) -> Objective:
+        constrained = frozenset(block.name for block in self.layout.blocks if block.constrained)
         return Objective(
-            evaluate=evaluate,
+            differentiate=differentiate,
             blocks=self.layout.slices,
             constrained=constrained,
             constrain=self.constrain if constrained else self.layout.split,
             use_differences=self.use_differences,
-            max_evaluations=max_evaluations,
         )
 
     @contextlib.contextmanager
-    def sharing_cores(self) -> Iterator[None]:
+    def _sharing_cores(self) -> Iterator[None]:
         """Torch's idle workers spin, which halves the speed of the sparse products' threads."""
         threads = torch.get_num_threads()
         if all(kernel.threads == 1 for kernel in self.kernels()):
@@ -87,18 +103,16 @@ class Problem:
     def settle(self, position: Tensor, log_prob: float) -> None:
         self.position, self._log_prob = position, log_prob
 
-    def standard_errors(self, name: str, index: Any) -> Tensor:
+    def standard_errors(self, name: str, index: Any, ranks: Ranks = ALONE) -> Tensor:
         position, log_prob = self.position, self._log_prob
-        with differentiating(), self.sharing_cores():
-            point = self.objective().at(position)
+
+        def find(objective: Objective) -> list[float]:
+            point = objective.at(position)
             slack = torch.finfo(position.dtype).eps ** (2 / 3)
             if not math.isclose(-point.loss, log_prob, rel_tol=slack, abs_tol=slack):
                 raise InvalidValueError(
                     "The model or its data has changed since this fit. Run find_map again."
                 )
-            flat = position.detach().requires_grad_()
-            values = self.constrain(flat, deterministic=name not in self.layout.slices)[name]
-            places = _chosen_places(name, values.shape, index)
             entries = values.reshape(-1)
             gradients = (_gradient(entries[place], flat) for place in places.reshape(-1).tolist())
             found = []
@@ -109,12 +123,19 @@ class Problem:
                         f"direction in which it changes. Give it a proper prior."
                     )
                 found.append(variance)
+            return found
+
+        with differentiating(), without_autocast():
+            flat = position.detach().requires_grad_()
+            values = self.constrain(flat, deterministic=name not in self.layout.slices)[name]
+            places = _chosen_places(name, values.shape, index)
+            ranks.require_same("the errors asked for", {"name": name, "index": places.tolist()})
+            found = self.solve(ranks, find)
         return torch.tensor(found, dtype=position.dtype, device=CPU).sqrt().reshape(places.shape)
 
 
 def make_problem(placement: Placement, model: Any, args: Any, kwargs: Any, init: Any) -> Problem:
-    pymc = sys.modules.get("pymc")
-    if pymc is not None and isinstance(model, pymc.Model):
+    if is_pymc_model(model):
         if (args is not None and len(args)) or kwargs:
             raise InvalidValueError(
                 "A PyMC model holds its own data, so it takes no args or kwargs. Change the data "
@@ -128,6 +149,16 @@ def make_problem(placement: Placement, model: Any, args: Any, kwargs: Any, init:
     return _PyroProblem(placement, model, args, kwargs, init)
 
 
+def prepare(problem: Problem, shard_sites: Sequence[str], ranks: Ranks) -> None:
+    """Make `problem` this rank's share, and check its start."""
+    if shard_sites:
+        share_density(problem.density, shard_sites, ranks)
+    with ranks.together():
+        problem.density.check(problem.start)
+        has_wrong_curvature = problem.has_wrong_curvature()
+    problem.use_differences = any(ranks.gather(has_wrong_curvature))
+
+
 class _PyMCProblem(Problem):
     kind = "traced"
 
@@ -136,12 +167,11 @@ class _PyMCProblem(Problem):
 
         self.density = density = PyMCDensity(model, placement, init)
         self.model, self.args, self.kwargs = model, (), {}
-        self.placement, self.layout, self.start = density.placement, density.layout, density.start
+        self.placement, self.layout = density.placement, density.layout
         if density.host_ops:
             self.reason = f"PyTensor runs {', '.join(density.host_ops)}, for want of a torch form"
         if density.placement != placement:
             warn(f"find_map runs on the CPU, not on {placement.device}: {self.reason}.")
-        density.check(self.start)
 
     def log_prob(self, flat: Tensor, tape: Tape) -> Tensor:
         return self.density.log_prob(flat, tape)
@@ -172,10 +202,8 @@ class _PyroProblem(Problem):
             context=lambda: products,
         )
         self.model, self.args, self.kwargs = density.model, density.args, density.kwargs
-        self.placement, self.layout, self.start = placement, density.layout, density.start
+        self.placement, self.layout = placement, density.layout
         self.param_names = density.param_names
-        density.check(self.start)
-        self.use_differences = self._has_wrong_curvature()
 
     def log_prob(self, flat: Tensor, tape: Tape) -> Tensor:
         self._products.tape = tape
@@ -202,13 +230,13 @@ class _PyroProblem(Problem):
             return str(error)
         return None
 
-    def _has_wrong_curvature(self) -> bool:
+    def has_wrong_curvature(self) -> bool:
         """A hand-written backward pass is often not differentiable, and torch does not say so."""
         with torch.enable_grad():
             if not has_foreign_backward(self.density.log_prob(self.start.clone().requires_grad_())):
                 return False
         probe = Probes(self.start).draw()
-        point = self.objective().at(self.start + 0.01 * probe)
+        point = self._objective(self._differentiate).at(self.start + 0.01 * probe)
         expected = point.curvature_by_differences(probe)
         return bool((point.curvature(probe) - expected).norm() > 0.01 * expected.norm())
 

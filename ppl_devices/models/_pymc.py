@@ -129,7 +129,9 @@ class PyMCDensity:
 
     def _total(self, terms: Mapping[str, Tensor]) -> Tensor:
         if (share := self.share) is not None:
-            terms = {k: term if k in share.sites else term / share.ranks for k, term in terms.items()}
+            terms = {
+                k: term if k in share.sites else term / share.ranks for k, term in terms.items()
+            }
         return torch.stack(list(terms.values())).sum()
 
     def _evaluate(self, names: list[str], graphs: list[Any], flat: Tensor) -> dict[str, Tensor]:

@@ -69,7 +69,9 @@ class PyroSurveyor:
 
     def pointwise(self, name: str, flat: Tensor) -> Tensor:
         site = self._density.run(flat).sites[name]
-        return base_distribution(site["fn"]).log_prob(site["value"], *site["args"], **site["kwargs"])
+        return base_distribution(site["fn"]).log_prob(
+            site["value"], *site["args"], **site["kwargs"]
+        )
 
 
 def _refuse_subsample(site: Site) -> None:

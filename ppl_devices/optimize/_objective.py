@@ -4,23 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ppl_devices.optimize._derivatives import Derivatives
+
 Operator = Callable[[Tensor], Tensor]
-
-
-class Evaluation(NamedTuple):
-    """A differentiable log density at one point."""
-
-    log_prob: Tensor
-    # A context in which Hessian products are cheap stand-ins with nearly the same diagonal.
-    sketch: Callable[[], AbstractContextManager[object]] | None = None
 
 
 class OutOfEvaluations(Exception):
@@ -32,13 +24,14 @@ class Objective:
     """A log density of one flat tensor; the loss is its negative.
 
     Attributes:
+        differentiate: evaluates the log density at a point, ready for its derivatives.
         blocks: where each named variable lies in the flat tensor.
         constrained: the blocks whose values are a transform of their coordinates.
         constrain: the values of the variables at a flat point.
         use_differences: take Hessian products from differences of gradients.
     """
 
-    evaluate: Callable[[Tensor], Evaluation]
+    differentiate: Callable[[Tensor], Derivatives]
     blocks: Mapping[str, slice]
     constrained: frozenset[str]
     constrain: Callable[[Tensor], Mapping[str, Tensor]]
@@ -76,16 +69,14 @@ class Point:
     def __init__(self, objective: Objective, position: Tensor) -> None:
         self._objective = objective
         self.position = position
-        self._leaf = position.detach().requires_grad_()
-        self._evaluation: Evaluation | None = None
-        self._slope: Tensor | None = None
-        loss = -self._forward().log_prob.item()
+        self._held: Derivatives | None = None
+        loss = -self._derivatives().log_prob
         # An infinite density is no more use than a zero one: neither has a gradient.
         self.loss = loss if math.isfinite(loss) else math.inf
 
     @cached_property
     def gradient(self) -> Tensor:
-        return self._differentiable_slope().detach()
+        return self._derivatives().gradient()
 
     @cached_property
     def values(self) -> Mapping[str, Tensor]:
@@ -99,27 +90,17 @@ class Point:
         """The Hessian of the loss times `vector`."""
         if not self._objective.use_differences:
             self._objective.spend()
-            try:
-                return self._second_backward(vector)
-            except RuntimeError as error:
-                if not _lacks_second_derivative(error):
-                    raise
-                self._objective.use_differences = True
+            if (product := self._derivatives().curvature(vector)) is not None:
+                return product
+            self._objective.use_differences = True
         return self.curvature_by_differences(vector)
 
     def sketch(self, vector: Tensor) -> Tensor:
         """Like `curvature`, but only good for its diagonal."""
-        self._differentiable_slope()
-        context = self._forward().sketch
-        if context is None or self._objective.use_differences:
-            return self.curvature(vector)
-        try:
-            with context():
-                return self._second_backward(vector)
-        except RuntimeError as error:
-            if not _lacks_second_derivative(error):
-                raise
-            return self.curvature(vector)
+        derivatives = self._derivatives()
+        is_cheap = derivatives.has_sketch and not self._objective.use_differences
+        product = derivatives.sketch(vector) if is_cheap else None
+        return self.curvature(vector) if product is None else product
 
     def curvature_by_differences(self, vector: Tensor) -> Tensor:
         reach = (vector.abs() / (1 + self.position.abs())).max().item()
@@ -132,37 +113,9 @@ class Point:
 
     def release(self) -> None:
         """Free the autograd graph, which holds several vectors the size of the data."""
-        self._evaluation = self._slope = None
+        self._held = None
 
-    def _forward(self) -> Evaluation:
-        if self._evaluation is None:
-            with torch.enable_grad():
-                self._evaluation = self._objective.evaluate(self._leaf)
-        return self._evaluation
-
-    def _differentiable_slope(self) -> Tensor:
-        if self._slope is None:
-            self._slope = self._backward(-self._forward().log_prob, create_graph=True)
-        return self._slope
-
-    def _second_backward(self, vector: Tensor) -> Tensor:
-        # Given a vector of weights instead, autograd would first spend half a second on SymPy.
-        return self._backward(torch.dot(self._differentiable_slope(), vector), create_graph=False)
-
-    def _backward(self, output: Tensor, *, create_graph: bool) -> Tensor:
-        result = None
-        if output.requires_grad:
-            (result,) = torch.autograd.grad(
-                output,
-                self._leaf,
-                retain_graph=True,
-                create_graph=create_graph,
-                allow_unused=True,
-            )
-        return torch.zeros_like(self.position) if result is None else result
-
-
-def _lacks_second_derivative(error: RuntimeError) -> bool:
-    """Torch says so in several ways. The last is that of arithmetic on sparse tensors."""
-    signs = ("not implemented", "expected layout")
-    return isinstance(error, NotImplementedError) or any(sign in str(error) for sign in signs)
+    def _derivatives(self) -> Derivatives:
+        if self._held is None:
+            self._held = self._objective.differentiate(self.position)
+        return self._held

@@ -5,15 +5,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ppl_devices.optimize._derivatives import Autograd, Evaluation
 from ppl_devices.optimize._newton import maximize
-from ppl_devices.optimize._objective import Evaluation, Objective
+from ppl_devices.optimize._objective import Objective
 from ppl_devices.optimize._variance import variances
 from ppl_devices.optimize._verdict import Status
 
 
 def objective_of(log_prob, size):
     return Objective(
-        evaluate=lambda x: Evaluation(log_prob(x)),
+        differentiate=lambda at: Autograd(lambda x: Evaluation(log_prob(x)), at),
         blocks={"x": slice(0, size)},
         constrained=frozenset(),
         constrain=lambda x: {"x": x},

@@ -1,0 +1,86 @@
+"""A log density at one point, and the derivatives of its negative there."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+Context = Callable[[], AbstractContextManager[object]]
+
+
+class Evaluation(NamedTuple):
+    """A differentiable log density at one point."""
+
+    log_prob: Tensor
+    # A context in which Hessian products are cheap stand-ins with nearly the same diagonal.
+    sketch: Context | None = None
+
+
+class Derivatives(Protocol):
+    """Products with the Hessian are `None` if the model has no second derivative."""
+
+    log_prob: float
+    has_sketch: bool
+
+    def gradient(self) -> Tensor: ...
+
+    def curvature(self, vector: Tensor) -> Tensor | None: ...
+
+    def sketch(self, vector: Tensor) -> Tensor | None: ...
+
+
+class Autograd:
+    """Derivatives from the graph of one forward pass."""
+
+    def __init__(self, evaluate: Callable[[Tensor], Evaluation], position: Tensor) -> None:
+        self._leaf = position.detach().requires_grad_()
+        with torch.enable_grad():
+            self._evaluation = evaluate(self._leaf)
+        self._slope: Tensor | None = None
+        self.log_prob = self._evaluation.log_prob.item()
+        self.has_sketch = self._evaluation.sketch is not None
+
+    def gradient(self) -> Tensor:
+        return self._differentiable_slope().detach()
+
+    def curvature(self, vector: Tensor) -> Tensor | None:
+        return self._second_backward(vector, nullcontext)
+
+    def sketch(self, vector: Tensor) -> Tensor | None:
+        return self._second_backward(vector, self._evaluation.sketch or nullcontext)
+
+    def _differentiable_slope(self) -> Tensor:
+        if self._slope is None:
+            self._slope = self._backward(-self._evaluation.log_prob, create_graph=True)
+        return self._slope
+
+    def _second_backward(self, vector: Tensor, context: Context) -> Tensor | None:
+        # Given a vector of weights instead, autograd would first spend half a second on SymPy.
+        along = torch.dot(self._differentiable_slope(), vector)
+        try:
+            with context():
+                return self._backward(along, create_graph=False)
+        except RuntimeError as error:
+            if not _lacks_second_derivative(error):
+                raise
+            return None
+
+    def _backward(self, output: Tensor, *, create_graph: bool) -> Tensor:
+        result = None
+        if output.requires_grad:
+            (result,) = torch.autograd.grad(
+                output,
+                self._leaf,
+                retain_graph=True,
+                create_graph=create_graph,
+                allow_unused=True,
+            )
+        return torch.zeros_like(self._leaf) if result is None else result
+
+
+def _lacks_second_derivative(error: RuntimeError) -> bool:
+    """Torch says so in several ways. The last is that of arithmetic on sparse tensors."""
+    signs = ("not implemented", "expected layout")
+    return isinstance(error, NotImplementedError) or any(sign in str(error) for sign in signs)
