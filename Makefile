@@ -6,9 +6,13 @@ TORCH ?= torch==2.13.0
 TESTS ?= tests
 WORKERS ?= 2
 EXTRAS ?= test
+# Or uv, which is much quicker with a CUDA build of torch, but ignores pip's settings.
+INSTALLER ?= pip
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+INSTALL.pip := $(BIN)/python -m pip install --quiet --no-compile
+INSTALL.uv := $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL := $(INSTALL.$(INSTALLER))
 comma := ,
 
 .PHONY: demo test lint docs chart wheel check-wheel gpu-check install
@@ -52,6 +56,7 @@ install: $(VENV)/.with-torch
 $(VENV)/.with-torch:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
+	$(if $(filter uv,$(INSTALLER)),$(INSTALL.pip) uv)
 	$(INSTALL) '$(TORCH)'
 	@touch $@
 
