@@ -15,6 +15,7 @@ nav:
       - Precision: precision.md
       - Chunking: chunking.md
       - Comparing: comparing.md
+      - Profiling: profiling.md
   - Inference:
       - Sampling: sampling.md
       - Fitting: fitting.md
