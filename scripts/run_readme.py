@@ -2,9 +2,11 @@
 
     python run_readme.py README.md
 
-It needs only the installed package, so it also tries out an installation.
+As a script it tries out an installation: `sample` must compile, and every module must import.
 """
 
+import importlib
+import pkgutil
 import re
 import sys
 from pathlib import Path
@@ -46,4 +48,7 @@ if __name__ == "__main__":
     check(defined)
     if (engine := defined["run"].engine).kind != "compiled":
         sys.exit(f"sample was not compiled: it ran {engine}.")
+    for module in pkgutil.walk_packages(ppl_devices.__path__, "ppl_devices."):
+        if not module.name.endswith(("__main__", "_jax")):  # JAX is not a dependency.
+            importlib.import_module(module.name)
     print(f"The README's code is right, with ppl_devices from {ppl_devices.__path__[0]}")
