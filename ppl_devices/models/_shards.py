@@ -25,11 +25,11 @@ from ppl_devices.core._placement import CPU, dtype_name
 from ppl_devices.core._random import private_randomness
 from ppl_devices.core._ranks import Ranks
 from ppl_devices.models._layout import Layout, Share
-from ppl_devices.models._shards_survey import Survey, Surveyor, local_latent
+from ppl_devices.models._shards_survey import Survey, Surveyor, local_latent, used_by_row
 
 # At a start of zeros, a term can be equal on ranks on which it is another function.
 _DISTANCES = (0.0, 0.05, 0.8)
-_ROWS_PROBED = 5
+_NO_DENSITY = (torch.linalg.LinAlgError, ArithmeticError, ValueError)
 _BEFORE_THE_SPLIT = (
     "Compute whatever comes from the data (means, scales, category codes) before the split."
 )
@@ -119,7 +119,7 @@ def _compared(
     with ranks.together(), torch.no_grad(), private_randomness([point.device], 0):
         try:
             summary = _summary(surveyor.survey(point), point.numel())
-        except (torch.linalg.LinAlgError, ArithmeticError, ValueError):
+        except _NO_DENSITY:
             summary = None  # A fault of the model's own is reported when its start is checked.
     found = ranks.gather(summary)
     if None in found:
@@ -237,29 +237,18 @@ def _refuse_latents_by_row(
 
 
 def _latents_by_row(surveyor: Surveyor, layout: Layout, site: str, point: Tensor) -> list[str]:
-    """Those of which row i uses entry i and no later one: noise by row, or a walk's steps."""
-    shape = tuple(surveyor.observations[site].shape)
-    rows = max(shape, default=0)
-    axes = [(b.name, axis) for b in layout.blocks for axis, n in enumerate(b.shape) if n == rows]
-    if rows < 2 or not axes:
+    rows = max(surveyor.observations[site].shape, default=0)
+    shapes = {block.name: block.shape for block in layout.blocks if rows in block.shape}
+    if not shapes:
         return []
-    hits = dict.fromkeys(axes, 0)
     with differentiating():
         leaf = point.detach().clone().requires_grad_()
         try:
             log_probs = surveyor.pointwise(site, leaf)
-        except (torch.linalg.LinAlgError, ArithmeticError, ValueError):
+        except _NO_DENSITY:
             return []
-        if rows not in log_probs.shape or not log_probs.requires_grad:
-            return []
-        for row in {step * (rows - 1) // (_ROWS_PROBED - 1) for step in range(_ROWS_PROBED)}:
-            term = log_probs.select(log_probs.shape.index(rows), row).sum()
-            (gradient,) = torch.autograd.grad(term, leaf, retain_graph=True)
-            is_used = layout.split(gradient.to(CPU).nan_to_num() != 0)
-            for name, axis in list(hits):
-                used = is_used[name].movedim(axis, 0).reshape(rows, -1).any(1).nonzero()
-                if len(used) and int(used[-1]) != row:
-                    del hits[name, axis]
-                else:
-                    hits[name, axis] += len(used) > 0
-    return [name for (name, _), count in hits.items() if count >= 2]
+
+        def gradients(term: Tensor) -> dict[str, Tensor]:
+            return layout.split(torch.autograd.grad(term, leaf, retain_graph=True)[0])
+
+        return used_by_row(log_probs, rows, shapes, gradients)

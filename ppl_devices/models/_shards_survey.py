@@ -1,12 +1,14 @@
 """What the ranks must know of a Pyro or PyMC model in order to share its log density."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from ppl_devices.core._errors import quoted
 from ppl_devices.models._layout import ModelError
+
+_ROWS_PROBED = 5
 
 
 class Survey(NamedTuple):
@@ -46,6 +48,33 @@ def check_site_names(
                 f'shard_sites names "{name}", which {found}. Only observed sites, factors and '
                 f"potentials can be summed over ranks. {choices}"
             )
+
+
+def used_by_row(
+    log_probs: Tensor,
+    rows: int,
+    shapes: Mapping[str, Sequence[int]],
+    gradients: Callable[[Tensor], Mapping[str, Tensor]],
+) -> list[str]:
+    """The latents of which row i uses entry i and no later one: noise by row, or a walk's steps.
+
+    `gradients` differentiates a term by each latent in `shapes`, and keeps the graph.
+    """
+    if rows < 2 or rows not in log_probs.shape or not log_probs.requires_grad:
+        return []
+    hits = {
+        (k, axis): 0 for k, shape in shapes.items() for axis, n in enumerate(shape) if n == rows
+    }
+    for row in {step * (rows - 1) // (_ROWS_PROBED - 1) for step in range(_ROWS_PROBED)}:
+        found = gradients(log_probs.select(log_probs.shape.index(rows), row).sum()) if hits else {}
+        for name, axis in list(hits):
+            is_used = found[name].cpu().nan_to_num() != 0
+            used = is_used.movedim(axis, 0).reshape(rows, -1).any(1).nonzero()
+            if len(used) and int(used[-1]) != row:
+                del hits[name, axis]
+            else:
+                hits[name, axis] += len(used) > 0
+    return [name for (name, _), count in hits.items() if count >= 2]
 
 
 def local_latent(name: str, found: str, otherwise: str = "") -> ModelError:
