@@ -1,5 +1,6 @@
 """What the benchmarks share: timing, peak memory, fresh processes and the table of results."""
 
+import importlib.util
 import json
 import os
 import platform
@@ -9,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 # The data loaders are in examples/, and the simulated device in tests/.
@@ -43,6 +44,14 @@ def in_new_process(script: str, *arguments: object, env: Mapping[str, str] | Non
     return json.loads(output.splitlines()[-1])
 
 
+def installed(peers: Sequence[str]) -> list[str]:
+    """Those that can be imported. The others are named, so that their absence is not missed."""
+    found = [peer for peer in peers if importlib.util.find_spec(peer)]
+    if missing := [peer for peer in peers if peer not in found]:
+        print(f"Not installed, so not measured: {', '.join(missing)}\n")
+    return found
+
+
 def print_hardware(device: object = "cpu") -> None:
     cpuinfo = Path("/proc/cpuinfo")
     names = cpuinfo.read_text().split("model name") if cpuinfo.exists() else []
@@ -57,3 +66,26 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     cells.insert(1, ["-" * width for width in widths])
     for row in cells:
         print("| " + " | ".join(map(str.ljust, row, widths)) + " |")
+
+
+class Row(NamedTuple):
+    """A line of the GPU check's table. A missing peer fails nothing, and has no figure."""
+
+    part: str
+    what: str
+    seconds: str = ""
+    result: str = ""
+    ratio: str = ""
+    verdict: str = "ok"  # or "FAILED", or "not measured"
+
+    def failing_unless(self, is_ok: bool) -> "Row":
+        return self if is_ok else self._replace(verdict="FAILED")
+
+
+def failed_parts(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(row.part for row in rows if row.verdict == "FAILED"))
+
+
+def print_rows(rows: Sequence[Row]) -> None:
+    header = ("part", "what", "seconds", "result", "ours is faster by", "")
+    print_table(header, rows)

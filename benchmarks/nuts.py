@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from os import environ
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def run(sampler, name, *, chains=CHAINS, length=LENGTH, cap=0, timeout=None, cac
 def measure(name, options):
     with tempfile.TemporaryDirectory() as cache:
         found = {state: run("ours", name, cache=cache) for state in ("cold", "warm")}
-    if {"numpyro", "pyro"} & set(options.peers):
+    if {"numpyro", "pyro"} & set(options.peers) and find_spec("numpyro"):
         try:
             timeout = options.numpyro_cap + SECONDS_FOR_IMPORTS
             found["numpyro"] = run("numpyro", name, timeout=timeout)
@@ -51,7 +52,10 @@ def measure(name, options):
             found["numpyro"] = short | {"scaled": True}
     if "pyro" in options.peers:
         found["pyro"] = run("pyro", name, cap=options.pyro_cap)
-        if each := found["pyro"].get("seconds_per_gradient"):
+        if "seconds" not in found["pyro"] and "numpyro" not in found:
+            print(f"{name}: Pyro was stopped at its cap, and scaling it needs NumPyro")
+            del found["pyro"]
+        elif each := found["pyro"].get("seconds_per_gradient"):
             twin = found["numpyro"]
             found["pyro"] |= {
                 "ess": twin["ess"],
@@ -101,6 +105,7 @@ def main():
     parser.add_argument("--keep", type=Path, help="a JSON file that gathers runs made in pieces")
     options = parser.parse_args()
     harness.print_hardware()
+    options.peers = harness.installed(options.peers)
     results = json.loads(options.keep.read_text()) if options.keep and options.keep.exists() else {}
     for name in options.models:
         results[name] = results.get(name, {}) | measure(name, options)

@@ -98,3 +98,9 @@ def hmm(y):
         return logsumexp(forward[:, None] + transition, axis=0) + emitted, None
 
     factor("y", logsumexp(jax.lax.scan(step, emission[0], emission[1:])[0]))
+
+
+def logistic(x, y):
+    """The twin of the model in gpu.py."""
+    beta = sample("beta", dist.Normal(jnp.zeros(x.shape[1]), 1.0).to_event(1))
+    sample("y", dist.Bernoulli(logits=x @ beta), obs=y)

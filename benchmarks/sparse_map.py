@@ -22,6 +22,8 @@ import tempfile
 import time
 import warnings
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +39,7 @@ IS_LOGISTIC = {"sms_spam": True, "flights": False, "million": False, "clicks": T
 CAPS = {"pymc": None, "sklearn": 45.0}
 CAP_IN_OUR_TIMES = 16
 ACCURACY = 1e-4
+HAS_PYMC = find_spec("pymc") is not None
 
 
 def optimum(matrix, y, is_logistic):
@@ -67,18 +70,32 @@ def regression(predictor, columns, y, is_logistic):
     return model
 
 
+def pyro_regression(design, y, is_logistic):
+    import pyro
+    import pyro.distributions as dist
+
+    eta = design @ pyro.sample("beta", dist.Normal(0.0, 1.0).expand([design.shape[1]]).to_event(1))
+    likelihood = dist.Bernoulli(logits=eta) if is_logistic else dist.Normal(eta, 1.0)
+    pyro.sample("y", likelihood.to_event(1), obs=y)
+
+
 def fit_ours(matrix, y, is_logistic, device):
-    import pymc  # noqa: F401  (imports are not part of the time or the memory)
-
+    """The PyMC model, or without PyMC the same in Pyro. The matrix starts on the host."""
     from ppl_devices import DevicePolicy
-    from ppl_devices.inference import _find_map  # noqa: F401
-    from ppl_devices.models import _pymc  # noqa: F401
 
-    policy, before = DevicePolicy(device), harness.peak_memory()
-    design = policy.sparse(matrix)
-    model = regression(lambda beta: design @ beta, matrix.shape[1], y, is_logistic)
+    # Imports, and starting the device, are not part of the time or the memory.
+    import_module("ppl_devices.inference._find_map")
+    import_module("ppl_devices.models._pymc" if HAS_PYMC else "ppl_devices.models._pyro")
+    policy, host = DevicePolicy(device), DevicePolicy("cpu")
+    policy.tensor(0.0)
+    before = harness.peak_memory()
+    if HAS_PYMC:
+        design = policy.sparse(matrix)
+        call = [regression(lambda beta: design @ beta, matrix.shape[1], y, is_logistic)]
+    else:
+        call = [pyro_regression, (host.tensor(matrix), host.tensor(y / 1), is_logistic)]
     start = time.perf_counter()
-    best = policy.find_map(model, progress=False)
+    best = policy.find_map(*call, progress=False)
     seconds = time.perf_counter() - start
     if not best.converged:
         raise RuntimeError(best.message)
@@ -237,13 +254,14 @@ def main():
     if unknown := set(options.parts) - set(parts):
         parser.error(f"unknown part {', '.join(unknown)}; choose from {', '.join(parts)}")
     harness.print_hardware(options.device)
+    peers = harness.installed(options.peers)
     for part in options.parts:
         if part == "products":
             products()
         elif part == "scaling":
             scaling(options.device)
         else:
-            caps = {peer: getattr(options, f"cap_{peer}") for peer in options.peers}
+            caps = {peer: getattr(options, f"cap_{peer}") for peer in peers}
             compare(part, caps, options.device)
         print(flush=True)
 

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from harness import in_new_process, print_hardware, print_table, seconds
+from harness import in_new_process, installed, print_hardware, print_table, seconds
 
 STEPS = 10_000
 VAE_STEPS = 1_500
@@ -159,6 +159,8 @@ def compare(name: str, device: str, full: bool) -> list[list[str]]:
         env = {**ONE_THREAD, "PPL_DEVICES_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
         contenders = {"fit, empty cache": "fit", "fit, warm cache": "fit"}
         contenders |= {each: each for each in list(RUNNERS)[1 : 3 if name == "vae" else None]}
+        if "NumPyro" in contenders and not installed(["numpyro"]):
+            del contenders["NumPyro"]
         found = {}
         for label, runner in contenders.items():
             found[label] = in_new_process(

@@ -1,0 +1,216 @@
+"""Us, stock Pyro and NumPyro on one GPU; and a sparse mode there against our own CPU time.
+
+    python benchmarks/gpu.py [logistic radon clicks]
+    python benchmarks/gpu.py --device cpu --size 0.01    # to try the script itself
+
+- logistic: NUTS on a generated logistic regression of 581,012 x 55, with 4 chains.
+- radon: NUTS with 1,024 chains.
+- clicks: `find_map` on a sparse logistic regression of 1,000,000 x 100,000.
+
+Each figure is from a new process, in float64, from call to result with compiling included. A chain
+makes 500 + 500 draws. A peer is stopped at its cap. Pyro, which runs one chain after another, then
+gives the time of a gradient; it adapts as NumPyro does, so it is credited with NumPyro's number of
+gradients and effective draws, and marked with ~.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+import harness
+import nuts_runs
+from harness import Row
+
+PROBLEMS = ("logistic", "radon", "clicks")
+ROWS, COLUMNS, CHAINS, LENGTH = 581_012, 55, 1024, 500
+OUR_CAP, SECONDS_TO_START = 150, 30
+LARGEST_SHIFT = 0.5  # of a posterior mean from NumPyro's, in standard deviations
+
+
+def logistic(x, y):
+    import pyro
+    import pyro.distributions as dist
+
+    beta = pyro.sample("beta", dist.Normal(x.new_zeros(x.shape[1]), 1.0).to_event(1))
+    with pyro.plate("row", len(y)):
+        pyro.sample("y", dist.Bernoulli(logits=x @ beta), obs=y)
+
+
+def sizes(name, size):
+    """Rows and chains."""
+    return (round(ROWS * size), 4) if name == "logistic" else (919, max(2, round(CHAINS * size)))
+
+
+def problem(name, rows):
+    import torch
+
+    from problems.posteriors import load
+
+    if name == "radon":
+        return load(name)[:2]
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, COLUMNS)) + 0.5 * rng.normal(size=(rows, 1))
+    x[:, 0] = 1
+    y = rng.logistic(size=rows) < x @ rng.normal(scale=0.2, size=COLUMNS)
+    return logistic, (torch.from_numpy(x), torch.from_numpy(y).double())
+
+
+def why_not_numpyro(device):
+    """Also starts JAX's device."""
+    if not (find_spec("numpyro") and find_spec("jax")):
+        return "not installed"
+    if device == "cpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    import jax
+
+    try:
+        on_gpu = jax.default_backend() == "gpu"
+    except RuntimeError:
+        on_gpu = False
+    if on_gpu != (device != "cpu"):
+        return "JAX has no CUDA here"
+    if on_gpu:
+        jax.config.update("jax_default_device", jax.devices()[int(device.partition(":")[2] or 0)])
+    jax.numpy.zeros(1).block_until_ready()
+    return None
+
+
+def work(sampler, name, device, size, cap):
+    import torch
+
+    if sampler != "numpyro":
+        torch.zeros(1, device=device)
+    elif missing := why_not_numpyro(device):
+        return {"missing": missing}
+    rows, chains = sizes(name, float(size))
+    options = {"compile": True} if sampler == "ours" else {}
+    run = getattr(nuts_runs, sampler)
+    found = run(name, *problem(name, rows), chains, LENGTH, float(cap), device, **options)
+    if "samples" in found:
+        columns = nuts_runs.columns_of(found.pop("samples"))
+        found["ess"] = min(map(nuts_runs.plain_ess, columns))
+        found["mean"], found["sd"] = columns.mean((1, 2)).tolist(), columns.std((1, 2)).tolist()
+    return found
+
+
+def in_own_process(sampler, name, options, cap, cache):
+    """Figures, or why there are none."""
+    command = [sys.executable, __file__, "--work", sampler, name, options.device, options.size, cap]
+    env = os.environ | dict.fromkeys(("PPL_DEVICES_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), cache)
+    try:
+        output = subprocess.check_output(
+            list(map(str, command)), env=env, text=True, timeout=cap + SECONDS_TO_START
+        )
+    except subprocess.TimeoutExpired:
+        return {"missing": f"stopped after {cap + SECONDS_TO_START:g} s, imports included"}
+    except subprocess.CalledProcessError as error:
+        return {"missing": f"ended with status {error.returncode}; its error is above"}
+    return json.loads(output.splitlines()[-1])
+
+
+def rate(run):
+    return run["ess"] / run["seconds"]
+
+
+def sampler_row(name, label, run, ours=None, mark=""):
+    if "missing" in run:
+        return Row(name, label, result=run["missing"], verdict="not measured")
+    ratio = f"{mark}{rate(ours) / rate(run):.3g}" if ours and "ess" in ours else ""
+    result = f"{mark}{rate(run):,.4g} effective draws a second"
+    return Row(name, label, f"{mark}{run['seconds']:.1f}", result, ratio)
+
+
+def sampling(name, options):
+    rows, chains = sizes(name, options.size)
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("empty", "warm"):
+            ours = in_own_process("ours", name, options, OUR_CAP, cache)
+            row = sampler_row(
+                name, f"sample, {rows:,} rows, {chains:,} chains, {state} cache", ours
+            )
+            if fallback := ours.get("fallback"):
+                row = row._replace(result=f"{row.result}, but {fallback}")
+            yield row.failing_unless("ess" in ours and not fallback)
+
+        twin = in_own_process("numpyro", name, options, options.numpyro_cap, cache)
+        yield sampler_row(name, "NumPyro", twin, ours)
+        if "mean" in ours and "mean" in twin:
+            shift = np.abs((np.array(ours["mean"]) - twin["mean"]) / twin["sd"]).max()
+            result = f"within {shift:.2g} standard deviations"
+            yield Row(name, "our means and NumPyro's", "", result).failing_unless(
+                shift < LARGEST_SHIFT
+            )
+
+        stock = in_own_process("pyro", name, options, options.pyro_cap, cache)
+    if "seconds_per_gradient" not in stock:
+        yield sampler_row(name, "Pyro", stock, ours)
+        return
+    each = stock["seconds_per_gradient"]
+    yield Row(
+        name, "Pyro", result=f"stopped at its cap; {1e3 * each:.3g} ms a gradient of one chain"
+    )
+    if "gradients" in twin:
+        scaled = twin | {"seconds": each * twin["gradients"]}
+        yield sampler_row(name, "Pyro, scaled to a whole run", scaled, ours, mark="~")
+
+
+def sparse_mode(name, options):
+    import sparse_map
+    from problems.sparse import clicks
+
+    matrix, y = clicks(round(10**6 * options.size), round(10**5 * options.size))
+    form = f"{matrix.shape[0]:,} rows, {'PyMC' if sparse_map.HAS_PYMC else 'Pyro'}"
+    ours = None
+    for device in (options.device, "cpu"):
+        run = sparse_map.measure(matrix, y, True, {}, device)["ours"]
+        yield Row(
+            name,
+            f"find_map on {device}, {form}",
+            f"{run['seconds']:.2f}",
+            f"{run['passes']} passes, error {run['error']:.0e}",
+            f"{run['seconds'] / ours['seconds']:.3g}" if ours else "",
+        ).failing_unless(run["error"] <= sparse_map.ACCURACY)
+        ours = run
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("problems", nargs="*", default=PROBLEMS, help=", ".join(PROBLEMS))
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--size", type=float, default=1, help="a share of the rows, or the chains")
+    parser.add_argument("--pyro-cap", type=float, default=15, metavar="SECONDS")
+    parser.add_argument("--numpyro-cap", type=float, default=120, metavar="SECONDS")
+    parser.add_argument(
+        "--rows-to", type=Path, help="a file that gets each row, in place of a table"
+    )
+    options = parser.parse_args()
+    if unknown := set(options.problems) - set(PROBLEMS):
+        parser.error(f"unknown problem {', '.join(unknown)}; choose from {', '.join(PROBLEMS)}")
+    if not 0.001 <= options.size <= 100:
+        parser.error(f"--size must be from 0.001 to 100; found {options.size}")
+    from ppl_devices import DevicePolicy
+
+    harness.print_hardware(DevicePolicy(options.device).device)
+    rows = []
+    for name in options.problems:
+        for row in (sparse_mode if name == "clicks" else sampling)(name, options):
+            rows.append(row)
+            print(*row[:-1], sep="  ", file=sys.stderr, flush=True)
+            if options.rows_to:
+                options.rows_to.write_text(json.dumps(rows))
+    if not options.rows_to:
+        harness.print_rows(rows)
+    sys.exit(bool(harness.failed_parts(rows)))
+
+
+if __name__ == "__main__":
+    print(json.dumps(work(*sys.argv[2:]))) if sys.argv[1:2] == ["--work"] else main()
