@@ -1,5 +1,7 @@
 """Fixtures for the whole suite, which runs unchanged on CUDA and on the simulated device."""
 
+import gc
+import os
 import sys
 
 import pytest
@@ -20,6 +22,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+# With torch and PyMC loaded, a full collection takes most of a second.
+gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 # Installed before any test runs: autograd counts devices once, in its first backward pass.
 SECOND_DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else simdevice.install()
@@ -63,6 +67,8 @@ def fresh_global_state():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_compile_cache(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # One for all workers.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PPL_DEVICES_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
+        patch.setenv("PPL_DEVICES_CACHE_DIR", str(shared / "compiled"))
         yield
