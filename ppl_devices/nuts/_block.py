@@ -1,5 +1,7 @@
 """Making a block of draws on the device, in buffers whose size does not depend on the run's."""
 
+import math
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -32,6 +34,7 @@ _BLOCK_NUMBERS = 2**19
 _USUAL_TICKS_PER_DRAW = 8
 _MOST_TICKS_UNWATCHED = 512
 _MOST_NUMBERS_UNWATCHED = 2**22
+_MOST_SECONDS_UNWATCHED = 2.0  # if there is a deadline
 
 
 class Block(NamedTuple):
@@ -120,10 +123,21 @@ class BlockRun:
         keys = fold(fold(self._state.key, Stream.TICK), steps)
         return uniform(keys, UNIFORMS_PER_TICK, self._state.position.dtype).to(self._device)
 
-    def run(self, stepper: Stepper, watch: Callable[[int], None]) -> None:
-        """Tick until all chains are through. The host looks only between batches of ticks."""
+    def run(
+        self, stepper: Stepper, watch: Callable[[int], None], seconds: float = math.inf
+    ) -> None:
+        """Tick until all chains are through, or all have one draw and `seconds` have passed.
+
+        The host looks only between batches of ticks.
+        """
+        began = time.perf_counter()
         while self.finished < self._draws:
-            ticks = self._next_batch(stepper)
+            ticks, spent = self._next_batch(stepper), time.perf_counter() - began
+            if self.finished > 0 and spent > seconds:
+                return
+            if seconds < math.inf:
+                affordable = int(self.ticks * _MOST_SECONDS_UNWATCHED / max(spent, 1e-9))
+                ticks = min(ticks, TICKS_AT_ONCE * max(1, affordable // TICKS_AT_ONCE))
             self.tree = stepper.advance(self.tree, self.noise(ticks))
             self.ticks += ticks
             self.finished = int(self.tree.slot.min()) - self._first

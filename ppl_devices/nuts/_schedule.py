@@ -19,6 +19,7 @@ class Settings(NamedTuple):
 class Stage(NamedTuple):
     """Iterations up to `end`. After a stage that `fits_metric`, the step size starts afresh."""
 
+    start: int
     end: int
     max_depth: int
     fits_metric: bool
@@ -37,6 +38,6 @@ def warmup_stages(settings: Settings) -> list[Stage]:
         if end + length > last_fit:
             end = last_fit
         limits = _EARLY_DEPTHS[len(stages) :][:1]
-        stages.append(Stage(end, min([settings.max_depth, *limits]), fits_metric=True))
+        stages.append(Stage(start, end, min([settings.max_depth, *limits]), fits_metric=True))
         start = end
-    return [*stages, Stage(warmup, settings.max_depth, fits_metric=False)]
+    return [*stages, Stage(start, warmup, settings.max_depth, fits_metric=False)]

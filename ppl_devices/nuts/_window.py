@@ -26,7 +26,7 @@ class Window(NamedTuple):
     seen: Tensor  # (chain,)
     mean: Tensor  # (chain, 2, dimension)
     squares: Tensor  # summed squared deviations
-    recent: Tensor  # (chain, 2, draw, dimension)
+    recent: Tensor  # (chain, 2, draw, dimension), and then any draws set aside
 
 
 def empty_window(position: Tensor) -> Window:
@@ -57,6 +57,17 @@ def extend_window(window: Window, draws: Tensor, gradients: Tensor) -> Window:
         window.squares + squares + before * share * shift.square(),
         torch.cat([window.recent, block], dim=2)[:, :, -kept:],
     )
+
+
+def set_aside(window: Window, draws: Tensor, gradients: Tensor) -> Window:
+    """Keep part of a block, as it is, without counting it as seen."""
+    return window._replace(recent=torch.cat([window.recent, torch.stack([draws, gradients], 1)], 2))
+
+
+def take_back(window: Window, count: int) -> tuple[Window, Tensor, Tensor]:
+    """Undo `set_aside` of `count` draws."""
+    recent, aside = window.recent.split([window.recent.shape[2] - count, count], dim=2)
+    return window._replace(recent=recent), aside[:, 0], aside[:, 1]
 
 
 def fit_metric(window: Window, previous_scale: Tensor) -> Metric:
