@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class DevicePolicy:
     """Where Pyro and PyMC work runs, and in which precision.
 
@@ -67,6 +67,11 @@ class DevicePolicy:
         object.__setattr__(self, "dtype", placement.dtype)
         object.__setattr__(self, "memory_limit", checked_memory_limit(memory_limit))
         object.__setattr__(self, "compile", compile)
+
+    def __repr__(self) -> str:
+        defaults = {"dtype": None, "memory_limit": None, "compile": "auto"}
+        given = [f"{k}={getattr(self, k)!r}" for k, v in defaults.items() if getattr(self, k) != v]
+        return f"DevicePolicy({', '.join([repr(str(self.device)), *given])})"
 
     @property
     def _placement(self) -> Placement:
@@ -197,6 +202,10 @@ class DevicePolicy:
         init: Any = None,
         target_accept: float = 0.8,
         max_depth: int = 10,
+        checkpoint: str | PathLike[str] | None = None,
+        checkpoint_every: float = 30.0,
+        shard_chains: bool = False,
+        shard_sites: str | Sequence[str] | None = None,
         progress: bool = True,
     ) -> SampleResult:
         """Run NUTS on an unchanged Pyro model, with all chains on the device at once.
@@ -214,9 +223,15 @@ class DevicePolicy:
                 that would start together are moved apart. Other sites start at random.
             target_accept: the acceptance rate to adapt to. A higher one takes smaller steps.
             max_depth: a draw takes fewer than `2**max_depth` leapfrog steps.
+            checkpoint: a folder to save into as the run goes. The same call picks up from it.
+            checkpoint_every: the seconds between two saves.
+            shard_chains: under `torchrun`, divide the chains between the ranks.
+            shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
             progress: whether to show a progress bar.
         """
-        from ppl_devices.inference._sample import Options, sample
+        from ppl_devices.inference._sample import sample
+        from ppl_devices.inference._sample_engine import Options
+        from ppl_devices.inference._sample_shards import Shards
 
         return sample(
             Options(self._placement, self.memory_limit, self.compile, progress),
@@ -230,6 +245,9 @@ class DevicePolicy:
             init=init,
             target_accept=target_accept,
             max_depth=max_depth,
+            checkpoint=checkpoint,
+            checkpoint_every=checkpoint_every,
+            shards=Shards(shard_chains, shard_sites),
         )
 
     def resume(
@@ -240,6 +258,8 @@ class DevicePolicy:
         model: Callable[..., Any] | None = None,
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
+        shard_chains: bool = False,
+        shard_sites: str | Sequence[str] | None = None,
         progress: bool = True,
     ) -> SampleResult:
         """The draws of `run` followed by new ones, made on this policy's device.
@@ -249,13 +269,24 @@ class DevicePolicy:
             extra_draws: how many more draws each chain makes.
             model: with `args` and `kwargs`, in place of those that `run` holds. They must give the
                 same log density.
+            shard_chains: as for `sample`.
+            shard_sites: as for `sample`.
             progress: whether to show a progress bar.
         """
         from ppl_devices.inference._resume import resume
-        from ppl_devices.inference._sample import Options
+        from ppl_devices.inference._sample_engine import Options
+        from ppl_devices.inference._sample_shards import Shards
 
         options = Options(self._placement, self.memory_limit, self.compile, progress)
-        return resume(options, run, extra_draws=extra_draws, model=model, args=args, kwargs=kwargs)
+        return resume(
+            options,
+            run,
+            extra_draws=extra_draws,
+            model=model,
+            args=args,
+            kwargs=kwargs,
+            shards=Shards(shard_chains, shard_sites),
+        )
 
     def to_arviz(self, obj: Any, **options: Any) -> Any:
         """`ppl_devices.to_arviz`, with the model run on this device and within `memory_limit`."""
@@ -332,7 +363,9 @@ class DevicePolicy:
         Args:
             path: a file from `save`, or the folder given as `checkpoint=` to `sample` or `fit`.
             into: an `SVI`, guide, optimiser or parameter store to fill and return, which need never
-                have been called. If the file does not fit it, nothing changes.
+                have been called. A fit loaded into an `SVI` or a guide is returned as a
+                `FitResult`. Loading a saved `SVI` into one also restores the global random state.
+                If the file does not fit, nothing changes.
         """
         from ppl_devices.checkpoint._objects import load
 
@@ -369,6 +402,8 @@ class DevicePolicy:
             max_steps: the budget of Newton steps.
             max_evaluations: the budget of gradients and Hessian-vector products.
             shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
+                They are summed over ranks, and every other term is counted once. Every rank gets
+                the same result, and all must call its `standard_errors` together.
         """
         from ppl_devices.inference._find_map import find_map
 

@@ -3,20 +3,20 @@
 import contextlib
 import math
 import time
-from numbers import Real
 from typing import Any
 
 import torch
 
 from ppl_devices.checkpoint._errors import CheckpointError
 from ppl_devices.checkpoint._folder import Folder
+from ppl_devices.core._checks import is_number
 from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._ranks import Ranks
 
 
 class Restart(contextlib.ExitStack):
-    """A run's folder, if it has one. Only rank 0 touches it, and every method is a collective.
+    """A run's folder, if it has one. Only rank 0 touches it, so most methods are collectives.
 
     Attributes:
         saves: whether there is a folder.
@@ -25,7 +25,7 @@ class Restart(contextlib.ExitStack):
 
     def __init__(self, path: object, every: object, ranks: Ranks) -> None:
         super().__init__()
-        if isinstance(every, bool) or not isinstance(every, Real) or not float(every) >= 0:
+        if not (is_number(every) and every >= 0):
             raise InvalidValueError(
                 f"checkpoint_every must be a number of seconds, 0 or more; found {every!r}."
             )
@@ -64,10 +64,14 @@ class Restart(contextlib.ExitStack):
             f"first made, or start afresh: delete the folder, or give another checkpoint=."
         )
 
+    def seconds_since_save(self) -> float:
+        """By this rank's own clock."""
+        return time.monotonic() - self._saved_at
+
     def is_due(self) -> bool:
         if not self.saves:
             return False
-        is_due = time.monotonic() - self._saved_at >= self.every
+        is_due = self.seconds_since_save() >= self.every
         if self._ranks.size == 1:
             return is_due
         flag = torch.tensor([int(is_due)], device=CPU)

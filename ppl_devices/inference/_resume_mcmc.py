@@ -11,7 +11,7 @@ from torch import Tensor
 from ppl_devices.core._errors import InvalidValueError, quoted
 from ppl_devices.core._placement import CPU
 from ppl_devices.inference._sample_run import Group, statistics
-from ppl_devices.models._batched import BatchedModel
+from ppl_devices.models._batched import Model
 from ppl_devices.models._layout import Layout
 from ppl_devices.nuts._metric import Metric, diagonal_metric, rank_for, strongest_directions
 from ppl_devices.nuts._random import chain_keys
@@ -47,7 +47,7 @@ def call_of(mcmc: Any) -> ModelCall:
 
 
 def adopt(
-    mcmc: Any, samples: Group, positions: Tensor, model: BatchedModel, memory_limit: int | None
+    mcmc: Any, samples: Group, positions: Tensor, model: Model, memory_limit: int | None
 ) -> tuple[ChainState, Settings, tuple[Group, Group]]:
     """Chains at the last draws, how to go on, and the earlier samples and statistics.
 
@@ -85,7 +85,7 @@ def adopt(
     return state, settings, (values, _earlier_statistics(mcmc, log_density))
 
 
-def unconstrained_draws(samples: Group, model: BatchedModel) -> Tensor:
+def unconstrained_draws(samples: Group, model: Model) -> Tensor:
     """Through the model, draw by draw, since a support may depend on other sites."""
     density = model.density
     if differing := samples.keys() ^ density.layout.slices.keys():

@@ -1,10 +1,12 @@
 """Choosing how ticks are run: the fastest way that the model, the device and the policy allow."""
 
-from typing import Literal
+from typing import NamedTuple
 
-from ppl_devices.core._errors import warn
-from ppl_devices.core._memory import is_out_of_memory
-from ppl_devices.core.tracing._errors import CompileError, NoCompilerError, first_line
+from torch import Tensor
+
+from ppl_devices.core._placement import Placement
+from ppl_devices.core.tracing._errors import CompileError
+from ppl_devices.core.tracing._fallback import Compile, reason_to_replay
 from ppl_devices.core.tracing._inductor import compile_with_inductor, require_inductor
 from ppl_devices.core.tracing._payoff import compiling_pays
 from ppl_devices.core.tracing._replay import replay
@@ -24,10 +26,19 @@ from ppl_devices.nuts._stepper import (
 from ppl_devices.nuts._tick import Workspace
 from ppl_devices.results._engine import Engine
 
-Compile = bool | Literal["auto"]
-
 _TYPICAL_TICKS_PER_DRAW = 12
 _OPERATIONS_PER_TICK = 250
+
+
+class Options(NamedTuple):
+    """What the policy and the caller say about how to run."""
+
+    placement: Placement
+    memory_limit: int | None
+    compile: Compile
+    progress: bool
+    why_not: str = "the policy has compile=False"
+    why_moved: str | None = None  # to the CPU
 
 
 class TickEngine:
@@ -61,7 +72,7 @@ class TickEngine:
             else:
                 require_inductor(self._device)
         except Exception as error:
-            self._give_up(error)
+            self._why_not = reason_to_replay(error, "The model")
 
     def stepper(self, state: ChainState, work: Workspace) -> tuple[Stepper, Engine]:
         """Compiled and captured code is used only once it has done what the plain tick does."""
@@ -72,7 +83,7 @@ class TickEngine:
                 _check(stepper, eager_stepper(model, work), state, work)
                 return stepper, Engine(kind="compiled", device=self._device)
             except Exception as error:
-                self._give_up(error)
+                self._why_not = reason_to_replay(error, "The model")
         density = model.as_one_graph(state.position.to(self._device))
         if density is None:
             engine = Engine(kind="eager", device=self._device, reason=model.reason)
@@ -87,7 +98,7 @@ class TickEngine:
                 _check(compiled, stepper, state, work)
                 stepper = compiled
             except Exception as error:
-                self._give_up(error)
+                self._why_not = reason_to_replay(error, "The model")
         reasons = [self._why_not]
         example = trial_run(state, work)
         captured = captured_stepper(stepper, example.tree, example.noise(TICKS_AT_ONCE))
@@ -101,14 +112,15 @@ class TickEngine:
             reason="; ".join(filter(None, reasons)) or None,
         )
 
-    def _give_up(self, error: Exception) -> None:
-        if is_out_of_memory(error):
-            raise error
-        if isinstance(error, NoCompilerError):
-            self._why_not = str(error)
-        else:
-            self._why_not = f"compiling failed ({first_line(error)})"
-            warn(f"The model runs as a traced graph, which is slower: {self._why_not}.")
+    def density_alone(self, points: Tensor) -> Engine:
+        """Make the model itself fast for as many rows as `points`, where no tick can include it."""
+        model, device = self.model, self._device
+        if self._program is not None and model.graph is not None:
+            return Engine(kind="compiled", device=device)
+        if not model.evaluate_as_one_graph(points):
+            return Engine(kind="eager", device=device, reason=model.reason)
+        reason = self._why_not or "with shard_sites, a model is compiled only on the CPU"
+        return Engine(kind="traced", device=device, reason=reason)
 
 
 def _check(stepper: Stepper, reference: Stepper, state: ChainState, work: Workspace) -> None:

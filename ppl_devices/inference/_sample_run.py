@@ -1,11 +1,18 @@
 """Running the chains, and gathering their draws on the host."""
 
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 from tqdm.auto import tqdm
 
-from ppl_devices.core._placement import CPU
-from ppl_devices.models._batched import BatchedModel
+from ppl_devices.core._progress import progress_bar
+from ppl_devices.inference._restart import Restart
+from ppl_devices.inference._sample_team import Team
 from ppl_devices.nuts._chains import Advance, advance
 from ppl_devices.nuts._schedule import Settings
 from ppl_devices.nuts._state import ChainState
@@ -13,6 +20,43 @@ from ppl_devices.nuts._stepper import Stepper
 from ppl_devices.nuts._tick import Summary, Workspace
 
 Group = dict[str, Tensor]
+
+_BLOCKS_A_SAVE = 3
+_MOST_LATENESS = 1.5  # times the interval between saves
+
+
+class Earlier(NamedTuple):
+    """The draws that all chains have made already.
+
+    Attributes:
+        saturations: how many of them stopped at the depth limit, if that is known.
+    """
+
+    samples: Group
+    stats: Group
+    saturations: int | None = None
+
+
+class Leg(NamedTuple):
+    """`draws` more draws from this process's chains."""
+
+    state: ChainState
+    settings: Settings
+    draws: int
+    earlier: Earlier | None = None
+
+
+class Pause(NamedTuple):
+    """When to stop between two blocks, and what to do then."""
+
+    restart: Restart
+    save: Callable[[ChainState], object]
+
+
+class Counts(NamedTuple):
+    draws: int
+    divergences: int
+    saturations: int  # draws that stopped at the depth limit
 
 
 def statistics(summary: Summary) -> Group:
@@ -29,89 +73,114 @@ def statistics(summary: Summary) -> Group:
 
 
 class Gathering:
-    """Room on the host for the new draws of a run, filled block by block."""
+    """Room on the host for the draws of every chain, filled block by block."""
 
-    def __init__(
-        self,
-        model: BatchedModel,
-        state: ChainState,
-        settings: Settings,
-        draws: int,
-        memory_limit: int | None,
-    ) -> None:
-        self._model, self._settings, self._memory_limit = model, settings, memory_limit
-        self._first = max(int(state.iteration[0]), settings.warmup)
-        self.until = self._first + draws
-        self.count = 0
+    def __init__(self, team: Team, leg: Leg) -> None:
+        self._team, self._warmup = team, leg.settings.warmup
+        blank = Summary(*[leg.state.log_density[:, None]] * len(Summary._fields))
+        samples, stats = self._values(leg.state.position[:, None], blank, 0)
+        del stats["saturated"]
+        earlier = leg.earlier or Earlier(*tree_map(lambda x: x[:, :0], (samples, stats)))
+        self.before = before = earlier.stats["diverging"].shape[1]
 
-        def room(examples: Group) -> Group:
-            return {
-                name: value.new_empty(len(value), draws, *value.shape[2:])
-                for name, value in examples.items()
-            }
+        def room(examples: Group, kept: Group) -> Group:
+            group = {}
+            for name, value in examples.items():
+                if name in kept:  # A run with shard_sites has no sites that are a rank's own.
+                    group[name] = value.new_empty(len(value), before + leg.draws, *value.shape[2:])
+                    group[name][:, :before] = kept[name]
+            return group
 
-        blank = state.log_density[:, None]
-        self._samples = room(model.site_values(state.position[:, None], 0, memory_limit))
-        self._stats = room(statistics(Summary(*[blank] * len(Summary._fields))))
-        self._at_depth_limit = torch.zeros(len(blank), draws, dtype=torch.bool, device=CPU)
+        self._samples, self._stats = room(samples, earlier.samples), room(stats, earlier.stats)
+        self.until = max(int(leg.state.iteration[0]), self._warmup) + leg.draws
+        self._offset = self.until - leg.draws - before  # from a place here to an iteration
+        self.counts = Counts(
+            before, int(earlier.stats["diverging"].sum()), earlier.saturations or 0
+        )
 
     def keep(self, step: Advance) -> None:
         """Doing this twice does no harm, so it can be done again after Ctrl-C."""
-        end = int(step.state.iteration[0]) - self._first
-        if step.draws is None or end == self.count:
+        counts, end = self.counts, int(step.state.iteration[0]) - self._offset
+        if step.draws is None or end == counts.draws:
             return
-        place = slice(self.count, end)
-        number = self._first + self.count - self._settings.warmup
-        values = self._model.site_values(step.draws.positions, number, self._memory_limit)
-        for kept, new in ((self._samples, values), (self._stats, statistics(step.draws.summary))):
-            for name, value in new.items():
-                kept[name][:, place] = value
-        self._at_depth_limit[:, place] = step.draws.summary.at_depth_limit > 0
-        self.count = end
+        number = self._offset + counts.draws - self._warmup
+        samples, stats = self._values(step.draws.positions, step.draws.summary, number)
+        for kept, new in ((self._samples, samples), (self._stats, stats)):
+            for name, room in kept.items():
+                room[:, counts.draws : end] = new[name]
+        self.counts = Counts(
+            end,
+            counts.divergences + int(stats["diverging"].sum()),
+            counts.saturations + int(stats["saturated"].sum()),
+        )
 
     @property
     def samples(self) -> Group:
-        return {name: kept[:, : self.count].contiguous() for name, kept in self._samples.items()}
+        return {name: kept[:, : self.counts.draws] for name, kept in self._samples.items()}
 
     @property
     def stats(self) -> Group:
-        return {name: kept[:, : self.count].contiguous() for name, kept in self._stats.items()}
+        return {name: kept[:, : self.counts.draws] for name, kept in self._stats.items()}
 
-    @property
-    def divergences(self) -> int:
-        return int(self._stats["diverging"][:, : self.count].sum())
-
-    @property
-    def saturations(self) -> int:
-        return int(self._at_depth_limit[:, : self.count].sum())
+    def _values(self, positions: Tensor, summary: Summary, number: int) -> tuple[Group, Group]:
+        team = self._team
+        samples = team.model.site_values(positions, number, team.options.memory_limit)
+        samples, summary = team.whole((samples, summary))
+        return samples, statistics(summary) | {"saturated": summary.at_depth_limit > 0}
 
 
 def run_chains(
-    start: ChainState,
-    settings: Settings,
+    team: Team,
+    leg: Leg,
     stepper: Stepper,
     work: Workspace,
     gathering: Gathering,
-    *,
-    progress: bool,
+    pause: Pause | None,
 ) -> ChainState:
     """Run to the end of `gathering`, or until Ctrl-C."""
-    begun, until = int(start.iteration[0]), gathering.until
-    latest = Advance(start, None)
-    with tqdm(total=until - begun, disable=not progress, unit="draw") as bar:
+    begun, until, settings = int(leg.state.iteration[0]), gathering.until, leg.settings
+    latest, pace = Advance(leg.state, None), math.inf  # in seconds a draw
+    with progress_bar(shown=team.options.progress, total=until, initial=begun, unit="draw") as bar:
 
         def watch(iteration: int) -> None:
-            bar.update(iteration - begun - bar.n)
+            team.ranks.check()
+            bar.update(iteration - bar.n)
 
         try:
             while (done := int(latest.state.iteration[0])) < until and not latest.interrupted:
-                _describe(bar, latest.state, done < settings.warmup, gathering.divergences)
-                latest = advance(latest.state, settings, stepper, work, until, watch)
+                _describe(bar, latest.state, done < settings.warmup, gathering.counts.divergences)
+                most, seconds = until - done, math.inf
+                if pause is not None:
+                    if done > begun and pause.restart.is_due():
+                        pause.save(latest.state)
+                    most, seconds = _next_block(pause.restart, pace, most)
+                began = time.perf_counter()
+                latest = advance(
+                    latest.state,
+                    settings,
+                    stepper,
+                    work,
+                    done + most,
+                    watch,
+                    seconds=seconds,
+                    agree=team.least,
+                    keeps_interrupted=not team.has_company,
+                )
+                pace = (time.perf_counter() - began) / (int(latest.state.iteration[0]) - done)
                 gathering.keep(latest)
         except KeyboardInterrupt:
+            if team.has_company:
+                raise
             gathering.keep(latest)
-        _describe(bar, latest.state, False, gathering.divergences)
+        _describe(bar, latest.state, False, gathering.counts.divergences)
     return latest.state
+
+
+def _next_block(restart: Restart, pace: float, most: int) -> tuple[int, float]:
+    """Its draws and its deadline. A block that is cut short loses what its faster chains made."""
+    if restart.every < math.inf:
+        most = max(1, min(most, int(restart.every / _BLOCKS_A_SAVE / pace)))
+    return most, _MOST_LATENESS * restart.every - restart.seconds_since_save()
 
 
 def _describe(bar: tqdm, state: ChainState, warming_up: bool, divergences: int) -> None:

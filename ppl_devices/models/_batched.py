@@ -1,8 +1,9 @@
 """A Pyro model evaluated at many points at once: through its graph if that is faithful."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import pyro
 import torch
@@ -34,6 +35,20 @@ def is_rejection(error: Exception) -> bool:
     )
 
 
+class Model(Protocol):
+    """What the sampler asks of a `BatchedModel`, or of the sum of several ranks' shares of one."""
+
+    density: PyroDensity
+
+    def __call__(self, points: Tensor) -> Sequence[Tensor]: ...
+
+    def check(self, point: Tensor, where: str) -> Tensor: ...
+
+    def site_values(
+        self, draws: Tensor, first: int, memory_limit: int | None
+    ) -> dict[str, Tensor]: ...
+
+
 class BatchedModel:
     """The log density, gradient and site values at rows of points. It begins eager.
 
@@ -53,7 +68,7 @@ class BatchedModel:
         self._numbers_per_point = density.layout.size
 
     def __call__(self, points: Tensor) -> Sequence[Tensor]:
-        """Log densities and gradients, NaN where there are none. Once compiled, one row a chain."""
+        """Log densities and gradients, NaN where there are none."""
         if self.graph is None:
             return self._evaluate(points)
         # An operator may raise an error on NaN, as one that takes an index made from it does.
@@ -87,8 +102,17 @@ class BatchedModel:
     def evaluate_with(self, program: Program) -> bool:
         """Take compiled code in place of the graph, if it gives the model's values."""
         if matches := self._matches(program, program.rows):
-            self._evaluate = program
+            self._evaluate = functools.partial(_in_batches, program, program.rows)
         return matches
+
+    def evaluate_as_one_graph(self, points: Tensor) -> bool:
+        if (function := self.as_one_graph(points)) is not None:
+            self._evaluate = functools.partial(_in_batches, function, len(points))
+        return function is not None
+
+    def distrust_graph(self) -> None:
+        if self.graph is not None:
+            self._stay_eager(UntraceableError(_UNFAITHFUL))
 
     def as_one_graph(self, points: Tensor) -> Function | None:
         """The density for as many rows as `points` has, in operations on all of them at once."""
@@ -110,9 +134,9 @@ class BatchedModel:
         """
         points, log_density = points[:_CHECKED_POINTS], log_density[:_CHECKED_POINTS]
         truth = self._validated(points.to(self.density.placement.device)).to(CPU)
-        if self.graph is None or ((log_density - truth).abs() <= _rounding_allowance(truth)).all():
+        if self.graph is None or ((log_density - truth).abs() <= rounding_allowance(truth)).all():
             return True
-        self._stay_eager(UntraceableError(_UNFAITHFUL))
+        self.distrust_graph()
         return False
 
     def site_values(self, draws: Tensor, first: int, memory_limit: int | None) -> dict[str, Tensor]:
@@ -215,7 +239,15 @@ class BatchedModel:
         return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 
-def _rounding_allowance(log_density: Tensor) -> Tensor:
+def _in_batches(function: Function, rows: int, points: Tensor) -> Sequence[Tensor]:
+    if len(points) == rows:
+        return function(points)
+    padded = torch.cat([points, points[:1].expand(-len(points) % rows, -1)])
+    results = [[each.clone() for each in function(batch)] for batch in padded.split(rows)]
+    return [torch.cat(parts)[: len(points)] for parts in zip(*results, strict=True)]
+
+
+def rounding_allowance(log_density: Tensor) -> Tensor:
     """How far two evaluations may differ. It is generous, as a Cholesky factor can lose digits."""
     if log_density.dtype is torch.float64:
         return 1e-2 + 1e-9 * log_density.abs()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core._placement import CPU
-from ppl_devices.models._batched import BatchedModel, is_rejection
+from ppl_devices.models._batched import Model, is_rejection
 from ppl_devices.models._layout import ModelError
 from ppl_devices.models._pyro import PyroDensity
 from ppl_devices.nuts._random import Stream, fold, uniform
@@ -17,7 +17,7 @@ _ATTEMPTS = 100
 _MOST_HALVINGS = 60
 
 
-def first_point(model: BatchedModel, init: Any, keys: Tensor) -> Tensor:
+def first_point(model: Model, init: Any, keys: Tensor) -> Tensor:
     """A start for the first chain, at which the model has been validated. It is on the host."""
     density, device = model.density, model.density.placement.device
     for attempt in range(_ATTEMPTS):
@@ -29,7 +29,7 @@ def first_point(model: BatchedModel, init: Any, keys: Tensor) -> Tensor:
     raise ModelError(f"The log density is not finite at {where}. Pass init=.")
 
 
-def starting_points(model: BatchedModel, init: Any, keys: Tensor, first: Tensor) -> Tensor:
+def starting_points(model: Model, init: Any, keys: Tensor, first: Tensor) -> Tensor:
     """Distinct points with finite densities, one a chain, on the host."""
     evaluate = on_host(model, model.density.placement.device)
     points = first.repeat(len(keys), 1)
@@ -60,7 +60,7 @@ def _proposals(
     return points
 
 
-def _is_valid(model: BatchedModel, point: Tensor) -> bool:
+def _is_valid(model: Model, point: Tensor) -> bool:
     """Another point may mend a distribution's parameter. Bad data is an error at once."""
     try:
         model.check(point, "the starting point")

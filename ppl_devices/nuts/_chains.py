@@ -33,6 +33,7 @@ def advance(
     *,
     seconds: float = math.inf,
     agree: Callable[[int], int] = lambda finished: finished,
+    keeps_interrupted: bool = True,
 ) -> Advance:
     """Make one block of draws, going no further than iteration `until`.
 
@@ -41,6 +42,7 @@ def advance(
 
     Args:
         agree: gives how many of the finished draws to keep, if other chains run elsewhere.
+        keeps_interrupted: if false, Ctrl-C is raised.
     """
     start, length = int(state.iteration[0]), work.momenta.shape[1] - 2
     stage = next((stage for stage in warmup_stages(settings) if stage.end > start), None)
@@ -52,7 +54,7 @@ def advance(
     try:
         run.run(stepper, lambda finished: watch(start + finished), seconds)
     except KeyboardInterrupt:
-        if run.finished == 0:
+        if run.finished == 0 or not keeps_interrupted:
             raise
         interrupted = True
     run.finished = agree(run.finished)

@@ -1,0 +1,72 @@
+"""Proving that a model is a run's own, before the run goes on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from ppl_devices.core._errors import InvalidValueError, quoted
+from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.models._batched import Model, rounding_allowance
+from ppl_devices.models._pyro import PyroDensity
+from ppl_devices.nuts._state import ChainState, on_host, reevaluated
+from ppl_devices.results._sample import ModelCall, SampleResult
+
+CHECKED_CHAINS = 4
+
+
+def density_for_draws(
+    call: ModelCall, placement: Placement, samples: Mapping[str, Tensor]
+) -> PyroDensity:
+    def last_draw(site: dict[str, Any]) -> Tensor | None:
+        """The model may not run at the centres of its priors."""
+        value = samples.get(site["name"])
+        fits = value is not None and value.shape[1] > 0 and value.shape[2:] == site["fn"].shape()
+        return value[0, -1] if value is not None and fits else None
+
+    return PyroDensity(*call, placement, jacobian=True, init=last_draw)
+
+
+def restored(run: SampleResult, model: Model) -> ChainState:
+    """The run's state in the model's dtype, once the model has proved to be the run's."""
+    placement = model.density.placement
+    shapes = {block.name: block.shape for block in model.density.layout.blocks}
+    if list(shapes.items()) != list(run.state.shapes.items()):
+        raise InvalidValueError(
+            f"The model has the latent sites {shapes}, but the run has {run.state.shapes}. Resume "
+            f"with the run's own model and data, or start afresh with policy.sample."
+        )
+    stored = run.state.chains
+    state: ChainState = tree_map(lambda x: x.to(CPU).to(placement.dtype_for(x.dtype)), stored)
+    model.check(state.position[0], "the last draw")
+    points = state.position[:CHECKED_CHAINS]
+    require_density(model, points, stored.log_density[:CHECKED_CHAINS].to(CPU))
+    values = model.site_values(points[:1, None], 0, None)
+    if differing := (shapes.keys() - run.samples.keys()) | (run.samples.keys() - values.keys()):
+        raise InvalidValueError(
+            f"Only one of the model and the run has {quoted(sorted(differing))}. Resume with the "
+            f"run's own model, and leave run.samples as it was."
+        )
+    if stored.position.dtype is placement.dtype:
+        return state
+    return reevaluated(state, on_host(model, placement.device))
+
+
+def require_density(model: Model, points: Tensor, recorded: Tensor) -> None:
+    evaluate = on_host(model, model.density.placement.device)
+    log_density = evaluate(points)[0]
+    # A model that draws random numbers does not even agree with itself.
+    noise = (log_density - evaluate(points)[0]).abs().max()
+    in_float64 = recorded.dtype is log_density.dtype is torch.float64
+    allowed = (1e-6 if in_float64 else 1e-3) * (10 + recorded.abs())
+    if in_float64:
+        allowed = allowed.minimum(rounding_allowance(recorded))
+    is_same = (log_density - recorded).abs() <= allowed + 1e3 * noise
+    if len(off := (~is_same).nonzero()):
+        raise InvalidValueError(
+            f"The model's log density at the run's last draw is {float(log_density[off[0]]):.10g}, "
+            f"but the run's was {float(recorded[off[0]]):.10g}: the model or its data has "
+            f"changed. Resume with the original ones, or start afresh with policy.sample."
+        )

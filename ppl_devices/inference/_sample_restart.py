@@ -1,0 +1,104 @@
+"""`sample(..., checkpoint=)`: what a run saves as it goes, and how the same call picks it up."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppl_devices.checkpoint._file import Stored
+from ppl_devices.checkpoint._folder import Growing
+from ppl_devices.checkpoint._objects import decode, encode
+from ppl_devices.core._errors import InvalidValueError, warn
+from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.inference._restart import Restart
+from ppl_devices.inference._sample_continue import restored
+from ppl_devices.inference._sample_run import Earlier, Leg
+from ppl_devices.inference._sample_team import Team
+from ppl_devices.nuts._schedule import Settings
+from ppl_devices.results._sample import SampleResult
+
+_KIND = "SampleResult"
+
+
+class Request(NamedTuple):
+    """The checked arguments of `sample`."""
+
+    draws: int
+    chains: int
+    seed: int | None
+    settings: Settings
+
+    def by_name(self) -> dict[str, Any]:
+        own = {"draws": self.draws, "chains": self.chains, "seed": self.seed}
+        return own | self.settings._asdict()
+
+
+class Beginning(NamedTuple):
+    """How a run began. With it, a later process chooses the same engine, or can begin again."""
+
+    seed: int
+    first: Tensor  # where the model was traced
+    points: Tensor
+    iterations: int
+
+    def warn_unless_from(self, first: Tensor) -> None:
+        if not torch.allclose(self.first.to(first.dtype), first, rtol=1e-3, atol=1e-3):
+            warn(
+                "The run continues from its checkpoint, whose chains started from another init. "
+                "For this init to count, delete the folder or give another checkpoint=."
+            )
+
+
+class Found(NamedTuple):
+    run: SampleResult
+    beginning: Beginning
+    leg: Leg
+    is_trusted: bool
+
+
+class Saver:
+    """Set `beginning` before the first `save`."""
+
+    beginning: Beginning
+
+    def __init__(self, restart: Restart, team: Team) -> None:
+        self.restart, self._team, self._was_trusted = restart, team, True
+
+    def read(self, request: Request) -> Found | None:
+        """What is left to do of the stored run, once that has proved to be this call's."""
+        content = self.restart.stored(_KIND)
+        if content is None:
+            return None
+        run, facts = decode(Stored(_KIND, content), Placement(CPU)), content["restart"]
+        beginning = Beginning(**facts["beginning"])
+        chains, count = run.stats["diverging"].shape
+        seed = None if request.seed is None else beginning.seed
+        stored = Request(request.draws, chains, seed, run.state.settings).by_name()
+        for name, value in request.by_name().items():
+            if value != stored[name]:
+                raise self.restart.refusal(f"was made with {name}={stored[name]}, not {value}")
+        if count > request.draws:
+            raise self.restart.refusal(
+                f"has {count} draws a chain, more than draws={request.draws}"
+            )
+        try:
+            state = self._team.own(restored(run, self._team.model))
+        except InvalidValueError as error:
+            found = str(error).partition(". Resume")[0]
+            raise self.restart.refusal(f"is not this model's. {found}") from error
+        self._was_trusted = facts["is_trusted"]
+        earlier = Earlier(run.samples, run.stats, facts["saturations"])
+        leg = Leg(state, request.settings, request.draws - count, earlier)
+        return Found(run, beginning, leg, self._was_trusted)
+
+    def save(self, run: SampleResult, saturations: int) -> None:
+        if not self.restart.saves:
+            return
+        content, is_trusted = encode(run).content, self._team.is_trusted
+        for group in ("samples", "stats"):
+            content[group] = {name: Growing(value, 1) for name, value in content[group].items()}
+        facts = {"saturations": saturations, "is_trusted": is_trusted}
+        content["restart"] = facts | {"beginning": self.beginning._asdict()}
+        # The draws of a graph that proved unfaithful are dropped.
+        self.restart.save(_KIND, content, starting_over=self._was_trusted and not is_trusted)
+        self._was_trusted = is_trusted
