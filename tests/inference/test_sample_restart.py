@@ -210,17 +210,17 @@ def saved():
     index = os.path.join(folder, "index.safetensors")
     return os.path.exists(index) and os.stat(index).st_mtime_ns
 
-while not ends or ends[-1][0]:
-    before = saved()
+for start in range(KILLS + 1):
     if (child := os.fork()) == 0:
-        every = 30 if len(ends) == KILLS else 0.02  # so that many kills come during a save
+        every = 0 if start < KILLS else 30  # Saving after each draw, it is often killed in a save.
         sample(COMPILED, regression, Y, checkpoint=folder, checkpoint_every=every, **options)
         os._exit(0)
-    if len(ends) < KILLS:
-        peek = os.WEXITED | os.WNOHANG | os.WNOWAIT
-        while saved() == before and not os.waitid(os.P_PID, child, peek):
-            time.sleep(0.001)
-        time.sleep(pauses.uniform(0, 0.3))
+    if start < KILLS:
+        for _ in range(pauses.randint(2, 12)):
+            before, peek = saved(), os.WEXITED | os.WNOHANG | os.WNOWAIT
+            while saved() == before and not os.waitid(os.P_PID, child, peek):
+                time.sleep(0.001)
+        time.sleep(pauses.uniform(0, 0.03))
         os.kill(child, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     assert code in (0, -signal.SIGKILL)
@@ -230,7 +230,7 @@ print(json.dumps(ends))
 
 
 def test_sigkill_at_random_moments_changes_no_draw(tmp_path):
-    options = {"warmup": 100, "draws": 3000, "chains": 3}
+    options = {"warmup": 40, "draws": 3000, "chains": 3}
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT, tmp_path, json.dumps(options)],
         cwd=Path(__file__).parents[2],
@@ -241,7 +241,7 @@ def test_sigkill_at_random_moments_changes_no_draw(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     reached = [iteration for code, iteration in json.loads(done.stdout) if code]
-    assert len(set(reached)) >= 3 and reached == sorted(reached)
+    assert len(reached) == 6 and reached == sorted(set(reached))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
