@@ -26,6 +26,7 @@ nav:
   - Reference:
       - API: api.md
       - Performance: performance.md
+      - Checkpoint format: checkpoint-format.md
       - Architecture: architecture.md
 not_in_nav: /source/
 

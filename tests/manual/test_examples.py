@@ -1,4 +1,4 @@
-"""The README's code and the examples run, on the second device, and show what they say."""
+"""The README's code and the examples run, and show what they say."""
 
 import re
 import runpy
@@ -6,11 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from scipy.special import expit
 
 from problems import sparse
 from scripts import run_readme
+from tests.distributed.launch import launch
+from tests.inference.sampling import short_runs
 
 ROOT = Path(__file__).parents[2]
+SIGMA = 18.28  # The published posterior mean in `kid_score`.
 SHOWN = {
     "half_precision": ["least norm: [2.0, -1.0, 0.0, 3.0]", "finite: True"],
     "large_batch": ["(2048, 32, 92, 280)", "unsplit call: True"],
@@ -19,7 +24,12 @@ SHOWN = {
 
 
 def test_no_example_is_without_a_test():
-    with_their_own = {"demo", "flights"}  # The demo's is in test_workflow.py.
+    with_their_own = {
+        "checkpoints",
+        "demo",
+        "flights",
+        "sharded",
+    }  # The demo's is in test_workflow.py.
     assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*SHOWN, *with_their_own}
 
 
@@ -46,3 +56,32 @@ def test_flights_prints_the_mode_on_a_part_of_its_rows(monkeypatch, capsys):
     pull = matrix.T @ (delay - intercept - matrix @ beta) / sigma**2
     np.testing.assert_allclose(pull, beta / 0.1**2, atol=1e-2)
     assert len(re.findall(r"Carrier \d+, .* ± \d", capsys.readouterr().out)) == 2
+
+
+@short_runs
+def test_checkpoints_gives_the_same_run_a_second_time(monkeypatch, tmp_path, device):
+    monkeypatch.chdir(tmp_path)
+    first = runpy.run_module("checkpoints", run_name="__main__")
+    assert (first["run"].engine.device, first["longer"].engine.device.type) == (device, "cpu")
+    assert first["longer"].samples["sigma"].mean() == pytest.approx(SIGMA, abs=0.15)
+    saved = {path: path.stat().st_mtime_ns for path in tmp_path.glob("output/kid_score/*")}
+    second = runpy.run_module("checkpoints", run_name="__main__")
+    assert saved == {path: path.stat().st_mtime_ns for path in saved} != {}
+    torch.testing.assert_close(second["longer"].samples, first["longer"].samples, rtol=0, atol=0)
+
+
+def sharded_example(place):
+    names = runpy.run_module("sharded", run_name="__main__")
+    return names["best"].values["beta"].numpy(), names["run"].samples["sigma"].numpy()
+
+
+def test_sharded_finds_the_mode_of_all_the_rows_under_torchrun(tmp_path):
+    job = launch([sharded_example], tmp_path, ranks=2, env={"CUDA_VISIBLE_DEVICES": ""})
+    words, spam = sparse.sms_spam()
+    for beta, sigma in job.values(sharded_example):
+        np.testing.assert_allclose(words.T @ (spam - expit(words @ beta)), beta, atol=1e-3)
+        assert sigma.shape == (4, 1000)
+        assert sigma.mean() == pytest.approx(SIGMA, abs=0.15)
+    first, second = (outcome.printed for outcome in job.outcomes(sharded_example))
+    assert "2,787 rows on this rank" in first
+    assert second == ""
