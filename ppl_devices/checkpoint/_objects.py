@@ -44,7 +44,7 @@ def encode(obj: Any) -> Stored:
     if isinstance(obj, Mapping):
         return Stored("samples", {"samples": _with_tensors(obj)})
 
-    from ppl_devices.checkpoint._stateful import encode_stateful  # It imports Pyro.
+    from ppl_devices.checkpoint._encode import encode_stateful  # It imports Pyro.
 
     return encode_stateful(obj)
 
@@ -62,9 +62,10 @@ def decode(stored: Stored, placement: Placement, into: Any = None) -> Any:
             if stored.kind in _VALUES:
                 return _decode_value(stored, placement, into)
 
-            from ppl_devices.checkpoint._stateful import decode_stateful
+            from ppl_devices.checkpoint._fill import fill
+            from ppl_devices.checkpoint._fit import decode_fit
 
-            return decode_stateful(stored, placement, into)
+            return (decode_fit if stored.kind == "FitResult" else fill)(stored, placement, into)
     except (Malformed, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         if isinstance(error, PplDevicesError) or is_out_of_memory(error):
             raise

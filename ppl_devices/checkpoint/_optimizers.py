@@ -12,6 +12,11 @@ from ppl_devices.checkpoint._content import field, require, require_same, requir
 from ppl_devices.core._errors import UnsupportedTypeError
 
 
+def is_torch_optimizer(obj: Any) -> bool:
+    """Or a scheduler around one."""
+    return isinstance(obj, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
+
+
 def encode_optimizer(held: Any) -> dict[str, Any]:
     """Copies no tensor."""
     optimizer = _optimizer_in(held)
@@ -28,8 +33,10 @@ def encode_optimizer(held: Any) -> dict[str, Any]:
 def fill_optimizer(held: Any, content: Any, undo: ExitStack | None = None) -> None:
     """Give `held` the saved state, each tensor beside its parameter. `undo` takes that back."""
     optimizer = _optimizer_in(held)
-    require_same("the optimiser", field(content, "class", str), class_of(held))
-    shapes, parameters = field(content, "shapes", list), _parameters(optimizer)
+    # Neither is known of state that a Pyro optimiser had been given and had not yet used.
+    parameters, name = _parameters(optimizer), class_of(held)
+    require_same("the optimiser", field(content, "class", str | None) or name, name)
+    shapes = field(content, "shapes", list | None) or [each.shape for each in parameters]
     require_same("the optimiser's number of parameters", len(shapes), len(parameters))
     for index, (shape, parameter) in enumerate(zip(shapes, parameters, strict=True)):
         require_same_shape(f"parameter {index}", shape, parameter.shape)

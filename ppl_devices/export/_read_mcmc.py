@@ -20,10 +20,12 @@ from ppl_devices.transfer._wrap import unwrap
 
 def read(mcmc: Any, request: Request) -> Source:
     _check_finished(mcmc, mcmc._samples is not None)
+    return _source(mcmc, named_draws(mcmc), {}, request)
+
+
+def named_draws(mcmc: Any) -> Group:
     draws = mcmc.get_samples(group_by_chain=True)
-    if hasattr(mcmc.kernel, "save_params"):
-        draws = unswapped(draws, mcmc.transforms)
-    return _source(mcmc, draws, {}, request)
+    return unswapped(draws, mcmc.transforms) if hasattr(mcmc.kernel, "save_params") else draws
 
 
 def read_streaming(mcmc: Any, request: Request) -> Source:
@@ -70,7 +72,7 @@ def _check_finished(mcmc: Any, finished: bool) -> None:
 def _source(mcmc: Any, draws: Group, groups: dict[str, Group], request: Request) -> Source:
     kernel, transforms = mcmc.kernel, mcmc.transforms or {}
     model = getattr(kernel, "model", None)
-    stats = _recorded_stats(mcmc)
+    stats = recorded_stats(mcmc)
     lp_offset = None
     momenta = _unconstrained_size(draws, transforms) if isinstance(kernel, HMC) else 0
     if model is None:
@@ -91,7 +93,7 @@ def _source(mcmc: Any, draws: Group, groups: dict[str, Group], request: Request)
     )
 
 
-def _recorded_stats(mcmc: Any) -> Group:
+def recorded_stats(mcmc: Any) -> Group:
     shape, kernel = (mcmc.num_chains, mcmc.num_samples), mcmc.kernel
     stats = {}
     if all(chain and "divergences" in chain for chain in mcmc._diagnostics):

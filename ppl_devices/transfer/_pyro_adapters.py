@@ -9,6 +9,7 @@ from ppl_devices.core._adapters import IMMUTABLE, RECORD, Attributes, adapt, qua
 from ppl_devices.core._errors import warn
 from ppl_devices.core._placement import Placement
 from ppl_devices.transfer._store import (
+    BASELINE_PREFIX,
     BOUND_TO_STORE,
     StoreEntry,
     UsesStore,
@@ -92,8 +93,7 @@ class _Elbo(UsesStore):
 class _GraphElbo(_Elbo):
     def entries(self, obj: Any) -> list[StoreEntry]:
         # Its running baselines are in the store, but no optimiser knows of them.
-        prefix = "__baseline_avg_downstream_cost_"
-        return [StoreEntry(name) for name in global_store() if name.startswith(prefix)]
+        return [StoreEntry(name) for name in global_store() if name.startswith(BASELINE_PREFIX)]
 
 
 class _Kernel(Attributes):

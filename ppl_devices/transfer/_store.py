@@ -10,6 +10,7 @@ from ppl_devices.core._adapters import Adapter, Attributes, Parts, adapt, qualif
 from ppl_devices.core._placement import Placement
 
 BOUND_TO_STORE = "it is bound to Pyro's global parameter store, which a copy would share"
+BASELINE_PREFIX = "__baseline_avg_downstream_cost_"  # of the names of `TraceGraph_ELBO`'s baselines
 
 
 class StoreEntry(NamedTuple):

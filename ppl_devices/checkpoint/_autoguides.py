@@ -1,0 +1,222 @@
+"""What an autoguide learns of its model at its first call, saved so that it need not be called.
+
+That includes each site's support, which is random where it depends on another site.
+"""
+
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from pyro import poutine, sample
+from pyro.distributions import ImproperUniform
+from pyro.infer import autoguide
+from pyro.infer.autoguide import AutoGuide, AutoGuideList, AutoNormalizingFlow
+from pyro.poutine.indep_messenger import CondIndepStackFrame
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from ppl_devices.checkpoint._constraints import (
+    UsersConstraint,
+    decode_constraint,
+    encode_constraint,
+    has_tensors,
+    outline,
+)
+from ppl_devices.checkpoint._content import (
+    field,
+    require_all,
+    require_same,
+    require_same_shape,
+    sequence,
+    table,
+)
+from ppl_devices.checkpoint._reach import joined
+from ppl_devices.core._random import seeded
+
+Site = dict[str, Any]
+# Those that need nothing but a model's sites.
+_STANDARD = {
+    cls.__name__: cls
+    for cls in (
+        *(autoguide.AutoNormal, autoguide.AutoDelta, autoguide.AutoDiagonalNormal),
+        *(autoguide.AutoMultivariateNormal, autoguide.AutoLowRankMultivariateNormal),
+        *(autoguide.AutoLaplaceApproximation, AutoGuideList),
+    )
+}
+_SETTING_UP = ("_setup_prototype", "forward", "get_posterior", "get_transform", "sample_latent")
+_FRAME = {"name": str, "dim": int | None, "size": int, "full_size": int | None}
+
+
+def encode_autoguide(guide: AutoGuide) -> dict[str, Any]:
+    is_standard = _STANDARD.get(type(guide).__name__) is type(guide)
+    return {
+        "standard": is_standard and guide.create_plates is None,
+        "sites": {name: _encode_site(site) for name, site in _sites(guide).items()},
+    }
+
+
+def _encode_site(site: Site) -> dict[str, Any]:
+    frames = site.get("cond_indep_stack", ())
+    return {
+        "support": encode_constraint(site["fn"].support),
+        "value": site.get("value"),
+        "event_dim": getattr(site["fn"], "event_dim", None),
+        "plates": [{key: _number(getattr(each, key)) for key in _FRAME} for each in frames],
+    }
+
+
+def can_set_up(guide: Any, path: str, saved: Mapping[str, Any]) -> bool:
+    """Whether `guide`, with all its parts, can be set up from the saved sites alone."""
+    if guide.prototype_trace is not None or path not in saved:
+        return False
+    known = (*_STANDARD.values(), AutoNormalizingFlow)
+    methods = [getattr(type(guide), name, None) for name in _SETTING_UP]
+    sites = table(saved[path], "sites", dict).values()
+    supports = [decode_constraint(field(site, "support", dict)) for site in sites]
+    return (
+        isinstance(guide, known)
+        and all(each is None or each.__module__.startswith("pyro.") for each in methods)
+        and not any(isinstance(each, UsersConstraint) for each in supports)
+        and all(can_set_up(part, inner, saved) for inner, part in _parts(guide, path))
+    )
+
+
+def set_up(guide: Any, path: str, saved: Mapping[str, Any]) -> None:
+    """Give `guide` its parameters, with arbitrary values. The store is not touched."""
+    model = guide._model
+    guide._model = (_model_of(saved[path]["sites"]),)
+    try:
+        with seeded(0), poutine.block():
+            guide._setup_prototype()
+            if isinstance(guide, AutoNormalizingFlow):
+                guide.get_posterior()
+    finally:
+        guide._model = model
+    for inner, part in _parts(guide, path):
+        set_up(part, inner, saved)
+
+
+def standard_guide(role: Mapping[str, Any], path: str = "") -> Any:
+    """A guide like the saved one, without a model, if that was one of Pyro's plain autoguides."""
+    cls = _STANDARD.get(role["classes"].get(path))
+    if cls is None or not role["autoguides"].get(path, {}).get("standard"):
+        return None
+    guide = cls(None) if cls is AutoGuideList else cls(_no_model)
+    if cls is autoguide.AutoLowRankMultivariateNormal:
+        guide.rank = role["tensors"][joined(path, "cov_factor")].shape[-1]
+    while cls is AutoGuideList and (inner := joined(path, str(len(guide)))) in role["classes"]:
+        if (part := standard_guide(role, inner)) is None:
+            return None
+        guide.append(part)
+    return guide
+
+
+def restore_sites(guide: Any, saved: Any, remember: Callable[[dict[Any, Any]], None]) -> None:
+    """Check the sites of a guide that is set up, and give them their saved bounds."""
+    sites, saved_sites = _sites(guide), table(saved, "sites", dict)
+    _require_same_sites(sites, saved_sites)
+    if not isinstance(guide, autoguide.AutoNormal | autoguide.AutoDelta | AutoGuideList):
+        require_same("the order of the sites", list(saved_sites), list(sites))
+    for name, site in sites.items():
+        support, fn = decode_constraint(saved_sites[name]["support"]), site["fn"]
+        if has_tensors(saved_sites[name]["support"]) and not isinstance(support, UsersConstraint):
+            remember(site)
+            if isinstance(fn, SimpleNamespace):
+                site["fn"] = SimpleNamespace(**vars(fn) | {"support": support})
+            else:
+                site["fn"] = ImproperUniform(support, fn.batch_shape, fn.event_shape)
+
+
+def check_model(guide: Any, args: Any, kwargs: Any) -> bool:
+    """Whether the model of a guide that `set_up` has served could be run. It must fit."""
+    try:
+        with seeded(0), poutine.block():
+            trace = poutine.trace(guide.model).get_trace(*args, **kwargs)
+    except Exception:  # A trained autoguide may be called without the model's arguments.
+        return False
+    samples = {
+        name: site
+        for name, site in trace.nodes.items()
+        if site["type"] == "sample" and not site_is_subsample(site)
+    }
+    latent = {name: site for name, site in samples.items() if not site["is_observed"]}
+    saved = encode_autoguide(guide)["sites"]
+    require_all("latent sites", saved, latent, "the model")
+    # A prediction may leave out the observations, and have another number of rows.
+    has_data = any(not site["infer"].get("_deterministic") for site in _others(samples, latent))
+    if has_data and torch.is_grad_enabled():
+        _require_same_sites(latent, saved)
+    return True
+
+
+def _others(sites: Mapping[str, Site], but: Mapping[str, Site]) -> list[Site]:
+    return [site for name, site in sites.items() if name not in but]
+
+
+def _require_same_sites(sites: Mapping[str, Site], saved: Mapping[str, Any]) -> None:
+    require_all("latent sites", sites, saved, "the checkpoint")
+    require_all("latent sites", saved, sites, "the model")
+    for name, site in sites.items():
+        support = decode_constraint(field(saved[name], "support", dict))
+        require_same(f'the support of "{name}"', outline(support), outline(site["fn"].support))
+        if field(saved[name], "value", Tensor | None) is not None:
+            found = _full_shape(_encode_site(site))
+            require_same_shape(name, _full_shape(saved[name]), found)
+
+
+def _full_shape(site: Mapping[str, Any]) -> list[int]:
+    """As if no plate were subsampled, since minibatches differ."""
+    shape = list(site["value"].shape)
+    for frame in site["plates"]:
+        if frame["dim"] is not None and -len(shape) <= (axis := frame["dim"] - site["event_dim"]):
+            shape[axis] = frame["full_size"] or frame["size"]
+    return shape
+
+
+def _sites(guide: Any) -> dict[str, Site]:
+    """Two guides empty their prototype, and keep less of it elsewhere."""
+    if "_factors" in vars(guide):
+        return {name: site for name, site in guide._factors.items() if not site["is_observed"]}
+    if "_sorted_sites" in vars(guide):
+        return dict(guide._sorted_sites)
+    return dict(guide.prototype_trace.iter_stochastic_nodes())
+
+
+def _parts(guide: Any, path: str) -> list[tuple[str, Any]]:
+    parts = guide._modules.items() if isinstance(guide, AutoGuideList) else ()
+    return [(joined(path, name), part) for name, part in parts]
+
+
+class _AsSaved(Messenger):
+    def __init__(self, site: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._site = site
+
+    def _pyro_sample(self, msg: Site) -> None:
+        msg["value"] = self._site["value"]
+        msg["cond_indep_stack"] = tuple(
+            CondIndepStackFrame(counter=0, **{k: field(each, k, t) for k, t in _FRAME.items()})
+            for each in sequence(self._site, "plates", dict)
+        )
+
+
+def _model_of(sites: Mapping[str, Any]) -> Callable[[], None]:
+    def model() -> None:
+        for name, site in sites.items():
+            shape = field(site, "value", Tensor).shape
+            edge = len(shape) - field(site, "event_dim", int)
+            support = decode_constraint(site["support"])
+            with _AsSaved(site):
+                sample(name, ImproperUniform(support, shape[:edge], shape[edge:]))
+
+    return model
+
+
+def _no_model(*args: Any, **kwargs: Any) -> None:
+    """An autoguide that is set up does not run its model again."""
+
+
+def _number(value: Any) -> Any:
+    return value if value is None or isinstance(value, str) else int(value)

@@ -1,0 +1,108 @@
+"""Loaded parameters that wait in Pyro's store for the code that declares them.
+
+Left alone, the store would hand out its tensor whatever shape the code asks for, and a module
+would go on computing with its own untrained weights. So `setdefault` of the global store, through
+which each declaration passes, is intercepted for as long as anything waits.
+"""
+
+import sys
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import torch
+from pyro.distributions import constraints
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+from torch.distributions import transform_to
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ppl_devices.checkpoint._constraints import outline, reconciled
+from ppl_devices.checkpoint._content import misfit, require_same_shape
+from ppl_devices.core._adapters import as_leaf_like
+from ppl_devices.core._autograd import outside_inference_mode
+from ppl_devices.core._errors import quoted
+from ppl_devices.core._random import seeded
+from ppl_devices.transfer._torch_adapters import swap_contents
+
+
+@dataclass
+class _Watch:
+    """A loaded function, which must declare no new parameter in its first call."""
+
+    code: types.CodeType
+    table: dict[str, Tensor]  # Clearing the store replaces it, which ends the watch.
+    call: types.FrameType | None = None
+
+
+_waiting = WeakIdKeyDictionary()
+_watches: list[_Watch] = []
+
+
+def await_declarations(tensors: list[Tensor], code: types.CodeType | None) -> None:
+    store = pyro.get_param_store()
+    _waiting.update((each, True) for each in tensors)
+    if code is not None:
+        _watches.append(_Watch(code, store._params))
+    if _waiting or _watches:
+        store.setdefault = _setdefault
+
+
+def unsaved(names: list[str]) -> Exception:
+    return misfit(
+        f"the checkpoint lacks the parameters {quoted(names)}, which would start untrained",
+        "Build it as it was saved, and make its first call with the arguments it was fitted to. "
+        "To add a parameter, declare it with pyro.param after loading and before that call.",
+    )
+
+
+def _setdefault(name: str, initial: Any, constraint: Any = constraints.real) -> Tensor:
+    store = pyro.get_param_store()
+    _watches[:] = [watch for watch in _watches if _goes_on(watch, store, name)]
+    if name in store and store._params[name] in _waiting:
+        with DisableTorchFunction(), outside_inference_mode():
+            _meet(store, name, initial, constraint)
+    if not (_waiting or _watches):
+        vars(store).pop("setdefault", None)
+    return type(store).setdefault(store, name, initial, constraint)
+
+
+def _goes_on(watch: _Watch, store: Any, name: str) -> bool:
+    if watch.table is not store._params:
+        return False
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not watch.code:
+        frame = frame.f_back
+    if frame is None:
+        return True
+    if watch.call not in (None, frame):
+        return False
+    watch.call = frame if name in store else None
+    if name not in store:
+        raise unsaved([name])
+    return True
+
+
+def _meet(store: Any, name: str, initial: Any, declared: Any) -> None:
+    loaded = store._params[name]
+    constraint = reconciled(name, store._constraints[name], declared)
+    if callable(initial):
+        with seeded(0), torch.no_grad():
+            initial = initial()
+    if isinstance(initial, Tensor) and not is_lazy(initial):
+        require_same_shape(name, transform_to(constraint).forward_shape(loaded.shape), initial.shape)
+    store._constraints[name] = constraint
+    if initial is loaded or not isinstance(initial, nn.Parameter) or outline(declared) != "real":
+        del _waiting[loaded]
+        return
+    # `loaded` stays whole and goes on waiting, as an export will put it back into the store.
+    if is_lazy(initial):
+        initial.__class__ = nn.Parameter
+    twin = as_leaf_like(loaded.detach(), initial)
+    twin.grad = loaded.grad
+    swap_contents(initial, twin)
+    store._param_to_name.pop(loaded, None)
+    for alias in [key for key, each in store._params.items() if each is loaded]:
+        store._params[alias], store._param_to_name[initial] = initial, alias

@@ -1,0 +1,143 @@
+"""What a checkpoint holds of a store, a guide, an optimiser, an `SVI` or a fit."""
+
+from typing import Any
+
+import pyro
+import torch
+from pyro.distributions import constraints
+from pyro.infer import SVI, Predictive
+from pyro.optim import PyroOptim
+from pyro.params.param_store import ParamStoreDict
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+
+from ppl_devices.checkpoint._describe import (
+    Role,
+    declared_by,
+    declared_in,
+    describe_parameters,
+    describe_role,
+)
+from ppl_devices.checkpoint._file import Stored
+from ppl_devices.checkpoint._first_call import pending_of
+from ppl_devices.checkpoint._optimizers import encode_optimizer, is_torch_optimizer
+from ppl_devices.checkpoint._pyro_optim import encode_pyro_optim, trained_by
+from ppl_devices.checkpoint._random import encode_random
+from ppl_devices.checkpoint._results import encode_engine
+from ppl_devices.core._calls import is_pymc_model
+from ppl_devices.core._errors import UnsupportedTypeError
+from ppl_devices.results._fit import FitResult
+from ppl_devices.transfer._store import BASELINE_PREFIX
+from ppl_devices.transfer._wrap import placement_of, unwrap
+
+
+def encode_stateful(obj: Any) -> Stored:
+    store = pyro.get_param_store()
+    with DisableTorchFunction():
+        if isinstance(obj, FitResult):
+            return Stored("FitResult", _encode_fit(obj))
+        if isinstance(obj, SVI):
+            return Stored("SVI", _encode_svi(obj))
+        if isinstance(obj, ParamStoreDict):
+            return Stored("ParamStore", {"parameters": describe_parameters(declared_in(obj))})
+        if isinstance(obj, PyroOptim):
+            return Stored("PyroOptim", {"optim": encode_pyro_optim(obj, store._params)})
+        if is_torch_optimizer(obj):
+            return Stored("Optimizer", encode_optimizer(obj))
+        if is_guide(obj):
+            return Stored("guide", _encode_guide(obj))
+    found = f"the class {obj.__name__}" if isinstance(obj, type) else f"a {type(obj).__name__}"
+    raise UnsupportedTypeError(
+        f"Cannot save {found}; expected a result of sample, fit or find_map, a dict of samples, "
+        "the parameter store, a guide, an optimiser, an SVI or an MCMC. Save one of those, or put "
+        "the tensors in a dict."
+    )
+
+
+def is_guide(obj: Any) -> bool:
+    is_other = isinstance(obj, type | Predictive | PyroOptim | pyro.infer.ELBO | Tensor)
+    return callable(obj) and not (is_other or is_pymc_model(obj))
+
+
+def _role(name: str, root: Any, svi: Any = None) -> Role:
+    pendings = [pending_of(each) for each in (svi, root)]
+    late = [each.roles[name].late for each in pendings if each and name in each.roles]
+    return describe_role(root, late[0] if late else None)
+
+
+def _encode_guide(guide: Any) -> dict[str, Any]:
+    store, role = pyro.get_param_store(), _role("guide", guide)
+    if isinstance(unwrap(guide), nn.Module):
+        # The store may by now have been cleared, or hold another guide's parameters of these names.
+        declared = declared_in(store, role.names)
+        known = {id(tensor) for tensor, _ in declared.values()}
+        declared |= {k: each for k, each in declared_by(role.reach).items() if id(each[0]) not in known}
+    else:
+        declared = declared_in(store)
+    return {"parameters": describe_parameters(declared), "guide": role.content}
+
+
+def _encode_svi(svi: SVI) -> dict[str, Any]:
+    store, optim = pyro.get_param_store(), svi.optim
+    guide, model = _role("guide", svi.guide, svi), _role("model", svi.model, svi)
+    pending = pending_of(svi)
+    names = [
+        *(*guide.names, *model.names, *trained_by(optim), *optim._state_waiting_to_be_consumed),
+        *(name for name in store if name.startswith(BASELINE_PREFIX)),
+        *(pending.names if pending else ()),
+    ]
+    declared = declared_in(store, names)
+    parameters = {name: tensor for name, (tensor, _) in declared.items()}
+    held = _by_path(guide=guide, model=model)  # With `module_local_params` they have no names.
+    devices = [each.device for each in (*parameters.values(), *held.values())]
+    devices += [at.device for at in map(placement_of, (svi.model, svi.guide)) if at is not None]
+    return {
+        "parameters": describe_parameters(declared, gradients=True),
+        "guide": guide.content,
+        "model": model.content,
+        "optim": encode_pyro_optim(optim, held | parameters),
+        "random": encode_random(sorted(set(devices), key=str)),
+    }
+
+
+def _encode_fit(fit: FitResult) -> dict[str, Any]:
+    content = {
+        "losses": fit.losses,
+        "stopped_by": fit.stopped_by,
+        "streamed": fit._streamed,
+        "engine": encode_engine(fit.engine),
+    }
+    if (unfilled := fit._unfilled.get()) is not None:
+        return unfilled.content | content
+    values, live, call = fit._parameters.values(), fit._parameters.live(), fit._call.get()
+    roles = {"guide": _role("guide", fit.guide)}
+    if call is not None:
+        roles["model"] = _role("model", call.model)
+    # The fit's own snapshot, whatever has been trained since.
+    snapshots = {id(live[name]): value for name, (value, _) in values.items()}
+    mentioned = [name for role in roles.values() for name in role.names]
+    declared = declared_in(pyro.get_param_store(), mentioned)
+    declared |= {name: (live[name], kind) for name, (_, kind) in values.items()}
+    parameters = describe_parameters(declared, gradients=True)
+    for entry in parameters.values():
+        entry["value"] = snapshots.get(id(entry["value"]), entry["value"])
+    held = _by_path(**roles)
+    for role in roles.values():
+        tensors = role.content["tensors"]
+        tensors |= {path: snapshots.get(id(each), each) for path, each in tensors.items()}
+    is_real = {name: kind is constraints.real for name, (_, kind) in values.items()}
+    return content | {
+        "params": {name: None if is_real.get(name) else each for name, each in fit.params.items()},
+        "parameters": parameters,
+        "guide": roles["guide"].content,
+        "model": roles["model"].content if "model" in roles else None,
+        "optim": encode_pyro_optim(fit.optim, held | dict(live)),
+    }
+
+
+def _by_path(**roles: Role) -> dict[str, torch.Tensor]:
+    return {
+        f"{name}:{path}": tensor
+        for name, role in roles.items()
+        for path, tensor in role.content["tensors"].items()
+    }

@@ -1,0 +1,160 @@
+"""`load(path, into=...)`: fill on the host, then move once, and undo it all if anything fails."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import pyro
+from pyro.infer import SVI
+from pyro.optim import PyroOptim
+from pyro.params.param_store import ParamStoreDict
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+
+from ppl_devices.checkpoint._awaited import await_declarations
+from ppl_devices.checkpoint._content import field, misfit, require_all, table
+from ppl_devices.checkpoint._encode import is_guide
+from ppl_devices.checkpoint._file import Stored
+from ppl_devices.checkpoint._filling import Filled, Filling, decode_entries
+from ppl_devices.checkpoint._first_call import Pending, arm_guide, arm_svi, disarm, pending_of
+from ppl_devices.checkpoint._optimizers import fill_optimizer, is_torch_optimizer
+from ppl_devices.checkpoint._pyro_optim import fill_pyro_optim, trained_by
+from ppl_devices.checkpoint._random import encode_random, restore_random
+from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core._placement import Placement
+from ppl_devices.transfer._move import move
+from ppl_devices.transfer._store import StoreEntry
+
+_STORE = "pyro.get_param_store()"
+# What each kind is called, and what it can go into.
+_TARGETS = {
+    "ParamStore": ("a parameter store", (_STORE,)),
+    "guide": ("a guide", ("guide", _STORE)),
+    "PyroOptim": ("a Pyro optimiser", ("pyro_optimiser",)),
+    "Optimizer": ("a torch optimiser", ("torch_optimiser",)),
+    "SVI": ("an SVI", ("svi", "guide", "pyro_optimiser", _STORE)),
+    "FitResult": ("a fit", ("svi", "guide", "pyro_optimiser", _STORE)),
+}
+
+
+def fill(stored: Stored, placement: Placement, into: Any) -> Any:
+    """`into`, holding what `stored` does."""
+    if into is None and stored.kind == "ParamStore":
+        into = ParamStoreDict()
+    target, content = checked_target(stored.kind, into), stored.content
+    if target in ("svi", "guide"):
+        roles = {"guide": into} if target == "guide" else {"guide": into.guide, "model": into.model}
+        return fill_roles(content, placement, into, roles)[0]
+    with ExitStack() as undo, DisableTorchFunction():
+        if target == _STORE:
+            filling = Filling(decode_entries(content), undo)
+            filling.fill_store(into, reused=set(into))
+        elif target == "pyro_optimiser":
+            # A scheduler that only waits would miss a tick.
+            is_scheduler = hasattr(into, "pt_scheduler_constructor")
+            settled = pyro.get_param_store()._params if is_scheduler else trained_by(into)
+            saved = field(content, "optim", dict)
+            require_all("state of", trained_by(into), field(saved, "states", dict), "the checkpoint")
+            fill_pyro_optim(into, saved, settled, undo)
+        else:
+            fill_optimizer(into, content, undo)
+        move(into, placement)
+        undo.pop_all()
+    if into is pyro.get_param_store():
+        await_declarations(filling.unowned, None)
+    return into
+
+
+def checked_target(kind: str, into: Any) -> str:
+    what, targets = _TARGETS[kind]
+    choices = " or ".join(f"into={each}" for each in targets)
+    if into is None:
+        raise InvalidValueError(
+            f"The checkpoint holds {what}, whose code is not stored. Build it again, and pass "
+            f"{choices}."
+        )
+    found = {
+        "svi": isinstance(into, SVI),
+        _STORE: isinstance(into, ParamStoreDict),
+        "pyro_optimiser": isinstance(into, PyroOptim),
+        "torch_optimiser": is_torch_optimizer(into),
+        "guide": is_guide(into),
+    }
+    for target in targets:
+        if found[target]:
+            return target
+    raise misfit(f"it holds {what}, and was given a {type(into).__name__}", f"Pass {choices}.")
+
+
+def fill_roles(
+    content: Any, placement: Placement, into: Any, roots: Mapping[str, Any]
+) -> tuple[Any, dict[str, Tensor]]:
+    """Fill an `SVI` or a guide. Gives it, moved, and its parameters by name."""
+    store, svi = pyro.get_param_store(), into if isinstance(into, SVI) else None
+    stale = set(store)
+    with ExitStack() as undo, DisableTorchFunction():
+        filling = Filling(decode_entries(content), undo)
+        roles = {
+            name: filling.fill_role(name, root, content[name])
+            for name, root in roots.items()
+            if field(content, name, dict | None) is not None
+        }
+        required = {name: filling.required(role.late) for name, role in roles.items()}
+        trained = {} if svi is None else trained_by(svi.optim)
+        require_all("parameters", trained, filling.entries, "the checkpoint")
+        parameters = filling.fill_store(store, reused=set(trained))
+        states = [] if svi is None else _fill_optim(svi, content, filling, roles, trained)
+        if svi is not None and "random" in content:
+            undo.callback(restore_random, encode_random([placement.device]), placement.device)
+            restore_random(content["random"], placement.device)
+        move((into, filling.holders, [StoreEntry(name) for name in parameters]), placement)
+        undo.pop_all()
+    moved = move(into, placement)  # It wraps a function, and copies nothing.
+
+    for role in roles.values():
+        late = role.late["tensors"]
+        late |= {path: x for path, each in late.items() if (x := filling.live(each)) is not None}
+    paths = {name: set(content[name]["tensors"]) for name in roles}
+    pending = Pending(roles, paths, required, list(parameters), states, stale - parameters.keys())
+    for each in (svi, roots["guide"]):
+        if pending_of(each) is not None:
+            disarm(each)
+    has_run = bool(parameters or states)
+    arm_guide(pending.of_guide())
+    if svi is not None and has_run:
+        arm_svi(svi, pending)
+    watched = roles["guide"].reach.code if svi is None and has_run else None
+    await_declarations(filling.unowned, watched)
+    return moved, parameters
+
+
+def _fill_optim(
+    svi: SVI, content: Any, filling: Filling, roles: Mapping[str, Filled], trained: Mapping[str, Tensor]
+) -> list[str]:
+    """Gives the names that the optimiser has state for."""
+    saved, store = field(content, "optim", dict), pyro.get_param_store()
+    names = list(table(saved, "states", dict))
+    if trained and pending_of(svi) is None:
+        require_all("parameters", [k for k in names if k in store], trained, "the SVI")
+    by_path = {
+        f"{name}:{path}": tensor
+        for name, role in roles.items()
+        for path, tensor in role.reach.tensors().items()
+    }
+    local = [name for name in names if name.startswith(("guide:", "model:"))]
+    require_all("parameters", local, store.keys() | by_path.keys(), "the SVI")
+    # A `PyroParam` takes the store's tensor. Any other module puts its own in that one's place.
+    taken = {
+        id(filling.live(tensor))
+        for role in roles.values()
+        for path, tensor in role.late["tensors"].items()
+        if path.endswith("_unconstrained")
+    }
+    unsettled = {id(each) for each in filling.unowned if isinstance(each, nn.Parameter)} - taken
+    settled = {
+        name: each
+        for name, each in (by_path | store._params).items()
+        if id(each) not in unsettled or each in svi.optim.optim_objs
+    }
+    fill_pyro_optim(svi.optim, saved, settled, filling.undo)
+    return names

@@ -1,0 +1,101 @@
+"""A saved fit as a `FitResult` again, with as much of its code as the caller can give."""
+
+import contextlib
+from typing import Any, get_args
+
+import pyro
+from pyro.params.param_store import ParamStoreDict
+from torch import Tensor
+from torch._C import DisableTorchFunction
+
+from ppl_devices.checkpoint._autoguides import standard_guide
+from ppl_devices.checkpoint._content import field, require, table
+from ppl_devices.checkpoint._errors import CheckpointError
+from ppl_devices.checkpoint._file import Stored
+from ppl_devices.checkpoint._fill import checked_target, fill, fill_roles
+from ppl_devices.checkpoint._filling import Filling, decode_entries
+from ppl_devices.checkpoint._results import decode_engine
+from ppl_devices.core._placement import Placement
+from ppl_devices.results._fit import FitResult, HeldParameters, Stop, Unfilled
+from ppl_devices.results._held import Held
+from ppl_devices.results._sample import HeldCall, ModelCall
+from ppl_devices.transfer._move import move
+from ppl_devices.transfer._wrap import unwrap
+
+_NO_GUIDE = (
+    "This fit was loaded without its guide, whose code is not stored. Build the guide again, and "
+    "use policy.load(path, into=guide)."
+)
+_NO_MODEL = (
+    "This fit's model has modules, which were not there to be filled when it was loaded. Build "
+    "them again, and use policy.load(path, into=SVI(model, guide, optim, loss))."
+)
+
+
+def decode_fit(stored: Stored, placement: Placement, into: Any) -> Any:
+    content = stored.content
+    target = None if into is None else checked_target(stored.kind, into)
+    if target not in (None, "svi", "guide"):
+        return fill(stored, placement, into)
+    # All is read before anything is filled.
+    entries, params = decode_entries(content), table(content, "params", Tensor | None)
+    values = {name: (entry.value, entry.constraint) for name, entry in entries.items()}
+    facts = {
+        "losses": field(content, "losses", Tensor),
+        "params": {k: values[k][0].clone() if each is None else each for k, each in params.items()},
+        "engine": decode_engine(content),
+        "stopped_by": field(content, "stopped_by", str),
+        "_streamed": field(content, "streamed", bool),
+    }
+    require(facts["stopped_by"] in get_args(Stop), "why it stopped is unknown")
+    require(facts["losses"].dim() == 1, "the losses are not a vector")
+    saved_model = field(content, "model", dict | None)
+    needs_model = saved_model is not None and bool(table(saved_model, "tensors"))
+
+    if target == "svi":
+        guide, model = unwrap(into.guide), unwrap(into.model)
+        _, live = fill_roles(content, placement, into, {"guide": guide, "model": model})
+        return FitResult(
+            **facts,
+            guide=guide,
+            optim=into.optim,
+            _call=HeldCall(ModelCall(model, (), {})),
+            _parameters=HeldParameters(values, live),
+        )
+    if target == "guide":
+        guide, roots = into, {"guide": into}
+        if needs_model and "_model" in getattr(unwrap(into), "__dict__", ()):
+            roots["model"] = unwrap(into).model
+        _, live = fill_roles(content, placement, into, roots)
+        if needs_model and "model" not in roots:
+            # As in a VAE, whose guide is a method of the module that has the model's weights too.
+            filled = {id(each) for each in content["guide"]["tensors"].values()}
+            needs_model = any(id(each) not in filled for each in saved_model["tensors"].values())
+        obstacle = _NO_MODEL if needs_model and "model" not in roots else None
+    else:
+        guide, live = _without_code(content, placement)
+        obstacle = _NO_MODEL if needs_model else _NO_GUIDE if guide is None else None
+    kept = {key: part for key, part in content.items() if key != "restart"}
+    return FitResult(
+        **facts,
+        guide=guide,
+        optim=None,
+        _parameters=HeldParameters(values, live),
+        _unfilled=Held(Unfilled(kept, obstacle)),
+    )
+
+
+def _without_code(content: Any, placement: Placement) -> tuple[Any, dict[str, Tensor]]:
+    """The guide, if it is one of Pyro's plain autoguides. The global store is left alone."""
+    role = field(content, "guide", dict)
+    with pyro.settings.context(module_local_params=False):
+        guide = standard_guide(role)
+    if guide is not None:
+        # It does not fit if the original's constraints had been changed.
+        with contextlib.suppress(CheckpointError), DisableTorchFunction():
+            filling = Filling(decode_entries(content), contextlib.ExitStack())
+            filling.fill_role("guide", guide, role)
+            live = filling.fill_store(store := ParamStoreDict(), reused=set())
+            move((guide, store), placement)
+            return guide, live
+    return None, {}

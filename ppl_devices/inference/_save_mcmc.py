@@ -1,0 +1,52 @@
+"""A stock Pyro `MCMC` as a `SampleResult`, which needs no kernel to be continued."""
+
+from typing import Any
+
+import torch
+
+from ppl_devices.core._errors import InvalidValueError, PplDevicesError, warn
+from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.core._random import seeded
+from ppl_devices.export._read_mcmc import named_draws, recorded_stats
+from ppl_devices.inference._resume import _density
+from ppl_devices.inference._resume_mcmc import adopt, call_of, draws_of, unconstrained_draws
+from ppl_devices.inference._sample import sampling_context
+from ppl_devices.models._batched import BatchedModel
+from ppl_devices.results._engine import Engine
+from ppl_devices.results._sample import NoState, Origin, SampleResult, SampleState
+
+# On the host, so that saving takes none of the device's memory.
+_PLACEMENT = Placement(CPU, torch.float64)
+
+
+def as_run(mcmc: Any) -> SampleResult:
+    if not mcmc._samples or not mcmc.num_samples:
+        raise InvalidValueError("The MCMC has no draws. Call its run(...) before saving it.")
+    device = next(iter(mcmc._samples.values())).device
+    known: dict[str, Any] = {
+        "engine": Engine(kind="eager", device=device, reason="stock Pyro made these draws"),
+        "_origin": Origin(type(mcmc.kernel).__name__, int(mcmc.warmup_steps)),
+    }
+    try:
+        samples = draws_of(mcmc)
+    except PplDevicesError as error:
+        return _draws_only(mcmc, str(error), known)
+    try:
+        with seeded(0), sampling_context(_PLACEMENT, 0):
+            model = BatchedModel(_density(*call_of(mcmc), _PLACEMENT, samples))
+            positions = unconstrained_draws(samples, model)
+            model.trace(positions[0, -1])
+            chains, settings, (values, stats) = adopt(mcmc, samples, positions, model, None)
+    except Exception as error:  # Whatever the model does, the draws must not be lost.
+        reason = f"Its model could not be run when it was saved: {error}"
+        warn(f"Only the draws of the MCMC are saved, so it cannot be resumed. {reason}")
+        return _draws_only(mcmc, reason, known)
+    shapes = {block.name: block.shape for block in model.density.layout.blocks}
+    state = SampleState(chains, settings, shapes)
+    return SampleResult(samples=values, stats=stats, state=state, **known)
+
+
+def _draws_only(mcmc: Any, reason: str, known: dict[str, Any]) -> SampleResult:
+    none = torch.zeros(mcmc.num_chains, mcmc.num_samples, dtype=torch.bool, device=CPU)
+    stats = {"diverging": recorded_stats(mcmc).get("diverging", none)}
+    return SampleResult(samples=named_draws(mcmc), stats=stats, state=NoState(reason), **known)
