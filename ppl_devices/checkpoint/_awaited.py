@@ -86,8 +86,8 @@ def _goes_on(watch: _Watch, store: Any, name: str) -> bool:
 
 
 def _meet(store: Any, name: str, initial: Any, declared: Any) -> None:
-    loaded = store._params[name]
-    constraint = reconciled(name, store._constraints[name], declared)
+    loaded, saved = store._params[name], store._constraints[name]
+    constraint = reconciled(name, saved, declared)
     if callable(initial):
         with seeded(0), torch.no_grad():
             initial = initial()
@@ -95,7 +95,8 @@ def _meet(store: Any, name: str, initial: Any, declared: Any) -> None:
         require_same_shape(name, transform_to(constraint).forward_shape(loaded.shape), initial.shape)
     store._constraints[name] = constraint
     if initial is loaded or not isinstance(initial, nn.Parameter) or outline(declared) != "real":
-        del _waiting[loaded]
+        if constraint is saved:
+            del _waiting[loaded]
         return
     # `loaded` stays whole and goes on waiting, as an export will put it back into the store.
     if is_lazy(initial):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 
 from ppl_devices.checkpoint._autoguides import standard_guide
+from ppl_devices.checkpoint._constraints import UsersConstraint
 from ppl_devices.checkpoint._content import field, require, table
 from ppl_devices.checkpoint._errors import CheckpointError
 from ppl_devices.checkpoint._file import Stored
@@ -55,6 +56,7 @@ def decode_fit(stored: Stored, placement: Placement, into: Any) -> Any:
     if target == "svi":
         guide, model = unwrap(into.guide), unwrap(into.model)
         _, live = fill_roles(content, placement, into, {"guide": guide, "model": model})
+        _take_users_constraints(values)
         return FitResult(
             **facts,
             guide=guide,
@@ -67,6 +69,7 @@ def decode_fit(stored: Stored, placement: Placement, into: Any) -> Any:
         if needs_model and "_model" in getattr(unwrap(into), "__dict__", ()):
             roots["model"] = unwrap(into).model
         _, live = fill_roles(content, placement, into, roots)
+        _take_users_constraints(values)
         if needs_model and "model" not in roots:
             # As in a VAE, whose guide is a method of the module that has the model's weights too.
             filled = {id(each) for each in content["guide"]["tensors"].values()}
@@ -83,6 +86,12 @@ def decode_fit(stored: Stored, placement: Placement, into: Any) -> Any:
         _parameters=HeldParameters(values, live),
         _unfilled=Held(Unfilled(kept, obstacle)),
     )
+
+
+def _take_users_constraints(values: dict[str, tuple[Tensor, Any]]) -> None:
+    for name, (value, constraint) in values.items():
+        if isinstance(constraint, UsersConstraint):
+            values[name] = value, pyro.get_param_store()._constraints[name]
 
 
 def _without_code(content: Any, placement: Placement) -> tuple[Any, dict[str, Tensor]]:

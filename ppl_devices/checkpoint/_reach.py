@@ -95,8 +95,8 @@ class Reach:
             return [(path, value.__func__), (path, value.__self__)]
         if issubclass(kind, functools.partial):
             return [(path, each) for each in (value.func, *value.args, *value.keywords.values())]
-        if issubclass(kind, _CONTAINERS) and not issubclass(kind, nn.Module):
-            adapter: Any = adapter_for(kind)
+        is_container = issubclass(kind, _CONTAINERS) and not issubclass(kind, nn.Module)
+        if is_container and (adapter := adapter_for(kind)) is not None:
             pairs = zip(*adapter.parts(value), strict=True) if len(value) <= _MOST_ITEMS else ()
             return [(path + adapter.label(key), part) for key, part in pairs]
         own_classes = [each for each in kind.__mro__ if not is_library(each.__module__)]

@@ -4,17 +4,22 @@ from dataclasses import replace
 
 import pyro
 
-from ppl_devices.core._errors import warn
+from ppl_devices.core._errors import InvalidValueError, warn
 from ppl_devices.export._read_guide import GUIDE_DRAWS, fitted_guide, from_guide
 from ppl_devices.export._source import Request, Source
 from ppl_devices.results._fit import FitResult
 
 
 def read(result: FitResult, request: Request) -> Source:
+    if (unfilled := result._unfilled.get()) is not None and unfilled.obstacle:
+        raise InvalidValueError(unfilled.obstacle)
     call = result._call.get()
-    assert call is not None  # A FitResult is never unpickled.
-    model, args, kwargs = call
-    if result._streamed and request.args is None and request.kwargs is None:
+    model, args, kwargs = call or (request.model, (), {})
+    if model is None:
+        raise InvalidValueError(
+            "This FitResult holds no model. Pass model=, with its args= and kwargs=."
+        )
+    if result._streamed and (args or kwargs) and request.args is None and request.kwargs is None:
         warn(
             "The fit streamed its data, so the export covers the first minibatch alone. To choose "
             "the data, pass args= and kwargs=."

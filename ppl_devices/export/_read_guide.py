@@ -7,6 +7,7 @@ from typing import Any
 import pyro
 from pyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 
+from ppl_devices.checkpoint._first_call import pending_of
 from ppl_devices.core._errors import InvalidValueError, quoted, warn
 from ppl_devices.export._notices import warn_of_new_parameters
 from ppl_devices.export._read_samples import as_tensors, check_sizes, with_chain_axis
@@ -65,10 +66,10 @@ def fitted_guide(
 ) -> Program:
     """`args` and `kwargs` are the source's own, if it has any."""
     plain = unwrap(fn)
-    if isinstance(plain, AutoGuide) and plain.prototype_trace is None:
+    if isinstance(plain, AutoGuide) and plain.prototype_trace is None and not pending_of(plain):
         raise InvalidValueError(
             f"The guide {name_of(fn)} has never run, so it has not been fitted. Call svi.step "
-            "first; if you loaded its parameters, call the guide once with the model's arguments."
+            "first; to use saved parameters, call policy.load(path, into=guide)."
         )
     if isinstance(plain, AutoLaplaceApproximation):
         warn(

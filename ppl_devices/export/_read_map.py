@@ -4,12 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ppl_devices.core._calls import is_pymc_model
 from ppl_devices.core._errors import InvalidValueError, warn
-from ppl_devices.core._placement import Placement
+from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.export._read_samples import as_dense_tensor
 from ppl_devices.export._source import Group, Request, Source
-from ppl_devices.results._map import Fit, MapResult
+from ppl_devices.results._map import MapResult
 
 
 def read(result: MapResult, request: Request) -> Source:
@@ -23,9 +25,16 @@ def read(result: MapResult, request: Request) -> Source:
         },
     )
     fit = result._fit.get()
-    if fit is not None and hasattr(fit.model, "observed_RVs"):
-        return _with_pymc_model(source, fit, request)
     model = fit.model if request.model is None and fit is not None else request.model
+    if fit is not None and is_pymc_model(fit.model):
+        if model is not fit.model:
+            raise InvalidValueError(
+                "This is the result of a PyMC model, which it holds. Omit model=."
+            )
+        is_current = fit.density.has_same_data(fit.position)
+        return _with_pymc_model(source, fit.density, fit.position if is_current else None, request)
+    if is_pymc_model(model):
+        return _with_pymc_model(source, *_at_saved_mode(model, result), request)
     if model is None:
         return source
 
@@ -42,29 +51,43 @@ def read(result: MapResult, request: Request) -> Source:
     return replace(source, program=program)
 
 
-def _with_pymc_model(source: Source, fit: Fit, request: Request) -> Source:
+def _at_saved_mode(model: Any, result: MapResult) -> tuple[Any, Tensor]:
+    from ppl_devices.models._pymc import PyMCDensity
+
+    density = PyMCDensity(model, Placement(CPU, torch.float64), result)
+    found = float(density.log_prob(density.start))
+    in_float64 = all(each.dtype is not torch.float32 for each in result.values.values())
+    if not abs(found - result.logp) <= (1e-6 if in_float64 else 1e-3) * (10 + abs(result.logp)):
+        raise InvalidValueError(
+            f"The model's log density at the result's values is {found:.10g}, but the result has "
+            f"{result.logp:.10g}. Pass the model with the data that it was fitted to, or none."
+        )
+    return density, density.start
+
+
+def _with_pymc_model(
+    source: Source, density: Any, position: Tensor | None, request: Request
+) -> Source:
+    """`position` is None if the model no longer has the data that it was fitted to."""
     import pymc
     from pymc.backends.arviz import find_observations
 
     from ppl_devices.sparse._store import Part
 
-    if request.model is not None:
-        raise InvalidValueError("This is the result of a PyMC model, which it holds. Omit model=.")
-    model = fit.model
+    model = density.model
     library = {"inference_library": "pymc", "inference_library_version": pymc.__version__}
     source = replace(source, attrs=source.attrs | library)
     groups: dict[str, Group] = {}
     constants = {}
-    with torch.no_grad():
-        is_current = fit.density.has_same_data(fit.position)
-        if is_current and request.log_likelihood:
-            groups["log_likelihood"] = _as_draws(fit.density.log_likelihood(fit.position))
-    if not is_current:
+    if position is None:
         warn(
             "The model's data has changed since the fit, so only the posterior is exported, "
             "without labels. Export before calling set_data or set_value."
         )
         return source
+    if request.log_likelihood:
+        with torch.no_grad():
+            groups["log_likelihood"] = _as_draws(density.log_likelihood(position))
     observations = {name: as_dense_tensor(v) for name, v in find_observations(model).items()}
     groups["observed_data"] = {name: v for name, v in observations.items() if v is not None}
     for variable in model.data_vars:

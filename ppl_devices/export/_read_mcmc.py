@@ -9,12 +9,13 @@ from pyro.infer import HMC, NUTS
 from pyro.infer.mcmc.api import _UnarySampler
 from torch import Tensor
 
+from ppl_devices.core._autograd import without_autocast
 from ppl_devices.core._errors import InvalidValueError, quoted, warn
 from ppl_devices.core._memory import is_out_of_memory
 from ppl_devices.export._save_params import in_packing_order, unswapped
 from ppl_devices.export._source import Group, Request, Source
 from ppl_devices.predictive._blocks import Draws, map_draws
-from ppl_devices.predictive._program import placements
+from ppl_devices.predictive._placing import placements
 from ppl_devices.transfer._wrap import unwrap
 
 
@@ -144,6 +145,7 @@ def _log_jacobian(draws: Group, transforms: Mapping[str, Any]) -> Tensor | float
     return total
 
 
+@without_autocast()
 def _minus_potential(
     kernel: Any, draws: Group, transforms: Mapping[str, Any], request: Request
 ) -> Group:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ppl_devices.core._adapters import qualified_name
+from ppl_devices.core._calls import is_pymc_model
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, quoted, warn
 from ppl_devices.core._memory import checked_memory_limit
 from ppl_devices.core._placement import resolve_placement
@@ -15,6 +17,7 @@ from ppl_devices.export._axes import SAMPLE_DIMS, name_axes
 from ppl_devices.export._energy import IMPUTED
 from ppl_devices.export._groups import collect, sites_of
 from ppl_devices.export._source import Request, Source
+from ppl_devices.results._map import MapResult
 
 # A class, and the module and name of its reader. Neither is imported until it is needed.
 _READERS = {
@@ -85,7 +88,8 @@ def to_arviz(
         An `arviz.InferenceData` under ArviZ 0.x, or an `xarray.DataTree` under ArviZ 1.x.
     """
     read = reader_of(obj)
-    check_options(locals())
+    is_mode_of_pymc = isinstance(obj, MapResult) and is_pymc_model(model)
+    check_options(locals() | {"model": None if is_mode_of_pymc else model})
     checked_dims = _checked_dims(dims or {})
     with ExitStack() as cleanup:
         request = Request(
@@ -128,7 +132,7 @@ def to_arviz(
 
 def reader_of(obj: Any) -> Callable[[Any, Request], Source]:
     for cls in (dict,) if isinstance(obj, Mapping) else type(obj).__mro__:
-        if entry := _READERS.get(f"{cls.__module__}.{cls.__qualname__}"):
+        if entry := _READERS.get(qualified_name(cls)):
             return getattr(import_module(f"ppl_devices.export.{entry[0]}"), entry[1])
     raise UnsupportedTypeError(
         f"to_arviz cannot read a {type(obj).__name__}; expected an MCMC, a StreamingMCMC, an SVI, "

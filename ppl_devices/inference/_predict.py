@@ -10,22 +10,26 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-from pyro.infer.autoguide import AutoMessenger
 from torch import Tensor
 
+from ppl_devices.core._calls import is_pymc_model
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, quoted, warn
 from ppl_devices.core._placement import CPU, Placement, has_float64
 from ppl_devices.export._notices import warn_of_new_parameters
 from ppl_devices.export._read_samples import check_sizes
 from ppl_devices.export._source import Group, Request, Source
 from ppl_devices.export._to_arviz import check_options, reader_of
+from ppl_devices.inference._predict_messenger import (
+    follows_the_model,
+    keep_to_trained_sites,
+    trained_names,
+)
 from ppl_devices.predictive import _undrawn
 from ppl_devices.predictive._forward import check_drawable, forward, warn_of_factors
 from ppl_devices.predictive._handlers import Missing
 from ppl_devices.predictive._program import ModelRunError, Program, bind, name_of
 from ppl_devices.predictive._reduce import checked_statistics, reduce_draws
 from ppl_devices.predictive._site import Site
-from ppl_devices.transfer._wrap import unwrap
 
 _PRIOR_DRAWS = 1000
 _RETURN = "_RETURN"
@@ -38,6 +42,8 @@ class _Request(Request):
 
     ignores_data: ClassVar[bool] = True
     redraw: tuple[str, ...]
+    trained: Collection[str]
+    unguided: set[str] = field(default_factory=set)
     fitted: dict[str, Any] = field(default_factory=dict)
     guides_on_fitted_data: list[Callable[..., Any]] = field(default_factory=list)
 
@@ -64,10 +70,13 @@ class _Request(Request):
         is_guide = missing == "draw"
         if not is_guide:
             self.fitted.update(held)
-        kept = {name: value for name, value in draws.items() if not _matches(name, self.redraw)}
+        else:
+            self.isolation.protect(fn)  # which undoes the next line
+            keep_to_trained_sites(fn, self.trained, self.unguided)
+        kept = self._kept(draws)
         has_fitted_call = is_guide and bool(args or kwargs)
         try:
-            if not (has_fitted_call and _follows_the_model(fn)):
+            if not (has_fitted_call and follows_the_model(fn)):
                 return super().bind_function(fn, kept, missing=missing)
         except (ModelRunError, InvalidValueError):
             if not has_fitted_call:
@@ -78,7 +87,7 @@ class _Request(Request):
         return bind(**held, draws=kept, missing=missing, at=at, memory_limit=limit)
 
     def needed(self, draws: Group, sites: Mapping[str, Site]) -> Group:
-        kept = {name: value for name, value in draws.items() if not _matches(name, self.redraw)}
+        kept = self._kept(draws)
         needed = {
             name: value
             for name, value in kept.items()
@@ -87,6 +96,10 @@ class _Request(Request):
         if not needed.keys() & sites.keys():
             raise _unrelated(draws, sites)
         return needed
+
+    def _kept(self, draws: Mapping[str, Tensor]) -> Group:
+        dropped = (*self.redraw, *self.unguided)
+        return {name: value for name, value in draws.items() if not _matches(name, dropped)}
 
     def needs_only_parameters(self, drawn: Sequence[str], sites: Mapping[str, Site]) -> bool:
         kept = [
@@ -126,7 +139,7 @@ def predict(
     group_by_chain: bool | None,
 ) -> dict[str, Any]:
     """See `DevicePolicy.predict`."""
-    if not callable(model) or hasattr(model, "observed_RVs"):
+    if not callable(model) or is_pymc_model(model):
         raise UnsupportedTypeError(
             f"predict takes a Pyro model first, and found a {type(model).__name__}. For a PyMC "
             "model, pass to_arviz(result) to pm.sample_posterior_predictive."
@@ -151,6 +164,7 @@ def predict(
             placement=placement,
             memory_limit=memory_limit,
             redraw=_names("redraw", redraw),
+            trained=trained_names(posterior),
         )
         source = _read(posterior, request)
         program = source.program
@@ -181,13 +195,6 @@ def predict(
     if isinstance(reduce, list | tuple):
         return reduced
     return {name: found[statistics[0]] for name, found in reduced.items()}
-
-
-def _follows_the_model(guide: Callable[..., Any]) -> bool:
-    """Such a guide would take an observation that is left out for one more latent site."""
-    plain = unwrap(guide)
-    is_pyros = isinstance(plain, AutoMessenger) and type(plain).__module__.startswith("pyro.")
-    return is_pyros and not plain.amortized_plates
 
 
 def _read(posterior: Any, request: _Request) -> Source:

@@ -1,10 +1,11 @@
 """A stock Pyro `MCMC` as a `SampleResult`, which needs no kernel to be continued."""
 
+import warnings
 from typing import Any
 
 import torch
 
-from ppl_devices.core._errors import InvalidValueError, PplDevicesError, warn
+from ppl_devices.core._errors import InvalidValueError, PplDevicesError, PplDevicesWarning, warn
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.core._random import seeded
 from ppl_devices.export._read_mcmc import named_draws, recorded_stats
@@ -32,7 +33,8 @@ def as_run(mcmc: Any) -> SampleResult:
     except PplDevicesError as error:
         return _draws_only(mcmc, str(error), known)
     try:
-        with seeded(0), sampling_context(_PLACEMENT, 0):
+        with seeded(0), sampling_context(_PLACEMENT, 0), warnings.catch_warnings():
+            warnings.simplefilter("ignore", PplDevicesWarning)  # They are about speed.
             model = BatchedModel(_density(*call_of(mcmc), _PLACEMENT, samples))
             positions = unconstrained_draws(samples, model)
             model.trace(positions[0, -1])

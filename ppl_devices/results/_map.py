@@ -63,14 +63,14 @@ class MapResult:
         Each entry costs one solve by conjugate gradients, so give an `index` for a large variable.
         """
         if name not in self.values:
-            known = ", ".join(f'"{known}"' for known in self.values)
+            known = quoted(self.values, limit=20)
             raise InvalidValueError(f"The result has no variable {name!r}. It has {known}.")
         if not self.converged:
             raise InvalidValueError(
                 f"Standard errors need a maximum, and the search did not converge. {self.message}"
             )
         if self.at_boundary:
-            edges = ", ".join(f'"{edge}"' for edge in self.at_boundary)
+            edges = quoted(self.at_boundary)
             raise InvalidValueError(
                 f"The maximum is on the boundary of {edges}, where the posterior is not close to "
                 f"normal, so standard errors would mislead. Draw from the posterior instead, or "
