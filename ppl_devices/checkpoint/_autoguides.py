@@ -32,8 +32,10 @@ from ppl_devices.checkpoint._content import (
     sequence,
     table,
 )
-from ppl_devices.checkpoint._reach import joined
+from ppl_devices.checkpoint._reach import Reach, joined
+from ppl_devices.core._placement import Placement
 from ppl_devices.core._random import seeded
+from ppl_devices.transfer._move import move
 
 Site = dict[str, Any]
 # Those that need nothing but a model's sites.
@@ -62,7 +64,7 @@ def _encode_site(site: Site) -> dict[str, Any]:
     return {
         "support": encode_constraint(site["fn"].support),
         "value": site.get("value"),
-        "event_dim": getattr(site["fn"], "event_dim", None),
+        "event_dim": site["fn"].event_dim,
         "plates": [{key: _number(getattr(each, key)) for key in _FRAME} for each in frames],
     }
 
@@ -85,15 +87,17 @@ def can_set_up(guide: Any, path: str, saved: Mapping[str, Any]) -> bool:
 
 def set_up(guide: Any, path: str, saved: Mapping[str, Any]) -> None:
     """Give `guide` its parameters, with arbitrary values. The store is not touched."""
-    model = guide._model
-    guide._model = (_model_of(saved[path]["sites"]),)
+    own = guide._model, guide.create_plates
+    guide._model, guide.create_plates = (_model_of(saved[path]["sites"]),), None
     try:
         with seeded(0), poutine.block():
             guide._setup_prototype()
             if isinstance(guide, AutoNormalizingFlow):
                 guide.get_posterior()
+            if isinstance(guide, AutoGuideList):  # Its parts' medians use the plates of a call.
+                guide._create_plates()
     finally:
-        guide._model = model
+        guide._model, guide.create_plates = own
     for inner, part in _parts(guide, path):
         set_up(part, inner, saved)
 
@@ -123,6 +127,7 @@ def restore_sites(guide: Any, saved: Any, remember: Callable[[dict[Any, Any]], N
         support, fn = decode_constraint(saved_sites[name]["support"]), site["fn"]
         if has_tensors(saved_sites[name]["support"]) and not isinstance(support, UsersConstraint):
             remember(site)
+            support = move(support, Placement(next(guide.parameters(), torch.empty(0)).device))
             if isinstance(fn, SimpleNamespace):
                 site["fn"] = SimpleNamespace(**vars(fn) | {"support": support})
             else:
@@ -145,25 +150,37 @@ def check_model(guide: Any, args: Any, kwargs: Any) -> bool:
     saved = encode_autoguide(guide)["sites"]
     require_all("latent sites", saved, latent, "the model")
     # A prediction may leave out the observations, and have another number of rows.
-    has_data = any(not site["infer"].get("_deterministic") for site in _others(samples, latent))
-    if has_data and torch.is_grad_enabled():
-        _require_same_sites(latent, saved)
+    observed = [samples[name] for name in samples.keys() - latent.keys()]
+    has_data = any(not site["infer"].get("_deterministic") for site in observed)
+    if not (torch.is_grad_enabled() and (has_data or _gives_all(guide.model, args, kwargs))):
+        saved = {name: site for name, site in saved.items() if not site["plates"]}
+        latent = {name: latent[name] for name in saved}
+    _require_same_sites(latent, saved)
     return True
 
 
-def _others(sites: Mapping[str, Site], but: Mapping[str, Site]) -> list[Site]:
-    return [site for name, site in sites.items() if name not in but]
+def check_form(saved: Any) -> None:
+    for site in table(saved, "sites", dict).values():
+        decode_constraint(field(site, "support", dict))
+        field(site, "value", Tensor | None)
+        field(site, "event_dim", int)
+        _frames(site)
+
+
+def _gives_all(model: Any, args: Any, kwargs: Any) -> bool:
+    code, given = Reach(model).code, [*args, *kwargs.values()]
+    names = code.co_varnames[: code.co_argcount] if code else ()
+    return all(each is not None for each in given) and len(given) >= len(set(names) - {"self"})
 
 
 def _require_same_sites(sites: Mapping[str, Site], saved: Mapping[str, Any]) -> None:
     require_all("latent sites", sites, saved, "the checkpoint")
     require_all("latent sites", saved, sites, "the model")
     for name, site in sites.items():
-        support = decode_constraint(field(saved[name], "support", dict))
+        support = decode_constraint(saved[name]["support"])
         require_same(f'the support of "{name}"', outline(support), outline(site["fn"].support))
-        if field(saved[name], "value", Tensor | None) is not None:
-            found = _full_shape(_encode_site(site))
-            require_same_shape(name, _full_shape(saved[name]), found)
+        if saved[name]["value"] is not None:
+            require_same_shape(name, _full_shape(saved[name]), _full_shape(_encode_site(site)))
 
 
 def _full_shape(site: Mapping[str, Any]) -> list[int]:
@@ -196,10 +213,14 @@ class _AsSaved(Messenger):
 
     def _pyro_sample(self, msg: Site) -> None:
         msg["value"] = self._site["value"]
-        msg["cond_indep_stack"] = tuple(
-            CondIndepStackFrame(counter=0, **{k: field(each, k, t) for k, t in _FRAME.items()})
-            for each in sequence(self._site, "plates", dict)
-        )
+        msg["cond_indep_stack"] = _frames(self._site)
+
+
+def _frames(site: Mapping[str, Any]) -> tuple[CondIndepStackFrame, ...]:
+    return tuple(
+        CondIndepStackFrame(counter=0, **{k: field(each, k, kind) for k, kind in _FRAME.items()})
+        for each in sequence(site, "plates", dict)
+    )
 
 
 def _model_of(sites: Mapping[str, Any]) -> Callable[[], None]:

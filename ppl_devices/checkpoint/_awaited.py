@@ -44,6 +44,7 @@ _watches: list[_Watch] = []
 def await_declarations(tensors: list[Tensor], code: types.CodeType | None) -> None:
     store = pyro.get_param_store()
     _waiting.update((each, True) for each in tensors)
+    _watches[:] = [w for w in _watches if w.table is store._params and w.code is not code]
     if code is not None:
         _watches.append(_Watch(code, store._params))
     if _waiting or _watches:
@@ -92,7 +93,9 @@ def _meet(store: Any, name: str, initial: Any, declared: Any) -> None:
         with seeded(0), torch.no_grad():
             initial = initial()
     if isinstance(initial, Tensor) and not is_lazy(initial):
-        require_same_shape(name, transform_to(constraint).forward_shape(loaded.shape), initial.shape)
+        require_same_shape(
+            name, transform_to(constraint).forward_shape(loaded.shape), initial.shape
+        )
     store._constraints[name] = constraint
     if initial is loaded or not isinstance(initial, nn.Parameter) or outline(declared) != "real":
         if constraint is saved:

@@ -5,13 +5,14 @@ from typing import Any
 import pyro
 import torch
 from pyro.distributions import constraints
-from pyro.infer import SVI, Predictive
+from pyro.infer import ELBO, SVI, Predictive, TracePosterior
 from pyro.optim import PyroOptim
 from pyro.params.param_store import ParamStoreDict
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
 from ppl_devices.checkpoint._describe import (
+    Declared,
     Role,
     declared_by,
     declared_in,
@@ -29,6 +30,8 @@ from ppl_devices.core._errors import UnsupportedTypeError
 from ppl_devices.results._fit import FitResult
 from ppl_devices.transfer._store import BASELINE_PREFIX
 from ppl_devices.transfer._wrap import placement_of, unwrap
+
+_NOT_GUIDES = (type, Predictive, PyroOptim, ELBO, TracePosterior, torch.distributions.Distribution)
 
 
 def encode_stateful(obj: Any) -> Stored:
@@ -55,7 +58,7 @@ def encode_stateful(obj: Any) -> Stored:
 
 
 def is_guide(obj: Any) -> bool:
-    is_other = isinstance(obj, type | Predictive | PyroOptim | pyro.infer.ELBO | Tensor)
+    is_other = isinstance(obj, _NOT_GUIDES)
     return callable(obj) and not (is_other or is_pymc_model(obj))
 
 
@@ -67,14 +70,21 @@ def _role(name: str, root: Any, svi: Any = None) -> Role:
 
 def _encode_guide(guide: Any) -> dict[str, Any]:
     store, role = pyro.get_param_store(), _role("guide", guide)
-    if isinstance(unwrap(guide), nn.Module):
-        # The store may by now have been cleared, or hold another guide's parameters of these names.
-        declared = declared_in(store, role.names)
-        known = {id(tensor) for tensor, _ in declared.values()}
-        declared |= {k: each for k, each in declared_by(role.reach).items() if id(each[0]) not in known}
+    if not isinstance(unwrap(guide), nn.Module):
+        declared = declared_in(store)  # Nothing tells which of them a function uses.
     else:
-        declared = declared_in(store)
+        loose = [name for name, each in store._params.items() if not isinstance(each, nn.Parameter)]
+        declared = declared_in(store, role.names + (loose if role.reach.code else []))
+        declared |= _displaced(role, declared)
     return {"parameters": describe_parameters(declared), "guide": role.content}
+
+
+def _displaced(role: Role, declared: Declared) -> Declared:
+    """The store may have been cleared since, or hold another guide's parameters of these names."""
+    known = {id(tensor) for tensor, _ in declared.values()}
+    return {
+        name: each for name, each in declared_by(role.reach).items() if id(each[0]) not in known
+    }
 
 
 def _encode_svi(svi: SVI) -> dict[str, Any]:
@@ -87,6 +97,8 @@ def _encode_svi(svi: SVI) -> dict[str, Any]:
         *(pending.names if pending else ()),
     ]
     declared = declared_in(store, names)
+    displaced = _displaced(guide, declared) | _displaced(model, declared)
+    declared |= {name: each for name, each in displaced.items() if each[0] in optim.optim_objs}
     parameters = {name: tensor for name, (tensor, _) in declared.items()}
     held = _by_path(guide=guide, model=model)  # With `module_local_params` they have no names.
     devices = [each.device for each in (*parameters.values(), *held.values())]

@@ -54,7 +54,9 @@ def fill(stored: Stored, placement: Placement, into: Any) -> Any:
             is_scheduler = hasattr(into, "pt_scheduler_constructor")
             settled = pyro.get_param_store()._params if is_scheduler else trained_by(into)
             saved = field(content, "optim", dict)
-            require_all("state of", trained_by(into), field(saved, "states", dict), "the checkpoint")
+            require_all(
+                "state of", trained_by(into), field(saved, "states", dict), "the checkpoint"
+            )
             fill_pyro_optim(into, saved, settled, undo)
         else:
             fill_optimizer(into, content, undo)
@@ -123,13 +125,18 @@ def fill_roles(
     arm_guide(pending.of_guide())
     if svi is not None and has_run:
         arm_svi(svi, pending)
-    watched = roles["guide"].reach.code if svi is None and has_run else None
-    await_declarations(filling.unowned, watched)
+    # An autoguide runs its model, whose parameters are not the guide's.
+    is_watched = svi is None and has_run and not content["guide"]["autoguides"]
+    await_declarations(filling.unowned, roles["guide"].reach.code if is_watched else None)
     return moved, parameters
 
 
 def _fill_optim(
-    svi: SVI, content: Any, filling: Filling, roles: Mapping[str, Filled], trained: Mapping[str, Tensor]
+    svi: SVI,
+    content: Any,
+    filling: Filling,
+    roles: Mapping[str, Filled],
+    trained: Mapping[str, Tensor],
 ) -> list[str]:
     """Gives the names that the optimiser has state for."""
     saved, store = field(content, "optim", dict), pyro.get_param_store()

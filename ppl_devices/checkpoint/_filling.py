@@ -11,7 +11,7 @@ from pyro.nn import PyroModule
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ppl_devices.checkpoint._autoguides import can_set_up, restore_sites, set_up
+from ppl_devices.checkpoint._autoguides import can_set_up, check_form, restore_sites, set_up
 from ppl_devices.checkpoint._constraints import UsersConstraint, decode_constraint, reconciled
 from ppl_devices.checkpoint._content import (
     field,
@@ -85,6 +85,8 @@ class Filling:
         reach, classes = Reach(root), table(content, "classes", str)
         for path, name in classes_in(reach).items():
             require_same(f"{role}{path and '.'}{path}", classes.get(path, name), name)
+        for saved in guides.values():
+            check_form(saved)
         served = []
         for path, holder in reach.holders.items():
             is_top = isinstance(holder, AutoGuide) and holder.master is None
@@ -125,7 +127,9 @@ class Filling:
         for name, entry in self.entries.items():
             present, constraint = store._params.get(name), entry.constraint
             if (tensor := self.live(entry.value)) is None:
-                is_own = name in reused or not (entry.in_module or isinstance(present, nn.Parameter))
+                is_own = name in reused or not (
+                    entry.in_module or isinstance(present, nn.Parameter)
+                )
                 if present is not None and is_own:
                     tensor = present
                     constraint = self._fit_present(name, store)
@@ -156,9 +160,13 @@ class Filling:
             like = tensor
         data = torch.empty_like(like, device=device, dtype=saved.dtype).copy_(saved.detach())
         twin = as_leaf_like(data, tensor)
-        gradient = self.entries[self._names[id(saved)]].gradient if id(saved) in self._names else None
+        gradient = (
+            self.entries[self._names[id(saved)]].gradient if id(saved) in self._names else None
+        )
         if gradient is not None:
-            twin.grad = gradient.to(device) if isinstance(gradient, Tensor) else torch.zeros_like(twin)
+            twin.grad = (
+                gradient.to(device) if isinstance(gradient, Tensor) else torch.zeros_like(twin)
+            )
         swap_contents(tensor, twin)
         self.undo.callback(swap_contents, tensor, twin)
         self._live[id(saved)], self._saved[id(tensor)] = tensor, saved

@@ -170,7 +170,9 @@ def _arm_messenger(guide: Any, pending: Pending) -> None:
 def _rehearse(armed: Any, pending: Pending, call: Callable[[], Any]) -> None:
     store = pyro.get_param_store()
     known = {*pending.names, *(store.keys() - pending.stale)}
-    holders = [each for filled in pending.roles.values() for each in Reach(filled.root).holders.values()]
+    holders = [
+        each for filled in pending.roles.values() for each in Reach(filled.root).holders.values()
+    ]
     with contextlib.ExitStack() as undo:
         filling = Filling({}, undo)
         for each in (armed, store, *holders):
@@ -187,7 +189,9 @@ def _rehearse(armed: Any, pending: Pending, call: Callable[[], Any]) -> None:
                 _fill_late(role, pending, filling)
         undo.pop_all()
     if unused := [name for name in pending.trained if name in before and name not in used]:
-        warn(f"The checkpoint has the parameters {quoted(unused)}, which the first step left unused.")
+        warn(
+            f"The checkpoint has the parameters {quoted(unused)}, which the first step left unused."
+        )
 
 
 @contextlib.contextmanager

@@ -66,12 +66,12 @@ def decode(stored: Stored, placement: Placement, into: Any = None) -> Any:
             from ppl_devices.checkpoint._fit import decode_fit
 
             return (decode_fit if stored.kind == "FitResult" else fill)(stored, placement, into)
-    except (Malformed, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except Exception as error:  # torch, Pyro and NumPy each have their ways of refusing content.
         if isinstance(error, PplDevicesError) or is_out_of_memory(error):
             raise
         how = str(error) if isinstance(error, Malformed) else repr(error)
         raise CheckpointError(
-            f"The checkpoint is not a valid {stored.kind}: {how}. Nothing was changed. Use an "
+            f"The checkpoint's {stored.kind} cannot be restored: {how}. Nothing was changed. Use an "
             "earlier checkpoint, or save this one again."
         ) from error
 

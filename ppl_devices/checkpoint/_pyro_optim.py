@@ -79,6 +79,7 @@ def fill_pyro_optim(
             fill_optimizer(held, state)
         else:
             waiting[name] = unpacked(field(state, "state", dict))
+            field(waiting[name].get("optimizer", waiting[name]), "param_groups", list)
     if not waiting:
         optim._state_waiting_to_be_consumed = {}
 

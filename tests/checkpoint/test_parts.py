@@ -252,9 +252,11 @@ def test_what_cannot_be_saved_or_filled_is_named(path):
 
 
 def test_the_private_attributes_that_are_relied_on_exist():
-    svi = new_svi(SUBJECTS["AutoNormal"], 0, pyro.optim.StepLR({
-        "optimizer": torch.optim.SGD, "optim_args": {}, "step_size": 1
-    }))
+    svi = new_svi(
+        SUBJECTS["AutoNormal"],
+        0,
+        pyro.optim.StepLR({"optimizer": torch.optim.SGD, "optim_args": {}, "step_size": 1}),
+    )
     steps(svi, 1)
     called = {name: SUBJECTS[name]()[1] for name in ("AutoGaussian", "AutoStructured")}
     for guide in called.values():
@@ -265,10 +267,15 @@ def test_the_private_attributes_that_are_relied_on_exist():
         (svi.optim, "pt_optim_constructor pt_scheduler_constructor"),
         (next(iter(svi.optim.optim_objs.values())).optimizer, "_opt_called"),
         (svi.guide, "_model _setup_prototype _pyro_params _pyro_name"),
-        (svi.guide, "_forward_pre_hooks _forward_pre_hooks_with_kwargs _non_persistent_buffers_set"),
+        (
+            svi.guide,
+            "_forward_pre_hooks _forward_pre_hooks_with_kwargs _non_persistent_buffers_set",
+        ),
         (svi.guide._pyro_context, "used cache"),
         (called["AutoGaussian"], "_factors"),
         (called["AutoStructured"], "_sorted_sites"),
         (SUBJECTS["AutoNormalMessenger"]()[1], "_get_params get_traces"),
     ]
-    assert [name for obj, names in relied_on for name in names.split() if not hasattr(obj, name)] == []
+    assert [
+        name for obj, names in relied_on for name in names.split() if not hasattr(obj, name)
+    ] == []

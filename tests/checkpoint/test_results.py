@@ -95,7 +95,7 @@ def test_an_mcmc_that_cannot_go_on_keeps_its_draws(way, path):
 def test_a_mode_comes_back_with_its_parameters(path, policy):
     def model(x, y=None):
         regression(x * pyro.param("gain", torch.ones(())).sigmoid(), y)
-        pyro.factor("prior", -pyro.param("gain") ** 2)
+        pyro.factor("prior", -(pyro.param("gain") ** 2))
 
     mode = policy.find_map(model, (X, Y), progress=False)
     expected = policy.predict(model, mode, (X,), seed=0)
