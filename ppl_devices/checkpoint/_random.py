@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ppl_devices.checkpoint._content import field, table
+from ppl_devices.core._errors import warn
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._random import random_states, set_random_states
 
@@ -25,7 +26,11 @@ def encode_random(devices: Iterable[torch.device]) -> dict[str, Any]:
 
 def restore_random(content: Any, device: torch.device) -> None:
     states = table(content, "torch")
-    set_random_states({each: states[each.type] for each in {CPU, device} if each.type in states})
+    for each in {CPU, device}:
+        try:
+            set_random_states({each: states[each.type]} if each.type in states else {})
+        except RuntimeError as error:  # Its form belongs to torch, which may change it.
+            warn(f"The saved random state of {each} is not restored, so draws will differ: {error}")
     version, words, spare = field(content, "python", list)
     random.setstate((version, tuple(words.tolist()), spare))
     np.random.set_state(field(content, "numpy", dict))
