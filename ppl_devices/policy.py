@@ -353,7 +353,7 @@ class DevicePolicy:
                 a guide, an optimiser, an `SVI` or an `MCMC`. Models and their data are not stored.
             path: the file.
         """
-        from ppl_devices.checkpoint._objects import save
+        from ppl_devices.inference._save import save
 
         save(obj, path)
 

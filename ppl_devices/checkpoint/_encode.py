@@ -8,7 +8,7 @@ from pyro.distributions import constraints
 from pyro.infer import ELBO, SVI, Predictive, TracePosterior
 from pyro.optim import PyroOptim
 from pyro.params.param_store import ParamStoreDict
-from torch import Tensor, nn
+from torch import nn
 from torch._C import DisableTorchFunction
 
 from ppl_devices.checkpoint._describe import (

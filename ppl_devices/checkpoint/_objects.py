@@ -71,8 +71,8 @@ def decode(stored: Stored, placement: Placement, into: Any = None) -> Any:
             raise
         how = str(error) if isinstance(error, Malformed) else repr(error)
         raise CheckpointError(
-            f"The checkpoint's {stored.kind} cannot be restored: {how}. Nothing was changed. Use an "
-            "earlier checkpoint, or save this one again."
+            f"The checkpoint's {stored.kind} cannot be restored: {how}. Nothing was changed. "
+            "Use an earlier checkpoint, or save this one again."
         ) from error
 
 

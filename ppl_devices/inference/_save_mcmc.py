@@ -9,9 +9,9 @@ from ppl_devices.core._errors import InvalidValueError, PplDevicesError, PplDevi
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.core._random import seeded
 from ppl_devices.export._read_mcmc import named_draws, recorded_stats
-from ppl_devices.inference._resume import _density
 from ppl_devices.inference._resume_mcmc import adopt, call_of, draws_of, unconstrained_draws
-from ppl_devices.inference._sample import sampling_context
+from ppl_devices.inference._sample_continue import density_for_draws
+from ppl_devices.inference._sample_draw import sampling_context
 from ppl_devices.models._batched import BatchedModel
 from ppl_devices.results._engine import Engine
 from ppl_devices.results._sample import NoState, Origin, SampleResult, SampleState
@@ -35,7 +35,7 @@ def as_run(mcmc: Any) -> SampleResult:
     try:
         with seeded(0), sampling_context(_PLACEMENT, 0), warnings.catch_warnings():
             warnings.simplefilter("ignore", PplDevicesWarning)  # They are about speed.
-            model = BatchedModel(_density(*call_of(mcmc), _PLACEMENT, samples))
+            model = BatchedModel(density_for_draws(call_of(mcmc), _PLACEMENT, samples))
             positions = unconstrained_draws(samples, model)
             model.trace(positions[0, -1])
             chains, settings, (values, stats) = adopt(mcmc, samples, positions, model, None)

@@ -49,7 +49,8 @@ def test_a_run_resumes_exactly_and_only_with_its_own_data(path, policy):
     (kind, content), _ = read_file(path)
     content["engine"]["device"] = "elsewhere:3"
     write_file(path, kind, content)
-    assert "elsewhere:3" in repr(run := HOST.load(path))
+    run = HOST.load(path)
+    assert "elsewhere:3" in repr(run)
     assert HOST.resume(run, extra_draws=1, progress=False, **MODEL).stats["lp"].shape == (2, 4)
 
 
