@@ -63,7 +63,7 @@ def join(document: Any, tensors: Mapping[str, Tensor]) -> Any:
         if not isinstance(value, dict):
             return value
         tag = _tag_of(value)
-        body = value if tag is None else value[tag]
+        body: Any = value if tag is None else value[tag]
         match tag:
             case None | "$dict":
                 return {key: visit(item) for key, item in dict(body).items()}

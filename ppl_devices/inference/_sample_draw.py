@@ -65,8 +65,9 @@ def _handed_over(team: Team, run: SampleResult) -> SampleResult:
 
 def _run_leg(team: Team, leg: Leg, saver: Saver | None) -> tuple[SampleResult, Gathering]:
     options, position = team.options, leg.state.position
-    length = team.least(block_length(position, leg.settings, options.memory_limit))
-    work = new_workspace(position, leg.settings, length, team.model.density.placement.device)
+    device = team.model.density.placement.device
+    length = team.least(block_length(position, leg.settings, device, options.memory_limit))
+    work = new_workspace(position, leg.settings, length, device)
     stepper, engine = team.stepper(leg.state, work)
     reason = "; ".join(filter(None, [options.why_moved, engine.reason])) or None
     gathering = Gathering(team, leg)

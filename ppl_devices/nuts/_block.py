@@ -31,6 +31,8 @@ from ppl_devices.nuts._turning import Checkpoints, leaf_plan
 _LONGEST_BLOCK = 250
 _SHORTEST_BLOCK = 8
 _BLOCK_NUMBERS = 2**19
+# On a device every chain ticks until the slowest is through, and long blocks even that out.
+_BLOCK_NUMBERS_IN_LOCKSTEP = 2**22
 _USUAL_TICKS_PER_DRAW = 8
 _MOST_TICKS_UNWATCHED = 512
 _MOST_NUMBERS_UNWATCHED = 2**22
@@ -45,10 +47,13 @@ class Block(NamedTuple):
     summary: Summary
 
 
-def block_length(position: Tensor, settings: Settings, memory_limit: int | None) -> int:
+def block_length(
+    position: Tensor, settings: Settings, device: torch.device, memory_limit: int | None
+) -> int:
     """How many draws a chain makes between two copies to the host."""
     chains, dimension = position.shape
-    length = min(_LONGEST_BLOCK, max(_SHORTEST_BLOCK, _BLOCK_NUMBERS // position.numel()))
+    numbers = _BLOCK_NUMBERS if device == CPU else _BLOCK_NUMBERS_IN_LOCKSTEP
+    length = min(_LONGEST_BLOCK, max(_SHORTEST_BLOCK, numbers // position.numel()))
     if memory_limit is None:
         return length
     # In vectors a chain, temporaries included. A half of the limit is left for the model.
