@@ -12,6 +12,7 @@ from torch import nn
 
 from ppl_devices.core._errors import quoted, warn
 from ppl_devices.core._random import next_seed, seeded
+from ppl_devices.core._undo import remember
 from ppl_devices.transfer._wrap import unwrap
 
 
@@ -46,15 +47,10 @@ class Isolation:
     def _remember(self, module: nn.Module) -> None:
         tables = [vars(module), *(v for v in vars(module).values() if isinstance(v, dict))]
         for table in tables:
-            self._undo.callback(_refill, table, dict(table))
+            remember(self._undo, table)
         if module.training and getattr(module, "track_running_stats", False):
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.clone())
-
-
-def _refill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
-    table.clear()
-    table.update(contents)
 
 
 def _prefer_own_parameters(module: PyroModule) -> list[str]:
