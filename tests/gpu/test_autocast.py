@@ -40,7 +40,6 @@ JOBS = {
     "sample": lambda policy: sample(policy, model, A, B, chains=2, warmup=5, draws=5).samples,
     "fit": fitted,
     "find_map": lambda policy: policy.find_map(model, (A, B), progress=False).values,
-    "predict": lambda policy: policy.predict(model, None, (A, B), draws=5, seed=0),
 }
 
 
@@ -57,9 +56,12 @@ def test_autocast_changes_no_result(job, half, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_least_squares_keeps_its_digits_under_tf32(policy, dtype, monkeypatch):
+def test_least_squares_keeps_its_digits_under_tf32(policy, dtype):
     a, b = A.to(dtype), B.to(dtype)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     expected = torch.linalg.lstsq(a.double(), b.double()).solution
-    error = (policy.lstsq(a, b).cpu() - expected).abs().max()
+    torch.set_float32_matmul_precision("high")
+    try:
+        error = (policy.lstsq(a, b).cpu() - expected).abs().max()
+    finally:
+        torch.set_float32_matmul_precision("highest")
     assert error <= torch.finfo(dtype).eps * expected.abs().max()

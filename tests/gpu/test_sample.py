@@ -102,3 +102,10 @@ def test_float32_is_right_and_compiling_leaves_no_global_state_changed(device):
     assert state() == before
     assert_no_fallback(run, device)
     assert_moments(run.samples["mu"], *normal_mean_posterior(Y))
+
+
+def test_a_profile_times_the_gradient_compiled_and_captured(policy):
+    report = policy.profile(*problem("radon"), seconds=240)
+    fastest = report.timings[-2:]
+    assert [(each.device, each.kind) for each in fastest] == [(policy.device, "compiled")] * 2
+    assert all(each.seconds > 0 for each in fastest) and report.notes == ()
