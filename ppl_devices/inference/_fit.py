@@ -1,29 +1,38 @@
 """`fit`: joins a Pyro model and guide to stochastic variational inference."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import pyro
-import torch
-from pyro.infer import ELBO, SVI, Trace_ELBO
-from pyro.optim import PyroOptim
+from pyro.infer import SVI, Trace_ELBO
 from torch import Tensor
 from torch.distributions import transform_to
 from torch.utils.data import DataLoader
 
-from ppl_devices.core._autograd import differentiating
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError, warn
-from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
+from ppl_devices.core._autograd import differentiating, without_autocast
+from ppl_devices.core._checks import whole_number
+from ppl_devices.core._errors import InvalidValueError, warn
+from ppl_devices.core._memory import explaining_out_of_memory
 from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.core._random import private_randomness
-from ppl_devices.inference._fit_batches import Batches, Call
+from ppl_devices.core._random import next_seed, private_randomness, random_states, set_random_states
+from ppl_devices.core._ranks import ALONE, Ranks, join_ranks
+from ppl_devices.inference._fit_arguments import checked_call, explaining_arrays
+from ppl_devices.inference._fit_batches import Batches
+from ppl_devices.inference._fit_checkpoint import Checkpoint
+from ppl_devices.inference._fit_identity import settings_of
 from ppl_devices.inference._fit_loop import Loop, Patience
+from ppl_devices.inference._fit_random import states_from, stored_states
+from ppl_devices.inference._fit_shard_checks import ShardChecks, Weighted, check_loss
+from ppl_devices.inference._fit_shards import SharedLoop
+from ppl_devices.inference._fit_source import Source
 from ppl_devices.inference._fit_stock import BadStep, StockSteps
 from ppl_devices.inference._fit_tracing import Options, Tracer
-from ppl_devices.inference._sample import whole_number
+from ppl_devices.inference._restart import Restart
+from ppl_devices.models._shards import checked_sites
 from ppl_devices.results._fit import FitResult, HeldParameters, NonFiniteLossError, Stop
 from ppl_devices.results._sample import HeldCall, ModelCall
 from ppl_devices.svi._losses import without_jit
@@ -54,80 +63,78 @@ def fit(
     progress: bool,
 ) -> FitResult:
     """See `DevicePolicy.fit`."""
-    if batches is None and isinstance(args, DataLoader | Iterator):
-        args, batches = (), args
-    steps, stopping = whole_number("steps", steps, 1), _patience(patience, min_delta)
-    seed = None if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
-    optim = pyro.optim.Adam({"lr": _DEFAULT_RATE}) if optim is None else optim
-    loss = Trace_ELBO() if loss is None else loss
     placement = options.placement
-    _check(placement, model, guide, args, kwargs, optim, loss, batches)
-    given = Call(tuple(args), dict(kwargs or {}))
-    stream = Batches(batches, placement, options.memory_limit)
+    joined = nullcontext(ALONE) if shard_sites is None else join_ranks(placement.device, "fit")
+    with joined as ranks, ExitStack() as stack:
+        if batches is None and isinstance(args, DataLoader | Iterator):
+            args, batches = (), args
+        steps, stopping = whole_number("steps", steps, 1), _patience(patience, min_delta)
+        seed = None if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
+        optim = pyro.optim.Adam({"lr": _DEFAULT_RATE}) if optim is None else optim
+        loss = without_jit(Trace_ELBO() if loss is None else loss)
+        given = checked_call(placement, model, guide, args, kwargs, optim, loss, batches)
+        sites = checked_sites(shard_sites)
+        if shard_sites is not None:
+            check_loss(loss)
+            ending = {"steps": steps, "patience": str(patience), "min_delta": float(min_delta)}
+            ranks.require_same("the call", ending | settings_of(optim, loss, seed, sites))
+        restart = stack.enter_context(Restart(checkpoint, checkpoint_every, ranks))
 
-    with _fitting_context(placement, seed):
+        stream = _enter_randomness(stack, options, seed, batches, restart.saves, ranks)
+        stack.enter_context(_fitting_context(placement))
         # One move, so that a lack of memory leaves all as it was.
-        svi, rest = move((SVI(model, guide, optim, without_jit(loss)), given), placement)
+        svi, rest = move((SVI(model, guide, optim, loss), given), placement)
         stock = StockSteps(svi, placement.device)
-        loop = Loop(stock, Tracer(stock, rest, options, steps), stream)
+        loop = _loop(stock, Tracer(stock, rest, options, steps, ranks), stream, sites, ranks)
 
         def result(stopped_by: Stop) -> FitResult:
             call = given if stream.first is None else stream.first.call(stream.first.tensors, given)
             values = _snapshot(stock)
             return FitResult(
-                losses=torch.tensor(loop.losses, dtype=torch.float64, device=CPU),
+                losses=loop.loss_tensor(),
                 params={name: transform_to(kind)(x).clone() for name, (x, kind) in values.items()},
                 guide=guide,
                 optim=optim,
-                engine=loop.engine(placement.device),
+                engine=loop.engine(),
                 stopped_by=stopped_by,
-                _call=HeldCall(ModelCall(unwrap(model), *call)),
+                _call=HeldCall(None if sites else ModelCall(unwrap(model), *call)),
                 _parameters=HeldParameters(values, stock.parameters),
                 _streamed=stream.streams,
             )
 
+        saving = None
         try:
-            fitted = result(loop.run(steps, stopping, progress))
+            with explaining_arrays(given, loop.losses):
+                if restart.saves:
+                    settings = settings_of(optim, loss, seed, sites if ranks.size > 1 else ())
+                    saving = Checkpoint(restart, ranks, loop, placement, settings, given, result)
+                    saving.resume(steps, stopping.is_over if stopping else lambda _: False)
+                pause = saving.save_if_due if saving else lambda: False
+                stop = loop.run(steps, stopping, progress and ranks.is_first, pause)
         except BadStep as bad:
             raise _non_finite(bad, result("non-finite")) from bad.__cause__
-    _warn_if_unfinished(fitted, steps)
-    return fitted
+        if loop.is_between_steps:
+            loop.finish()
+            if saving is not None:
+                saving.save(stop)
+        elif ranks.size > 1:
+            raise KeyboardInterrupt  # The other ranks are somewhere else, and learn of it thus.
+        fitted = result(stop)
+        fitted = replace(fitted, losses=fitted.losses.clone())  # The loop's have room to grow.
+        _warn_if_unfinished(fitted, steps, restart.saves)
+        return fitted
 
 
-def _check(
-    placement: Placement,
-    model: Any,
-    guide: Any,
-    args: Any,
-    kwargs: Any,
-    optim: Any,
-    loss: Any,
-    batches: Any,
-) -> None:
-    if placement.device.type == "meta":
-        raise InvalidValueError('fit needs values, and "meta" holds none. Use a real device.')
-    if type(model).__module__.partition(".")[0] == "pymc":
-        raise UnsupportedTypeError(
-            "policy.fit takes a Pyro model, and found a PyMC model. Use pm.fit for it."
-        )
-    expected: dict[str, tuple[Any, Any, str]] = {
-        "model": (model, Callable, "a Pyro model"),
-        "guide": (guide, Callable, "a guide, such as AutoNormal(model)"),
-        "args": (args, tuple | list, "a tuple, such as args=(x,)"),
-        "kwargs": (kwargs, Mapping | None, "a dict"),
-        "optim": (optim, PyroOptim, 'a Pyro optimiser, such as pyro.optim.Adam({"lr": 0.01})'),
-        "loss": (loss, ELBO | Callable, "an ELBO, such as Trace_ELBO(), or a function"),
-        "batches": (batches, Iterable | None, "a DataLoader or another iterable of minibatches"),
-    }
-    for name, (value, kind, description) in expected.items():
-        if isinstance(value, type):
-            raise UnsupportedTypeError(
-                f"{name} must be {description}; found the class {value.__name__} itself."
-            )
-        if not isinstance(value, kind) or isinstance(value, Tensor | str):
-            raise UnsupportedTypeError(
-                f"{name} must be {description}; found a {type(value).__name__}."
-            )
+def _loop(
+    stock: StockSteps, tracer: Tracer, stream: Batches, sites: Sequence[str], ranks: Ranks
+) -> Loop:
+    if not sites:
+        return Loop(stock, tracer, stream)
+    if ranks.size > 1:
+        stock.handler = lambda: Weighted(sites, ranks.size)
+    batches = None if stream.source is None else stream.source.iterable
+    checks = ShardChecks(sites, stock, tracer.memory, batches, ranks)
+    return SharedLoop(stock, tracer, stream, checks, ranks)
 
 
 def _patience(patience: object, min_delta: object) -> Patience | None:
@@ -140,27 +147,43 @@ def _patience(patience: object, min_delta: object) -> Patience | None:
     return None
 
 
-@contextlib.contextmanager
-def _fitting_context(placement: Placement, seed: int | None) -> Iterator[None]:
-    """Shields the steps from the caller's modes, and with a seed the caller's random state."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(differentiating())
-        for kind in {CPU.type, placement.device.type}:
-            # Autocast keeps its casts of the weights until it ends, so no step would see an update.
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        stack.enter_context(default_dtype(placement.dtype))
-        if seed is not None:
-            stack.enter_context(private_randomness([placement.device], seed))
-        try:
-            yield
-        except RuntimeError as error:
-            if isinstance(error, OutOfMemoryError) or not is_out_of_memory(error):
-                raise
-            raise OutOfMemoryError(
-                f"Fitting ran out of memory on {placement.device}; the steps taken are kept. "
-                "Stream the data as batches=, make those smaller, or use a policy with float32."
-            ) from error
+def _enter_randomness(
+    stack: ExitStack,
+    options: Options,
+    seed: int | None,
+    batches: Iterable[Any] | None,
+    is_saved: bool,
+    ranks: Ranks,
+) -> Batches:
+    """Gives the batches their own random stream, and the steps that of rank 0."""
+    device = options.placement.device
+    if seed is not None:
+        stack.enter_context(private_randomness([device], seed))
+    source = None if batches is None else Source(batches, device, is_saved)
+    if source is not None:
+        stack.callback(lambda: source.has_drawn() and next_seed())  # The next fit shuffles anew.
+    first = ranks.from_first(stored_states(random_states([device])))
+    if not ranks.is_first:
+        stack.callback(set_random_states, random_states([device]))
+        set_random_states(states_from(first, device))
+    return Batches(source, options.placement, options.memory_limit)
+
+
+@contextmanager
+def _fitting_context(placement: Placement) -> Iterator[None]:
+    """Shields the steps from the caller's modes."""
+    lack = (
+        f"Fitting ran out of memory on {placement.device}; the steps taken are kept. Stream the "
+        "data as batches=, make those smaller, or use a policy with float32."
+    )
+    # Autocast keeps its casts of the weights until it ends, so no step would see an update.
+    with (
+        differentiating(),
+        without_autocast(),
+        default_dtype(placement.dtype),
+        explaining_out_of_memory(lack),
+    ):
+        yield
 
 
 def _snapshot(stock: StockSteps) -> dict[str, tuple[Tensor, Any]]:
@@ -189,12 +212,13 @@ def _non_finite(bad: BadStep, result: FitResult) -> NonFiniteLossError:
     return error
 
 
-def _warn_if_unfinished(result: FitResult, steps: int) -> None:
+def _warn_if_unfinished(result: FitResult, steps: int, is_saved: bool) -> None:
     done = len(result.losses)
     if result.stopped_by == "interrupt":
+        how = "as it was called" if is_saved else "with the same guide and optim=result.optim"
         warn(
             f"Fitting was interrupted after {done} of {steps} steps. To carry on, call fit again "
-            "with the same guide and optim=result.optim."
+            f"{how}."
         )
     elif result.stopped_by == "batches":
         warn(

@@ -1,7 +1,7 @@
 """The arguments of each step: the same every time, or with a minibatch from an iterable."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._placement import Placement, check_dtype_fits
+from ppl_devices.inference._fit_source import Source
 from ppl_devices.transfer._activate import default_dtype
 from ppl_devices.transfer._tensor import as_tensor
 
@@ -49,11 +49,14 @@ class Batch:
             check_dtype_fits(at.dtype_for(tensor.dtype), at.device, "A tensor of a minibatch")
         return [x.to(at.device, at.dtype_for(x.dtype), copy=True) for x in self.tensors]
 
-    def call(self, tensors: Iterable[Tensor], rest: Call) -> Call:
-        """A dict gives keyword arguments. A tuple, a list or one item goes before the rest."""
+    def item(self, tensors: Iterable[Tensor]) -> Any:
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
-        item = tree_unflatten(leaves, self._structure)
+        return tree_unflatten(leaves, self._structure)
+
+    def call(self, tensors: Iterable[Tensor], rest: Call) -> Call:
+        """A dict gives keyword arguments. A tuple, a list or one item goes before the rest."""
+        item = self.item(tensors)
         if isinstance(item, dict):
             return Call(rest.args, {**rest.kwargs, **item})
         return Call(
@@ -84,16 +87,16 @@ class Batches:
     """
 
     def __init__(
-        self, source: Iterable[Any] | None, placement: Placement, memory_limit: int | None
+        self, source: Source | None, placement: Placement, memory_limit: int | None
     ) -> None:
-        self.streams = source is not None
+        self.source, self.streams = source, source is not None
         self.watch: Callable[[], str | None] | None = None
         self.first = None if self.streams else Batch((), placement)
         self._placement, self._default_dtype = placement, torch.get_default_dtype()
         self._room = min(_MOST_BYTES_AHEAD, (memory_limit or 4 * _MOST_BYTES_AHEAD) // 4)
-        self._items = iter(()) if source is None else _epochs(source)
         self._waiting: deque[Batch] = deque()
         self._error: BaseException | None = None
+        self._taken = 0
 
     def next(self) -> Batch | None:
         """The batch of the next step, or `None` if there are no more."""
@@ -124,32 +127,47 @@ class Batches:
     def advance(self, count: int) -> None:
         for _ in range(count if self.streams else 0):
             self._waiting.popleft()
+        self._taken += count
+        if self.source is not None:
+            self.source.mark_before(self._taken)
 
-    def _fetch(self) -> bool:
+    def position(self) -> dict[str, Any] | None:
+        """Plain data: where to read again from, and what has been read ahead."""
+        if self.source is None:
+            return None
+        changes = [batch.change for batch in self._waiting]
+        return {"mark": self.source.mark_before(self._taken), "ahead": changes}
+
+    def go_to(self, position: Mapping[str, Any], taken: int) -> bool:
+        """Read up to `position`, so that the source has the effects it had. False if it ends."""
+        assert self.source is not None
+        if position["mark"]["count"]:
+            self.source.go_to(position["mark"])
+        self._waiting.clear()
         try:
             with default_dtype(self._default_dtype):
-                batch = Batch(next(self._items), self._placement)
+                while self.source.count < taken:
+                    self.source.read()
+        except StopIteration:
+            return False
+        self._taken = taken
+        for change in position["ahead"]:
+            if self._fetch():
+                self._waiting[-1].change = change
+        return True
+
+    def _fetch(self) -> bool:
+        if self.source is None or self._error is not None:
+            return False
+        try:
+            with default_dtype(self._default_dtype):
+                batch = Batch(self.source.read(), self._placement)
         except StopIteration:
             return False
         except (Exception, KeyboardInterrupt) as error:
             self._error = error  # raised once the batches before it have had their steps
-            self._items = iter(())
             return False
         batch.change = self.watch() if self.watch else None
         self.first = self.first or batch
         self._waiting.append(batch)
         return True
-
-
-def _epochs(source: Iterable[Any]) -> Iterator[Any]:
-    total, before = 0, -1
-    while total > before:
-        before = total
-        for item in source:
-            total += 1
-            yield item
-    if not total:
-        raise InvalidValueError(
-            f"batches gave nothing: this {type(source).__name__} is empty or used up. Pass one "
-            "that has items. A DataLoader with drop_last=True needs at least one full batch."
-        )

@@ -2,18 +2,20 @@
 
 import contextlib
 import math
-import signal
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tqdm.auto import tqdm
+import torch
+from torch import Tensor
 
+from ppl_devices.core._interrupts import on_ctrl_c
+from ppl_devices.core._placement import CPU
+from ppl_devices.core._progress import progress_bar
 from ppl_devices.inference._fit_batches import Batch, Batches
 from ppl_devices.inference._fit_stock import Gradient, StockSteps
-from ppl_devices.inference._fit_tracing import Tracer
+from ppl_devices.inference._fit_tracing import Mean, Tracer
 from ppl_devices.results._engine import Engine
 from ppl_devices.results._fit import Stop
 from ppl_devices.svi._compiled import CompiledStep
@@ -31,13 +33,15 @@ class Patience:
 
     def __init__(self, window: int, min_delta: float) -> None:
         self.window, self._min_delta, self._best = window, min_delta, math.inf
+        self._seen, self._has_improved = 0, True
 
     def is_over(self, losses: list[float]) -> bool:
-        """Ask once, as each window ends."""
-        mean = math.fsum(losses[-self.window :]) / self.window
-        improved = mean < self._best - self._min_delta
-        self._best = min(self._best, mean)
-        return not improved
+        """Whether such a window ends with the last of `losses`."""
+        while self._seen + self.window <= len(losses):
+            mean = math.fsum(losses[self._seen : self._seen + self.window]) / self.window
+            self._has_improved = mean < self._best - self._min_delta
+            self._best, self._seen = min(self._best, mean), self._seen + self.window
+        return self._seen == len(losses) and not self._has_improved
 
 
 class Loop:
@@ -49,38 +53,79 @@ class Loop:
 
     def __init__(self, stock: StockSteps, tracer: Tracer, batches: Batches) -> None:
         self.losses: list[float] = []
-        self._stock, self._tracer, self._batches = stock, tracer, batches
+        self._losses, self._converted = torch.empty(0, dtype=torch.float64, device=CPU), 0
+        self.stock, self.tracer, self.batches = stock, tracer, batches
         self._engines: Counter[Engine] = Counter()
         self._block, self._halts = _FIRST_BLOCK, 0
         self._interrupts = _Interrupts()
 
-    def run(self, steps: int, patience: Patience | None, progress: bool) -> Stop:
+    def run(
+        self, steps: int, patience: Patience | None, progress: bool, pause: Callable[[], bool]
+    ) -> Stop:
+        """`pause` is called between blocks, and says whether it did anything."""
         losses = self.losses
         window = patience.window if patience else steps
-        with tqdm(total=steps, disable=not progress, unit="step", desc="Fitting") as bar:
-            try:
-                with self._interrupts.handled():
-                    while (done := len(losses)) < steps:
-                        if (batch := self._batches.next()) is None:
-                            return "batches"
-                        self._advance(batch, min(steps - done, window - done % window))
-                        if progress:
-                            recent = losses[-_LOSSES_SHOWN:]
-                            bar.set_postfix_str(f"loss {sum(recent) / len(recent):.6g}", False)
-                            bar.update(len(losses) - done)
-                        ends_window = len(losses) % window == 0 and len(losses) < steps
-                        if patience and ends_window and patience.is_over(losses):
-                            return "patience"
-            except KeyboardInterrupt:
-                return "interrupt"
+        bar = progress_bar(
+            shown=progress, total=steps, initial=len(losses), unit="step", desc="Fitting"
+        )
+        try:
+            with bar, self._interrupts.handled():
+                while (done := len(losses)) < steps:
+                    if patience and patience.is_over(losses):
+                        return "patience"
+                    if stop := self._advance(min(steps - done, window - done % window)):
+                        return stop
+                    if progress:
+                        recent = losses[-_LOSSES_SHOWN:]
+                        bar.set_postfix_str(f"loss {sum(recent) / len(recent):.6g}", False)
+                        bar.update(len(losses) - done)
+                    with self._interrupts.held():
+                        if len(losses) < steps and pause():
+                            self._watch()
+        except KeyboardInterrupt:
+            return "interrupt"
         return "steps"
 
-    def engine(self, device: Any) -> Engine:
-        refusal, traced = self._tracer.refusal, self._engines.total()
+    @property
+    def is_between_steps(self) -> bool:
+        """False once a second Ctrl-C, or an error, has cut a step short."""
+        return not self._interrupts.has_cut
+
+    def history(self) -> dict[str, Any]:
+        """Plain data for `resume`."""
+        engines = [(each.kind, each.reason, count) for each, count in self._engines.items()]
+        return {"engines": engines, "halts": self._halts, "tracer": self.tracer.knowledge()}
+
+    def resume(self, history: Mapping[str, Any], done: int, is_moved: bool) -> None:
+        """On another device, or in another dtype, the best engine has to be found anew."""
+        self.tracer.resume(None if is_moved else history["tracer"], done)
+        self._watch()
+        if is_moved:
+            return
+        self._halts = history["halts"]
+        for kind, reason, count in history["engines"]:
+            self._engines[Engine(kind=kind, device=self.stock.device, reason=reason)] = count
+
+    def loss_tensor(self) -> Tensor:
+        """Only the losses since the last call are converted. What it gives is never rewritten."""
+        done, kept = len(self.losses), self._converted
+        if done > len(self._losses):
+            grown = torch.empty(max(done, 2 * kept), dtype=torch.float64, device=CPU)
+            grown[:kept], self._losses = self._losses[:kept], grown
+        self._losses[kept:done] = torch.tensor(self.losses[kept:], dtype=torch.float64, device=CPU)
+        self._converted = done
+        return self._losses[:done]
+
+    def finish(self) -> None:
+        """After the last step."""
+
+    def engine(self) -> Engine:
+        device, taken = self.stock.device, len(self.losses) - self.tracer.since
+        refusal, traced = self.tracer.refusal, self._engines.total()
         if refusal is not None:
             since = f"after {traced} steps as a graph, " if traced else ""
             return Engine(kind="eager", device=device, reason=since + refusal)
-        if not self._tracer.is_uniform and 2 * traced < len(self.losses) - _LEARNING_STEPS:
+        if not self.tracer.is_uniform and 2 * traced < taken - _LEARNING_STEPS:
             reason = "its minibatches differ in shape, or hold more than dense tensors"
             return Engine(kind="eager", device=device, reason=reason)
         if not traced:
@@ -88,30 +133,44 @@ class Loop:
             return Engine(kind="eager", device=device, reason=reason)
         return self._engines.most_common(1)[0][0]
 
-    def _advance(self, batch: Batch, most: int) -> None:
-        """Take at least one step."""
-        tracer = self._tracer
+    def _advance(self, most: int) -> Stop | None:
+        """Take at least one step, or say why not."""
+        if (batch := self.batches.next()) is None:
+            return "batches"
+        with self._interrupts.held():
+            compiled = self._compiled_for(batch)
+            start = time.perf_counter()
+            if compiled is None:
+                self._stock_step(lambda: self.tracer.gradient(batch, len(self.losses)))
+            else:
+                self._run_block(compiled, *self._plan(compiled, most), start)
+        return None
+
+    def _compiled_for(self, batch: Batch) -> CompiledStep | None:
+        tracer = self.tracer
         if batch.change is not None:
             tracer.refuse(f"`{batch.change}` changes between minibatches")
+        if tracer.rehearse(batch):
+            self._watch()
         compiled = tracer.compiled_for(batch)
         if compiled is not None and not compiled.state.is_in_step():
             tracer.refuse("minibatches of different shapes train different parameters")
-        elif compiled is not None:
-            self._run_block(compiled, most)
-            return
-        self._stock_step(lambda: tracer.gradient(batch, len(self.losses)))
+            return None
+        return compiled
 
-    def _run_block(self, compiled: CompiledStep, most: int) -> None:
-        start = time.perf_counter()
-        count, tensors = self._batches.alike(compiled.begin(min(most, self._block)))
-        with self._interrupts.held():
-            losses = compiled.run(count, tensors)
-            self.losses += losses
+    def _plan(self, compiled: CompiledStep, most: int) -> tuple[int, list[list[Tensor]]]:
+        return self.batches.alike(compiled.begin(min(most, self._block)))
+
+    def _run_block(
+        self, compiled: CompiledStep, count: int, tensors: list[list[Tensor]], start: float
+    ) -> None:
+        losses = compiled.run(count, tensors)
+        self.losses += losses
         if losses:
-            self._batches.advance(len(losses))
+            self.batches.advance(len(losses))
             self._engines[compiled.engine] += len(losses)
             parameters = compiled.state.parameters
-            self._stock.previous = list(zip(parameters, compiled.previous_values(), strict=True))
+            self.stock.previous = list(zip(parameters, compiled.previous_values(), strict=True))
         if len(losses) < count:
             self._redo(compiled)
             return
@@ -122,57 +181,53 @@ class Loop:
 
     def _redo(self, compiled: CompiledStep) -> None:
         """Stock SVI takes the step that the graph would not, or says what is wrong with it."""
-        batch = self._batches.next()
+        batch = self.batches.next()
         assert batch is not None
         self._halts += 1
         if self._halts > _FREE_HALTS + len(self.losses) // _STEPS_A_HALT:
-            self._tracer.refuse("too many steps overflowed, or took another branch inside Pyro")
+            self.tracer.refuse("too many steps overflowed, or took another branch inside Pyro")
         noise = compiled.take_noise()
-        self._stock_step(lambda: self._stock.gradient(lambda: self._tracer.call(batch), noise))
+        self._stock_step(lambda: self.stock.gradient(lambda: self.tracer.call(batch), noise))
 
     def _stock_step(self, differentiate: Callable[[], Gradient]) -> None:
-        with self._interrupts.held():
-            loss, parameters = differentiate()
-            self._stock.update(parameters)
-            self.losses.append(loss)
-        self._batches.advance(1)
-        self._tracer.learn()
+        self._update(differentiate())
+
+    def _update(self, gradient: Gradient, mean: Mean | None = None) -> None:
+        self.stock.update(gradient.parameters)
+        self.losses.append(gradient.loss if mean is None else mean.loss)
+        self.batches.advance(1)
+        self.tracer.learn(mean)
         self._watch()
 
     def _watch(self) -> None:
-        if self._batches.streams:
-            self._batches.watch = self._tracer.watch()
+        if self.batches.streams:
+            self.batches.watch = self.tracer.watch()
 
 
 class _Interrupts:
     """Ctrl-C waits for the end of a step or a block, unless it is pressed again."""
 
     def __init__(self) -> None:
-        self._is_held = self._is_waiting = False
+        self.is_waiting = self.has_cut = self._is_held = False
+        self.is_polled = False  # The loop then asks for `is_waiting` when it suits it.
 
-    @contextlib.contextmanager
-    def handled(self) -> Iterator[None]:
-        is_main = threading.current_thread() is threading.main_thread()
-        if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            yield
-            return
-        signal.signal(signal.SIGINT, self._on_signal)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+    def handled(self) -> contextlib.AbstractContextManager[None]:
+        return on_ctrl_c(self._on_signal)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         self._is_held = True
         try:
             yield
+        except BaseException:
+            self.has_cut = True
+            raise
         finally:
             self._is_held = False
-        if self._is_waiting:
+        if self.is_waiting and not self.is_polled:
             raise KeyboardInterrupt
 
     def _on_signal(self, *_: Any) -> None:
-        if self._is_waiting or not self._is_held:
+        if self.is_waiting or not (self._is_held or self.is_polled):
             raise KeyboardInterrupt
-        self._is_waiting = True
+        self.is_waiting = True

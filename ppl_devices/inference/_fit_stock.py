@@ -18,7 +18,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from ppl_devices.core._errors import UnsupportedTypeError
-from ppl_devices.core._random import random_states, set_random_states
+from ppl_devices.core._random import RandomStates, random_states, set_random_states
 from ppl_devices.inference._fit_batches import Call
 
 Noise = Callable[[], AbstractContextManager[Any]]
@@ -38,6 +38,7 @@ class Gradient(NamedTuple):
 
     loss: Any
     parameters: list[Tensor]
+    sites: Sequence[Site] = ()
 
 
 class _Sites(Messenger):
@@ -57,21 +58,30 @@ class StockSteps:
         constraints: by name.
         buffers: tensors that a bad step must not change, such as running statistics.
         previous: parameters, each with its value before the last update.
+        handler: makes a handler to go around every run of the loss.
     """
 
     def __init__(self, svi: SVI, device: torch.device) -> None:
         self.svi = svi
+        self.handler: Noise = contextlib.nullcontext
         self.parameters: dict[str, Tensor] = {}
         self.constraints: dict[str, Any] = {}
         self.buffers: list[Tensor] = []
         self.previous: Sequence[tuple[Tensor, Tensor]] = ()
-        self._device = device
+        self.device = device
+
+    def names(self) -> dict[int, str]:
+        """By identity. A parameter with several names goes by the last in the alphabet."""
+        return {id(self.parameters[name]): name for name in sorted(self.parameters)}
+
+    def random_states(self) -> RandomStates:
+        return random_states([self.device])
 
     def loss_and_grads(self, call: Call) -> Gradient:
         """The first half of `SVI.step`."""
         svi, capture = self.svi, poutine.trace(param_only=True)
         try:
-            with capture:
+            with capture, self.handler():
                 loss = svi.loss_and_grads(svi.model, svi.guide, *call.args, **call.kwargs)
         finally:
             used = {
@@ -93,16 +103,16 @@ class StockSteps:
     ) -> Gradient:
         """`run`, which is `loss_and_grads` by default. Raises `BadStep` if that is not finite."""
         buffers = [(buffer, buffer.clone()) for buffer in self.buffers]
-        generators, sites = random_states([self._device]), _Sites()
+        generators, sites = self.random_states(), _Sites()
 
         def again() -> tuple[float, list[Site]]:
             set_random_states(generators)
-            return self._evaluate(call(), noise)
+            return self.evaluate(call(), noise)
 
         try:
             try:
                 with noise(), sites:
-                    loss, parameters = run() if run else self.loss_and_grads(call())
+                    loss, parameters, _ = run() if run else self.loss_and_grads(call())
             except ValueError as error:
                 # Validation meets a NaN before the loss does.
                 if _culprit(sites.samples) is None and _culprit(again()[1]) is None:
@@ -114,9 +124,9 @@ class StockSteps:
             self._check_gradients(parameters, again)
         except BaseException:
             zero_grads(self.parameters.values())
-            _assign(buffers)
+            assign(buffers)
             raise
-        return Gradient(loss, parameters)
+        return Gradient(loss, parameters, sites.samples)
 
     def update(self, parameters: Sequence[Tensor]) -> None:
         """The second half of `SVI.step`."""
@@ -124,10 +134,11 @@ class StockSteps:
         self.svi.optim(parameters)
         zero_grads(parameters)
 
-    def _evaluate(self, call: Call, noise: Noise) -> tuple[float, list[Site]]:
+    def evaluate(self, call: Call, noise: Noise) -> tuple[float, list[Site]]:
+        """The loss and the sites, with no gradient. An error gives NaN."""
         svi, sites = self.svi, _Sites()
         try:
-            with pyro.validation_enabled(False), noise(), sites:
+            with pyro.validation_enabled(False), noise(), sites, self.handler():
                 loss = svi.loss(svi.model, svi.guide, *call.args, **call.kwargs)
         except Exception:  # The error that led here says more than this one would.
             return math.nan, sites.samples
@@ -143,10 +154,10 @@ class StockSteps:
         if math.isfinite(loss) or not self.previous:
             return BadStep(what, site)
         present = [(each, each.detach().clone()) for each, _ in self.previous]
-        _assign(self.previous)
+        assign(self.previous)
         if math.isfinite(again()[0]):
             return BadStep(what, site, stepped_back=True)
-        _assign(present)
+        assign(present)
         return BadStep(what, site)
 
     def _check_gradients(
@@ -154,7 +165,7 @@ class StockSteps:
     ) -> None:
         gradients = [each.grad for each in parameters if each.grad is not None]
         dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        totals = [each.sum().to(self._device) for each in dense]
+        totals = [each.sum().to(self.device) for each in dense]
         if not totals or torch.stack(totals).isfinite().all():
             return
         optim = self.svi.optim
@@ -168,13 +179,13 @@ class StockSteps:
                 raise BadStep(f'The gradient of "{name}" is not finite', site)
 
 
-def _assign(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+def assign(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     with torch.no_grad():
         for tensor, value in pairs:
             tensor.copy_(value)
 
 
-def _log_probs(sites: Sequence[Site]) -> Iterator[tuple[str, Tensor]]:
+def log_probs(sites: Sequence[Site]) -> Iterator[tuple[str, Tensor]]:
     for site in sites:
         try:
             with pyro.validation_enabled(False):
@@ -187,13 +198,13 @@ def _log_probs(sites: Sequence[Site]) -> Iterator[tuple[str, Tensor]]:
 
 def _culprit(sites: Sequence[Site]) -> str | None:
     """NaN comes first, since under enumeration a log probability of minus infinity may be meant."""
-    totals = [(name, float(log_prob.detach().sum())) for name, log_prob in _log_probs(sites)]
+    totals = [(name, float(log_prob.detach().sum())) for name, log_prob in log_probs(sites)]
     bad = [(not math.isnan(total), name) for name, total in totals if not math.isfinite(total)]
     return min(bad, key=lambda each: each[0])[1] if bad else None
 
 
 def _gradient_culprit(sites: Sequence[Site], parameter: Tensor) -> str | None:
-    for name, log_prob in _log_probs(sites):
+    for name, log_prob in log_probs(sites):
         if log_prob.requires_grad:
             total = log_prob.sum()
             (found,) = torch.autograd.grad(total, parameter, retain_graph=True, allow_unused=True)

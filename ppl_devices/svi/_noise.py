@@ -1,12 +1,13 @@
 """The noise of many steps, drawn at once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ppl_devices.core._placement import CPU
+from ppl_devices.core._random import next_seed
 from ppl_devices.core.tracing._draws import PERMUTATION, Draw, Drawing
 
 _MOST_STEPS = 1024
@@ -65,7 +66,7 @@ class NoiseStream:
 
     def __init__(self, layout: NoiseLayout, device: torch.device, memory_limit: int | None) -> None:
         self._columns, self._device = layout.columns, device
-        seed = int(torch.randint(2**62, (), device=CPU)) if layout.columns else 0
+        seed = next_seed() if layout.columns else 0
         self._generator = torch.Generator(device).manual_seed(seed)
         size = max(1, sum(column.shape[0] * column.dtype.itemsize for column in layout.columns))
         room = max(_USUAL_BYTES, _FEWEST_STEPS * size)
@@ -76,10 +77,27 @@ class NoiseStream:
         ]
         self._rows: list[Tensor] = []
         self._taken = self._length
+        self._origin = self._generator.get_state(), list(self._unused)
+
+    def position(self) -> dict[str, Any]:
+        """Plain data: what the rows in hand were drawn from, and how many of them are used."""
+        generator, unused = self._origin
+        return {"generator": generator, "unused": unused, "taken": self._taken if self._rows else 0}
+
+    def go_to(self, position: Mapping[str, Any]) -> None:
+        unused = position["unused"]
+        if [x.shape[1:] for x in unused] != [x.shape[1:] for x in self._unused]:
+            return  # The graph is another, so new noise will do.
+        self._generator.set_state(position["generator"])
+        self._unused = [old.to(like) for old, like in zip(unused, self._unused, strict=True)]
+        self._taken = self._length
+        self.ready()
+        self._taken = min(position["taken"], self._length)
 
     def ready(self) -> int:
         """How many rows `peek` can give, which is at least one."""
         if self._taken == self._length:
+            self._origin = self._generator.get_state(), list(self._unused)
             self._rows = [self._draw(index) for index in range(len(self._columns))]
             self._taken = 0
         return self._length - self._taken

@@ -58,6 +58,7 @@ class PythonState:
         self._readers: list[tuple[str, Callable[[], Collection[Any]]]] = []
         self._encoders: list[tuple[str, Callable[[], bytes]]] = []
         self._small: dict[str, bytes] = {}
+        self._versions: dict[str, int] = {}
         seen: dict[int, Any] = {}
         waiting = deque(roots.items())
         while waiting and len(seen) < _MOST_OBJECTS:
@@ -86,6 +87,44 @@ class PythonState:
                 changed.append(path)
         return next(iter(changed), None)
 
+    def written(self, later: "PythonState") -> list[str]:
+        """The paths of the tensors changed in place, and of the modules' buffers replaced."""
+        buffers = later._buffers()
+        return [
+            path
+            for path, new in later.tensors.items()
+            if path in self._versions
+            and (
+                self._mark(path) != later._mark(path)
+                if new is self.tensors[path]
+                else id(new) in buffers
+            )
+        ]
+
+    def reassigned(self, later: "PythonState") -> list[str]:
+        """The paths of the other things that may have changed, but for caches and indices."""
+        mine, theirs, buffers = self._values, later._values, later._buffers()
+        changed = [path for path in mine | theirs if mine.get(path) != theirs.get(path)]
+        return [*filter(None, [later.hidden]), *changed] + [
+            path
+            for path, new in later.tensors.items()
+            if new is not self.tensors.get(path, new)
+            and not (new.requires_grad or id(new) in buffers or "._cached_x_y" in path)
+            and (new.is_floating_point() or not new.dim())
+        ]
+
+    def text(self, path: str) -> str:
+        """Equal in two processes if the value at `path` is. No large tensor is taken as equal."""
+        if path in self.tensors:
+            return repr(self._small.get(path, id(self.tensors[path])))
+        return repr(self._values.get(path))
+
+    def _mark(self, path: str) -> tuple[Any, ...]:
+        return self._versions.get(path), self._small.get(path)
+
+    def _buffers(self) -> set[int]:
+        return {id(buffer) for module in self.modules for buffer in module.buffers(recurse=False)}
+
     def also_watch(self, path: str, table: Mapping[str, Any], tensor: Tensor) -> None:
         self._readers.append((path, table.values))
         self.tensors[f"{path}.params[{len(self.tensors)}]"] = tensor
@@ -113,11 +152,15 @@ class PythonState:
         kind = type(value)
         if issubclass(kind, Tensor):
             self.tensors[path] = value
+            if not value.is_inference():
+                self._versions[path] = value._version
             if _is_small_data(value):  # A write through NumPy or `.data` leaves no other sign.
                 self._small[path] = _text(value)
                 self._encoders.append((path, functools.partial(_text, value)))
         elif issubclass(kind, _GENERATORS):
             self._encode(path, functools.partial(pickle.dumps, value))
+        elif issubclass(kind, torch.Generator):
+            self._values[path] = value.get_state().numpy().tobytes()
         elif issubclass(kind, np.ndarray):
             if value.nbytes <= _LARGEST_ARRAY:
                 self._encode(path, value.tobytes)

@@ -81,3 +81,21 @@ def test_subsamples_have_no_repeats_and_cover_the_rows_evenly(size, share, memor
     assert rows.sort(1).values.diff(dim=1).gt(0).all()
     expected = len(rows) * width / size
     assert (rows.flatten().bincount(minlength=size) - expected).abs().max() < 5 * expected**0.5
+
+
+@given(st.integers(1, 200), st.integers(0, 40), st.sampled_from([None, 500, 2000]))
+def test_a_stream_goes_on_from_any_position_as_it_would_have(size, taken, memory_limit):
+    def take(stream, count):
+        rows = []
+        for _ in range(count):
+            stream.ready()
+            rows.append([column.tolist() for column in stream.peek(1)])
+            stream.advance(1)
+        return rows
+
+    subsample = Draw(PERMUTATION, (size,), (1 + size // 7,), torch.int64)
+    layout = NoiseLayout([subsample, Draw("normal_", (), (3,), torch.float32)])
+    first, second = (NoiseStream(layout, CPU, memory_limit) for _ in range(2))
+    take(first, taken)
+    second.go_to(first.position())
+    assert take(second, 30) == take(first, 30)

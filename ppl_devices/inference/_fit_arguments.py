@@ -1,0 +1,96 @@
+"""Checking what `fit` is given."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from pyro.infer import ELBO
+from pyro.optim import PyroOptim
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ppl_devices.core._calls import checked_arguments, is_pymc_model, require_values
+from ppl_devices.core._errors import PplDevicesError, UnsupportedTypeError
+from ppl_devices.core._placement import Placement
+from ppl_devices.inference._fit_batches import Call
+
+
+def checked_call(
+    placement: Placement,
+    model: Any,
+    guide: Any,
+    args: Any,
+    kwargs: Any,
+    optim: Any,
+    loss: Any,
+    batches: Any,
+) -> Call:
+    require_values(placement.device, "fit")
+    if is_pymc_model(model):
+        raise UnsupportedTypeError(
+            "policy.fit takes a Pyro model, and found a PyMC model. Use pm.fit for it."
+        )
+    expected: dict[str, tuple[Any, Any, str]] = {
+        "model": (model, Callable, "a Pyro model"),
+        "guide": (guide, Callable, "a guide, such as AutoNormal(model)"),
+        "optim": (optim, PyroOptim, 'a Pyro optimiser, such as pyro.optim.Adam({"lr": 0.01})'),
+        "loss": (loss, ELBO | Callable, "an ELBO, such as Trace_ELBO(), or a function"),
+        "batches": (batches, Iterable | None, "a DataLoader or another iterable of minibatches"),
+    }
+    for name, (value, kind, description) in expected.items():
+        if isinstance(value, type):
+            raise UnsupportedTypeError(
+                f"{name} must be {description}; found the class {value.__name__} itself."
+            )
+        if not isinstance(value, kind) or isinstance(value, Tensor | str):
+            raise UnsupportedTypeError(
+                f"{name} must be {description}; found a {type(value).__name__}."
+            )
+    call = Call(*checked_arguments(args, kwargs))
+    if _is_one_data_set(batches, model, call):
+        raise UnsupportedTypeError(
+            f"batches holds {len(batches)} arrays that look like the model's arguments, and each "
+            "step would get one of them. Pass them as args=, or pass "
+            "batches=DataLoader(TensorDataset(...), batch_size)."
+        )
+    return call
+
+
+def _is_one_data_set(batches: Any, model: Any, call: Call) -> bool:
+    """As in `batches=(X, Y)`."""
+    if not isinstance(batches, tuple | list) or len(batches) < 2:
+        return False
+    if not all(isinstance(each, Tensor | np.ndarray) and each.ndim for each in batches):
+        return False
+    if len({len(each) for each in batches}) > 1 or not _takes(model, batches, call):
+        return False
+    return len({each.ndim for each in batches}) > 1 or not _takes(model, batches[:1], call)
+
+
+def _takes(model: Any, first: Sequence[Any], call: Call) -> bool:
+    try:
+        inspect.signature(getattr(model, "forward", model)).bind(*first, *call.args, **call.kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+@contextmanager
+def explaining_arrays(call: Call, losses: Sequence[float]) -> Iterator[None]:
+    """Says what to do if the first step fails on NumPy or pandas arguments."""
+    try:
+        yield
+    except (TypeError, RuntimeError) as error:
+        kinds = (type(leaf) for leaf in tree_leaves([call.args, dict(call.kwargs)]))
+        arrays = [k.__name__ for k in kinds if k is np.ndarray or k.__module__.startswith("pandas")]
+        is_of_arrays = any(
+            word in str(error).lower() for word in ("numpy", *map(str.lower, arrays))
+        )
+        if losses or not arrays or not is_of_arrays or isinstance(error, PplDevicesError):
+            raise
+        raise UnsupportedTypeError(
+            f"The model or the guide failed on an argument of type {arrays[0]} ({error}). "
+            "Arguments are passed as they are: make tensors of them with policy.tensor(...)."
+        ) from error

@@ -1,0 +1,181 @@
+"""What tells one fit from another: its settings, its data, and what its model makes of them.
+
+Numbers are compared up to rounding, since a fit may be continued on other hardware.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from pyro.infer import ELBO
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
+from torch.utils.data import DataLoader, TensorDataset
+
+from ppl_devices.core._placement import CPU
+from ppl_devices.core._random import seeded
+from ppl_devices.core.tracing._draws import Draw, Drawing
+from ppl_devices.inference._fit_batches import Call
+from ppl_devices.inference._fit_stock import StockSteps, log_probs
+
+_PIECE = 2**18
+_MOST_BATCHES = 64
+_MOST_NAMED = 16
+_DATA_ROUNDING = 3e-6
+
+# By name: a description, a random projection, the norm, and how far rounding may move those two.
+Sketches = dict[str, tuple[str, float, float, float]]
+
+
+def settings_of(optim: Any, loss: Any, seed: int | None, sites: Sequence[str]) -> dict[str, str]:
+    scheduler = getattr(optim, "pt_scheduler_constructor", None)
+    rule = [optim.pt_optim_constructor, optim.pt_optim_args, optim.pt_clip_args or None]
+    rule += [scheduler, optim.kwargs] if scheduler else []
+    particles = f"(num_particles={loss.num_particles})" if isinstance(loss, ELBO) else ""
+    return {
+        "the seed": str(seed),
+        "the optimiser": " ".join(_text(each) for each in rule if each is not None),
+        "the loss": _text(loss) + particles,
+        "shard_sites": str(list(sites)),
+    }
+
+
+def parameters_of(stock: StockSteps) -> dict[str, str]:
+    optim = stock.svi.optim
+    return {
+        label(name): f"of shape {tuple(each.shape)} with "
+        + _text({**optim._get_optim_args(each), **(optim._get_grad_clip_args(each) or {})})
+        for name, each in stock.parameters.items()
+    }
+
+
+def label(name: str) -> str:
+    return f'parameter "{name}"'
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{key}: {_text(x)}" for key, x in value.items())) + "}"
+    if isinstance(value, tuple | list):
+        return "(" + ", ".join(map(_text, value)) + ")"
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return f"{float(value):.12g}"
+    if value is None or isinstance(value, bool | str):
+        return str(value)
+    return str(getattr(value, "__name__", type(value).__name__))
+
+
+def data_of(call: Call, batches: Iterable[Any] | None) -> Sketches:
+    """The arguments, and as much of the batches as can be seen without reading them."""
+    data: dict[str, Any] = {"args": call.args, "kwargs": dict(call.kwargs)}
+    if isinstance(batches, list | tuple):
+        spread = range(0, len(batches), 1 + len(batches) // _MOST_BATCHES)
+        data |= {"len(batches)": len(batches), "batches": {at: batches[at] for at in spread}}
+    elif isinstance(batches, DataLoader) and isinstance(batches.dataset, Sized):
+        data["len(batches.dataset)"] = len(batches.dataset)
+        if type(batches.dataset) is TensorDataset:
+            data["batches.dataset.tensors"] = batches.dataset.tensors
+    return sketches_of(data)
+
+
+def sketches_of(data: Mapping[str, Any]) -> Sketches:
+    return {
+        name + keystr(path): _sketch(leaf)
+        for name, tree in data.items()
+        for path, leaf in tree_flatten_with_path(tree, _is_many_numbers)[0]
+    }
+
+
+def _is_many_numbers(value: Any) -> bool:
+    is_long = type(value) in (list, tuple) and len(value) > _MOST_NAMED
+    return is_long and all(isinstance(each, Real) for each in value)
+
+
+def _sketch(value: Any) -> tuple[str, float, float, float]:
+    if value is None or isinstance(value, str | Integral):
+        return str(value), 0.0, 0.0, 0.0
+    if isinstance(value, Real | list | tuple) or type(value).__module__.startswith("pandas"):
+        value = np.asarray(value)
+    if isinstance(value, Tensor):
+        if value.requires_grad or value.is_nested or value.is_meta:
+            return "a tensor", 0.0, 0.0, 0.0
+        shape = tuple(value.shape)
+        if value.layout is not torch.strided:
+            value = (value.coalesce() if value.is_sparse else value).values()
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        value, shape = np.asarray(value), value.shape
+    else:
+        return type(value).__name__, 0.0, 0.0, 0.0
+    is_real = value.is_floating_point() if isinstance(value, Tensor) else value.dtype.kind == "f"
+    projection, norm = _projected(value)
+    return f"of shape {shape}", projection, norm, norm * (_DATA_ROUNDING if is_real else 1e-12)
+
+
+def _projected(values: Any) -> tuple[float, float]:
+    flat, generator = values.reshape(-1), torch.Generator(CPU).manual_seed(0)
+    projection = square = 0.0
+    for start in range(0, len(flat), _PIECE):
+        piece = flat[start : start + _PIECE]
+        piece = piece if isinstance(piece, Tensor) else torch.from_numpy(piece.astype(float))
+        piece = piece.detach().to(CPU).real.double().nan_to_num(0.7, 1.3, -1.9)
+        weights = torch.rand(len(piece), generator=generator, dtype=torch.float64, device=CPU)
+        projection += float(piece @ (2 * weights - 1))
+        square += float(piece @ piece)
+    return projection, math.sqrt(square)
+
+
+def probe(stock: StockSteps, call: Call) -> dict[str, Any]:
+    """Each site's log probability, under noise that is the same on every device."""
+    generator, laws = torch.Generator(CPU).manual_seed(0), []
+
+    def noise(draw: Draw, device: torch.device) -> Tensor:
+        laws.append(draw.method)
+        wide = torch.float64 if draw.dtype.is_floating_point else draw.dtype
+        return draw._replace(dtype=wide).make(CPU, generator).to(draw.dtype).to(device)
+
+    with seeded(0):
+        before = stock.random_states()
+        sites = stock.evaluate(call, lambda: Drawing(noise))[1]
+        is_portable = all(map(torch.equal, before.values(), stock.random_states().values()))
+    terms: dict[str, list[Tensor]] = {}
+    for name, log_prob in log_probs(sites):
+        terms.setdefault(name, []).append(log_prob.detach().to(CPU).reshape(-1))
+    sketches: Sketches = {}
+    is_wide = all(x.dtype is torch.float64 for x in stock.parameters.values())
+    for name, parts in terms.items():
+        projection, norm = _projected(joined := torch.cat(parts))
+        rounding = 1e-7 if is_wide and joined.dtype is torch.float64 else 3e-4
+        sketches[f'site "{name}"'] = (
+            f"of {len(joined)} terms",
+            projection,
+            norm,
+            rounding * (1 + norm),
+        )
+    # Devices split some operations, such as dropout, into different laws.
+    return {"sites": sketches, "noise": " ".join(laws) if is_portable else stock.device.type}
+
+
+def probe_difference(
+    stored: Mapping[str, Any], found: Mapping[str, Any], moved: bool
+) -> str | None:
+    """`moved` says whether the device or the dtype is another."""
+    is_comparable = not moved or stored["noise"] == found["noise"]
+    slack = math.inf if not is_comparable else 30.0 if moved else 1.0
+    return difference(stored["sites"], found["sites"], slack)
+
+
+def difference(stored: Mapping[str, Any], found: Mapping[str, Any], slack: float = 1) -> str | None:
+    """Of texts or of sketches, in words."""
+    for name in {**stored, **found}:
+        old, new = (each.get(name, "missing") for each in (stored, found))
+        texts = [each if isinstance(each, str) else each[0] for each in (old, new)]
+        if texts[0] != texts[1]:
+            return f"{name} was {texts[0]}, and is now {texts[1]}"
+        if not isinstance(old, str):
+            gap = max(abs(old[1] - new[1]), abs(old[2] - new[2]))
+            if gap > slack * max(old[3], new[3]):
+                return f"{name} has other values"
+    return None
