@@ -24,12 +24,8 @@ SHOWN = {
 
 
 def test_no_example_is_without_a_test():
-    with_their_own = {
-        "checkpoints",
-        "demo",
-        "flights",
-        "sharded",
-    }  # The demo's is in test_workflow.py.
+    # The demo's is in test_workflow.py.
+    with_their_own = {"checkpoints", "demo", "flights", "sharded"}
     assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*SHOWN, *with_their_own}
 
 
