@@ -1,6 +1,6 @@
 """What `checkpoint=` adds to `policy.fit`, early and late in a run.
 
-    python benchmarks/checkpoint_fit.py [--seconds 20] [--every 2] [--device cpu]
+    python benchmarks/checkpoint_fit.py [--seconds 15] [--every 2] [--device cpu]
 
 The time spent in saves is measured inside one run, since two runs differ by more than it. Saves are
 made more often than by default, to have several; the last column is for one every 30 seconds.
@@ -46,6 +46,7 @@ def row(policy: DevicePolicy, name: str, length: float, every: float) -> list[st
             whole = fit(policy, name, steps, **options)
         again = fit(policy, name, steps, **options)
     first, *later = saves
+    later = later or saves
     early, late = later[: max(1, len(later) // 2)], later[len(later) // 2 :]
     times = first, statistics.median(early), statistics.median(late)
     return [
@@ -60,7 +61,7 @@ def row(policy: DevicePolicy, name: str, length: float, every: float) -> list[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20.0)
+    parser.add_argument("--seconds", type=float, default=15.0)
     parser.add_argument("--every", type=float, default=2.0)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()

@@ -63,7 +63,7 @@ class Checkpoint:
         self._settings = {"the number of ranks": str(ranks.size), **settings}
         source = loop.batches.source
         with ranks.together():
-            self._data = identity.data_of(given, source and source.iterable)
+            self._data = identity.data_of(given, None if source is None else source.iterable)
         self._start: Data = {**self._generators(), "source": source and source.start}
         # The parameters at which the model was probed, and what this rank found there.
         self._probed_at: dict[str, Tensor] = {}
@@ -267,9 +267,9 @@ class Checkpoint:
             raise self._restart.refusal(f"has {done} steps, and the batches end sooner")
         if path := self._memory.first_unlike(own["python"]):
             warn(
-                f"`{path}` may have changed during the steps that the checkpoint holds, and no checkpoint "
-                "can hold it. The fit goes on with its present value. To have a counter or the "
-                "like restored, keep it in a tensor and change that in place."
+                f"`{path}` may have changed during the steps that the checkpoint holds, and no "
+                "checkpoint can hold it. The fit goes on with its present value. To have a counter "
+                "or the like restored, keep it in a tensor and change that in place."
             )
 
 

@@ -73,7 +73,8 @@ class SharedLoop(Loop):
     def _advance(self, most: int) -> Stop | None:
         with self._interrupts.held():
             batch = compiled = failure = None
-            count, tensors, is_interrupted = 0, [], self._interrupts.is_waiting
+            count, is_interrupted = 0, self._interrupts.is_waiting
+            tensors: list[list[Tensor]] = []
             try:
                 batch = self.batches.next()
                 compiled = None if batch is None else self._compiled_for(batch)
