@@ -6,7 +6,7 @@ import gc
 import threading
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
@@ -17,7 +17,8 @@ _ONE_AT_A_TIME = threading.Lock()
 _BROKEN_GRAPHS: list[torch.cuda.CUDAGraph] = []
 
 
-class _Launch(NamedTuple):
+@dataclass(frozen=True)
+class _Launch:
     graph: torch.cuda.CUDAGraph
     device: torch.device
     step: Step  # A graph holds only addresses. This keeps the tensors and kernels at them alive.

@@ -55,7 +55,7 @@ def compile_with_inductor(trace: Trace, inputs: Sequence[Tensor]) -> Function:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), _environment_kept():
             from torch import _inductor
 
-            examples = [*(tensor.contiguous() for tensor in inputs), *trace.constants]
+            examples: Any = [*(tensor.contiguous() for tensor in inputs), *trace.constants]
             compiled: Any = _inductor.compile(_as_module(trace), examples, _OPTIONS)
     except Exception as error:
         raise CompileError(f"{type(error).__name__}: {first_line(error)}") from error
