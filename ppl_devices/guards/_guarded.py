@@ -20,10 +20,18 @@ def guarded(fn: Any, guard: Callable[..., Any], name: str) -> Any:
         )
     if isinstance(fn, nn.Module):
         return GuardedModule(fn, guard)
-    return functools.update_wrapper(_GuardedFunction(guard, fn), fn, updated=())
+    function = _GuardedFunction(guard, fn)
+    function._guard_name = name
+    return functools.update_wrapper(function, fn, updated=())
 
 
 class _GuardedFunction(functools.partial[Any]):
+    _guard_name = "a guard"
+
+    def __repr__(self) -> str:
+        name = getattr(self, "__name__", type(self.args[0]).__name__)
+        return f"<{name} under {self._guard_name}>"
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """Bind as a function does, so that a guard can decorate a method."""
         return self if instance is None else functools.partial(self, instance)
