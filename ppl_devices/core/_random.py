@@ -1,14 +1,15 @@
 """Reading, seeding and restoring the global generators."""
 
-import pickle
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
+from torch.utils._pytree import tree_map_only
 
 from ppl_devices.core._placement import CPU
 
@@ -55,20 +56,25 @@ def private_randomness(devices: Iterable[torch.device], seed: int) -> Iterator[C
         set_random_states(saved)
 
 
+def host_states() -> dict[str, Any]:
+    """The states of Python's and NumPy's global generators, as plain data."""
+    numpy = tree_map_only(np.ndarray, np.ndarray.tolist, np.random.get_state(legacy=False))
+    return {"python": random.getstate(), "numpy": numpy}
+
+
+def set_host_states(states: Mapping[str, Any]) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and Python, and put them back afterwards."""
     with private_randomness(started_devices(), seed), ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(set_host_states, host_states())
         random.seed(seed)
         np.random.seed(seed % 2**32)
         yield
-
-
-def host_random_state() -> bytes:
-    """Changes whenever a global generator of NumPy or Python is used."""
-    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
 
 
 def next_seed() -> int:

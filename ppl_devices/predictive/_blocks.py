@@ -13,7 +13,7 @@ from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._random import (
-    host_random_state,
+    host_states,
     next_seed,
     private_randomness,
     seeded,
@@ -84,10 +84,10 @@ class Blocks(Generic[Key]):
         self._seed = next_seed()
         self._size = 0  # draws in a block; 0 is one by one, without vmap
         self._grain, self._fills_in = 1, False
-        before = host_random_state()
+        before = host_states()
         with private_randomness(started_devices(), self._seed):
             self.first = self._single(0)
-        is_batchable = batch and host_random_state() == before and count > 1 and self.first
+        is_batchable = batch and host_states() == before and count > 1 and self.first
         if is_batchable and (not random or self._repeats_itself()):
             with seeded(self._seed):
                 self._plan()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn.functional import one_hot
 
-from ppl_devices.core._random import host_random_state, random_states
+from ppl_devices.core._random import host_states, random_states
 from ppl_devices.core._source import module_of
 from ppl_devices.core.tracing._draws import PERMUTATION, Draw, Drawing
 from ppl_devices.core.tracing._record import EscapeWatch, Recorder, Trace, at_line
@@ -58,11 +58,11 @@ class Recording(NamedTuple):
 def record_live(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Recording:
     """Run `function`, which finds `inputs` by itself. There must be at least one."""
     recorder = _LiveRecorder(inputs, sys._getframe())
-    generators = host_random_state()
+    generators = host_states()
     try:
         with recorder, Drawing(recorder.draw), _WithoutReads(recorder):
             outputs = function()
-        if generators != host_random_state():
+        if generators != host_states():
             recorder.refuse("it draws from Python's or NumPy's generator")
         return recorder.finish(outputs)
     finally:

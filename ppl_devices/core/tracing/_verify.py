@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from ppl_devices.core._placement import CPU
-from ppl_devices.core._random import host_random_state
+from ppl_devices.core._random import host_states
 from ppl_devices.core.tracing._errors import UntraceableError
 from ppl_devices.core.tracing._record import Function, Trace, at_line, record
 
@@ -35,9 +35,9 @@ def record_repeatable(
     function: Function, inputs: Sequence[Tensor], other: Sequence[Tensor]
 ) -> Trace:
     """Record `function`, unless something that torch cannot see changes from run to run."""
-    generators = host_random_state()
+    generators = host_states()
     trace = record(function, inputs)
-    drew = generators != host_random_state()
+    drew = generators != host_states()
     if not drew and first_difference(trace, record(function, other)) is None:
         return trace
     # Finding lines is slow, so it waits until one is needed. A coin may fall alike a few times.
