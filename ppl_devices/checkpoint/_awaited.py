@@ -19,7 +19,7 @@ from torch.distributions import transform_to
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ppl_devices.checkpoint._constraints import outline, reconciled
+from ppl_devices.checkpoint._constraints import UsersConstraint, outline, reconciled
 from ppl_devices.checkpoint._content import misfit, require_same_shape
 from ppl_devices.core._adapters import as_leaf_like
 from ppl_devices.core._autograd import outside_inference_mode
@@ -88,7 +88,9 @@ def _goes_on(watch: _Watch, store: Any, name: str) -> bool:
 
 def _meet(store: Any, name: str, initial: Any, declared: Any) -> None:
     loaded, saved = store._params[name], store._constraints[name]
-    constraint = reconciled(name, saved, declared)
+    # As in Pyro, a declaration that gives no constraint accepts the store's.
+    is_open = declared is constraints.real and not isinstance(initial, nn.Parameter)
+    constraint = saved if is_open else reconciled(name, saved, declared)
     if callable(initial):
         with seeded(0), torch.no_grad():
             initial = initial()
@@ -98,7 +100,7 @@ def _meet(store: Any, name: str, initial: Any, declared: Any) -> None:
         )
     store._constraints[name] = constraint
     if initial is loaded or not isinstance(initial, nn.Parameter) or outline(declared) != "real":
-        if constraint is saved:
+        if not isinstance(saved, UsersConstraint):
             del _waiting[loaded]
         return
     # `loaded` stays whole and goes on waiting, as an export will put it back into the store.

@@ -26,7 +26,7 @@ from ppl_devices.checkpoint._pyro_optim import encode_pyro_optim, trained_by
 from ppl_devices.checkpoint._random import encode_random
 from ppl_devices.checkpoint._results import encode_engine
 from ppl_devices.core._calls import is_pymc_model
-from ppl_devices.core._errors import UnsupportedTypeError
+from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.results._fit import FitResult
 from ppl_devices.transfer._store import BASELINE_PREFIX
 from ppl_devices.transfer._wrap import placement_of, unwrap
@@ -76,6 +76,11 @@ def _encode_guide(guide: Any) -> dict[str, Any]:
         loose = [name for name, each in store._params.items() if not isinstance(each, nn.Parameter)]
         declared = declared_in(store, role.names + (loose if role.reach.code else []))
         declared |= _displaced(role, declared)
+    if not (declared or role.content["tensors"]):
+        raise InvalidValueError(
+            f"Cannot save this {type(unwrap(guide)).__name__}: it has no parameters, and code is "
+            "not stored. Save a guide once it has been fitted, and before the store is cleared."
+        )
     return {"parameters": describe_parameters(declared), "guide": role.content}
 
 
@@ -127,6 +132,9 @@ def _encode_fit(fit: FitResult) -> dict[str, Any]:
         roles["model"] = _role("model", call.model)
     # The fit's own snapshot, whatever has been trained since.
     snapshots = {id(live[name]): value for name, (value, _) in values.items()}
+    for role in roles.values():  # A module takes whatever the store has under its names.
+        own = declared_by(role.reach).items()
+        snapshots |= {id(tensor): values[name][0] for name, (tensor, _) in own if name in values}
     mentioned = [name for role in roles.values() for name in role.names]
     declared = declared_in(pyro.get_param_store(), mentioned)
     declared |= {name: (live[name], kind) for name, (_, kind) in values.items()}

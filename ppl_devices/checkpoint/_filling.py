@@ -9,6 +9,7 @@ from pyro.distributions.transforms import Permute
 from pyro.infer.autoguide import AutoGuide
 from pyro.nn import PyroModule
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.parameter import is_lazy
 
 from ppl_devices.checkpoint._autoguides import can_set_up, check_form, restore_sites, set_up
@@ -74,6 +75,7 @@ class Filling:
         self.holders: list[Any] = []
         self.unowned: list[Tensor] = []
         self._names = {id(entry.value): name for name, entry in entries.items()}
+        self._scripted: set[int] = set()
         self._live: dict[int, Tensor] = {}  # by the saved tensor
         self._saved: dict[int, Tensor] = {}  # by the live one
 
@@ -106,6 +108,10 @@ class Filling:
         growing = [path for path, each in reach.holders.items() if _may_grow(each, served)]
         overdue = [path for path in self.required(late) if not path.startswith(tuple(growing))]
         require_all("tensors", overdue, (), f"the {role}")
+        scripts = [each for each in reach.holders.values() if isinstance(each, ScriptModule)]
+        self._scripted |= {
+            id(x) for each in scripts for x in each.state_dict(keep_vars=True).values()
+        }
         for path in own.keys() & tensors.keys():
             self.assign(path, own[path], tensors[path])
         for path, holder in reach.holders.items():
@@ -153,23 +159,24 @@ class Filling:
             raise misfit(f'"{name}" is tied to another tensor in only one of them')
         if is_lazy(tensor):
             self.undo.callback(setattr, tensor, "__class__", type(tensor))
-            tensor.__class__ = tensor.cls_to_become  # type: ignore[attr-defined]
+            tensor.__class__ = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
             like = saved
         else:
             require_same_shape(name, saved.shape, tensor.shape)
             like = tensor
+        self._live[id(saved)], self._saved[id(tensor)] = tensor, saved
+        if id(tensor) in self._scripted:  # TorchScript would not see a swap.
+            self.undo.callback(tensor.detach().copy_, tensor.detach().to(CPU, copy=True))
+            tensor.detach().copy_(saved)
+            return
         data = torch.empty_like(like, device=device, dtype=saved.dtype).copy_(saved.detach())
         twin = as_leaf_like(data, tensor)
-        gradient = (
-            self.entries[self._names[id(saved)]].gradient if id(saved) in self._names else None
-        )
+        name_in_store = self._names.get(id(saved))
+        gradient = None if name_in_store is None else self.entries[name_in_store].gradient
         if gradient is not None:
-            twin.grad = (
-                gradient.to(device) if isinstance(gradient, Tensor) else torch.zeros_like(twin)
-            )
+            twin.grad = gradient if isinstance(gradient, Tensor) else torch.zeros_like(twin)
         swap_contents(tensor, twin)
         self.undo.callback(swap_contents, tensor, twin)
-        self._live[id(saved)], self._saved[id(tensor)] = tensor, saved
 
     def remember(self, table: dict[Any, Any]) -> None:
         self.undo.callback(refill, table, dict(table))

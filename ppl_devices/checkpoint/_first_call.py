@@ -169,6 +169,8 @@ def _arm_messenger(guide: Any, pending: Pending) -> None:
 
 def _rehearse(armed: Any, pending: Pending, call: Callable[[], Any]) -> None:
     store = pyro.get_param_store()
+    own = {id(x) for filled in pending.roles.values() for x in filled.reach.tensors().values()}
+    lost = [name for name in pending.names if name not in store]
     known = {*pending.names, *(store.keys() - pending.stale)}
     holders = [
         each for filled in pending.roles.values() for each in Reach(filled.root).holders.values()
@@ -184,6 +186,11 @@ def _rehearse(armed: Any, pending: Pending, call: Callable[[], Any]) -> None:
         used = seen.trace.nodes.keys() & store.keys()
         if new := sorted((used | (store.keys() - before) if pending.trained else used) - known):
             raise unsaved(new)
+        if lost := [name for name in lost if name in store and id(store._params[name]) not in own]:
+            raise InvalidValueError(
+                f"The loaded parameters {quoted(lost)} are no longer in the parameter store, and "
+                "would start untrained. Clear the store before loading, not after."
+            )
         with DisableTorchFunction():
             for role in pending.roles:
                 _fill_late(role, pending, filling)

@@ -11,11 +11,14 @@ from torch._C import DisableTorchFunction
 from ppl_devices.checkpoint._autoguides import standard_guide
 from ppl_devices.checkpoint._constraints import UsersConstraint
 from ppl_devices.checkpoint._content import field, require, table
+from ppl_devices.checkpoint._describe import declared_by
 from ppl_devices.checkpoint._errors import CheckpointError
 from ppl_devices.checkpoint._file import Stored
 from ppl_devices.checkpoint._fill import checked_target, fill, fill_roles
 from ppl_devices.checkpoint._filling import Filling, decode_entries
+from ppl_devices.checkpoint._reach import Reach
 from ppl_devices.checkpoint._results import decode_engine
+from ppl_devices.core._errors import InvalidValueError, quoted
 from ppl_devices.core._placement import Placement
 from ppl_devices.results._fit import FitResult, HeldParameters, Stop, Unfilled
 from ppl_devices.results._held import Held
@@ -50,8 +53,10 @@ def decode_fit(stored: Stored, placement: Placement, into: Any) -> Any:
     }
     require(facts["stopped_by"] in get_args(Stop), "why it stopped is unknown")
     require(facts["losses"].dim() == 1, "the losses are not a vector")
-    saved_model = field(content, "model", dict | None)
-    needs_model = saved_model is not None and bool(table(saved_model, "tensors"))
+    # A guide may reach the model's modules too, as in a VAE.
+    of_guide = {id(each) for each in table(field(content, "guide", dict), "tensors").values()}
+    of_model = table(field(content, "model", dict | None) or {"tensors": {}}, "tensors")
+    needs_model = any(id(each) not in of_guide for each in of_model.values())
 
     if target == "svi":
         guide, model = unwrap(into.guide), unwrap(into.model)
@@ -70,10 +75,6 @@ def decode_fit(stored: Stored, placement: Placement, into: Any) -> Any:
             roots["model"] = unwrap(into).model
         _, live = fill_roles(content, placement, into, roots)
         _take_users_constraints(values)
-        if needs_model and "model" not in roots:
-            # As in a VAE, whose guide is a method of the module that has the model's weights too.
-            filled = {id(each) for each in content["guide"]["tensors"].values()}
-            needs_model = any(id(each) not in filled for each in saved_model["tensors"].values())
         obstacle = _NO_MODEL if needs_model and "model" not in roots else None
     else:
         guide, live = _without_code(content, placement)
@@ -106,5 +107,16 @@ def _without_code(content: Any, placement: Placement) -> tuple[Any, dict[str, Te
             filling.fill_role("guide", guide, role)
             live = filling.fill_store(store := ParamStoreDict(), reused=set())
             move((guide, store), placement)
+            guide.register_forward_pre_hook(_refuse_namesakes)
             return guide, live
     return None, {}
+
+
+def _refuse_namesakes(guide: Any, args: Any) -> None:
+    """Pyro would put them in place of the guide's own parameters, without a word."""
+    stored, own = pyro.get_param_store()._params, declared_by(Reach(guide))
+    if others := [k for k, (tensor, _) in own.items() if stored.get(k, tensor) is not tensor]:
+        raise InvalidValueError(
+            f"The parameter store holds {quoted(others)} of another fit, which would replace those "
+            "of this loaded guide. Call pyro.clear_param_store() first, or use policy.predict."
+        )

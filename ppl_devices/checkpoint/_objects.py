@@ -12,7 +12,7 @@ from ppl_devices.checkpoint._file import Stored, write_file
 from ppl_devices.checkpoint._folder import read_checkpoint
 from ppl_devices.core._autograd import outside_inference_mode
 from ppl_devices.core._errors import PplDevicesError
-from ppl_devices.core._memory import is_out_of_memory
+from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
 from ppl_devices.core._placement import Placement
 from ppl_devices.results._map import MapResult
 from ppl_devices.results._sample import SampleResult
@@ -67,7 +67,12 @@ def decode(stored: Stored, placement: Placement, into: Any = None) -> Any:
 
             return (decode_fit if stored.kind == "FitResult" else fill)(stored, placement, into)
     except Exception as error:  # torch, Pyro and NumPy each have their ways of refusing content.
-        if isinstance(error, PplDevicesError) or is_out_of_memory(error):
+        if is_out_of_memory(error):
+            raise OutOfMemoryError(
+                f"{placement.device} has no room for the checkpoint, so nothing was changed. Free "
+                "memory there, or load it with a policy for the CPU or for a smaller dtype."
+            ) from error
+        if isinstance(error, PplDevicesError):
             raise
         how = str(error) if isinstance(error, Malformed) else repr(error)
         raise CheckpointError(

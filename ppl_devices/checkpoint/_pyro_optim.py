@@ -24,7 +24,7 @@ class _Waiting(dict[str, Any]):
     optim: Any
     shapes: dict[str, Any]
 
-    def pop(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+    def pop(self, name: str, default: Any = None) -> Any:
         store = pyro.get_param_store()
         try:
             if name in self and self.shapes[name] and name in store:

@@ -27,6 +27,7 @@ from ppl_devices.transfer._wrap import unwrap
 _Parts = Iterable[tuple[str, Any]]
 _CONTAINERS = (dict, list, tuple)
 _LOOKED_INTO = (nn.Module, Messenger, Distribution, Transform, types.SimpleNamespace)
+_DATA = (int, float, Tensor)
 _MOST_ITEMS = 10_000  # A longer container holds data.
 # What torch and Pyro keep in a module, and what a call leaves there.
 _PASSED_OVER = frozenset(vars(nn.Module())) | {
@@ -54,7 +55,7 @@ class Reach:
             value = unwrap(value)
             if isinstance(value, str):
                 self._strings.add(value)
-            if isinstance(value, str | int | float | Tensor) or id(value) in seen:
+            if isinstance(value, (str, *_DATA)) or id(value) in seen:
                 continue
             seen[id(value)] = value
             is_module = isinstance(value, nn.Module)
@@ -87,7 +88,7 @@ class Reach:
         return [name for name in names if is_mentioned(name)]
 
     def _parts(self, path: str, value: Any) -> _Parts:
-        kind = type(value)
+        kind: type = type(value)
         if kind is types.FunctionType:
             return self._of_function(path, value)
         # Handlers, partials and methods add nothing to a path, so they may come and go.
@@ -98,7 +99,7 @@ class Reach:
         is_container = issubclass(kind, _CONTAINERS) and not issubclass(kind, nn.Module)
         if is_container and (adapter := adapter_for(kind)) is not None:
             pairs = zip(*adapter.parts(value), strict=True) if len(value) <= _MOST_ITEMS else ()
-            return [(path + adapter.label(key), part) for key, part in pairs]
+            return [(path + adapter.label(k), x) for k, x in pairs if not isinstance(x, _DATA)]
         own_classes = [each for each in kind.__mro__ if not is_library(each.__module__)]
         if issubclass(kind, type) or not (own_classes or issubclass(kind, _LOOKED_INTO)):
             return ()
@@ -133,7 +134,8 @@ def is_direct(path: str) -> bool:
 
 def _of_instance(path: str, value: Any, own_classes: list[type]) -> _Parts:
     attributes = attributes_of(value)
-    parts = [(joined(path, k), each) for k, each in attributes.get("_modules", {}).items()]
+    modules = attributes["_modules"].items() if isinstance(value, nn.Module) else ()
+    parts = [(joined(path, name), each) for name, each in modules]
     methods = {k: each for cls in own_classes[::-1] for k, each in vars(cls).items()}
     entry_first = sorted(methods, key=lambda name: name not in ("forward", "__call__"))
     parts += [(path, methods[k]) for k in entry_first if type(methods[k]) is types.FunctionType]

@@ -38,7 +38,7 @@ def decode_run(content: Any) -> SampleResult:
     )
 
 
-def _decode_state(state: Any, count: int) -> SampleState | NoState:
+def _decode_state(state: Any, count: int) -> Any:
     if "reason" in state:
         return NoState(field(state, "reason", str))
     chains = _from_dict(ChainState, field(state, "chains", dict))

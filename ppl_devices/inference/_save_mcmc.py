@@ -51,4 +51,5 @@ def as_run(mcmc: Any) -> SampleResult:
 def _draws_only(mcmc: Any, reason: str, known: dict[str, Any]) -> SampleResult:
     none = torch.zeros(mcmc.num_chains, mcmc.num_samples, dtype=torch.bool, device=CPU)
     stats = {"diverging": recorded_stats(mcmc).get("diverging", none)}
-    return SampleResult(samples=named_draws(mcmc), stats=stats, state=NoState(reason), **known)
+    state: Any = NoState(reason)
+    return SampleResult(samples=named_draws(mcmc), stats=stats, state=state, **known)

@@ -90,7 +90,7 @@ class SampleResult:
 
     samples: dict[str, Tensor]
     stats: dict[str, Tensor]
-    state: SampleState | NoState
+    state: SampleState  # or a `NoState`, which has its attributes
     engine: Engine
     _call: HeldCall = field(default_factory=HeldCall)
     _origin: Origin | None = None

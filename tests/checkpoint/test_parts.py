@@ -75,22 +75,22 @@ def test_a_store_is_filled_in_place_or_not_at_all(path):
     del STORE["b"]
     assert HOST.load(path, into=STORE) is STORE
     assert pyro.param("a").unconstrained() is held
-    assert pyro.param("a").tolist() == pyro.param("b").tolist() == [1, 1]
+    assert pyro.param("a", torch.zeros(2)).tolist() == pyro.param("b").tolist() == [1, 1]
     with pytest.raises(PplDevicesError, match="real in the checkpoint, and greater_than here"):
         pyro.param("b", torch.ones(2), constraint=constraints.positive)
 
 
 @pytest.mark.parametrize("name", ["autoencoder", "AutoMultivariateNormal", "function"])
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_store_and_an_optimiser_saved_apart_continue(name, order, tmp_path):
+def test_a_store_and_an_optimiser_saved_apart_continue(name, order, tmp_path, policy):
     first = new_svi(SUBJECTS[name], 0)
     steps(first)
     HOST.save(STORE, tmp_path / "store")
     HOST.save(first.optim, tmp_path / "optim")
     second = new_svi(SUBJECTS[name], 1)
     for file, into in [("store", STORE), ("optim", second.optim)][::order]:
-        HOST.load(tmp_path / file, into=into)
-    steps(second)
+        policy.load(tmp_path / file, into=into)
+    steps(policy.move(second))
     state = second.optim.get_state()
     assert [each["state"][0]["step"] for each in state.values()] == [4] * len(state) != []
     if name == "autoencoder":
@@ -240,8 +240,12 @@ def test_what_cannot_be_saved_or_filled_is_named(path):
     for obj in (3, [torch.ones(1)], AutoNormal, Predictive(subjects.regression, num_samples=1)):
         with pytest.raises(TypeError, match="Cannot save"):
             HOST.save(obj, path)
-    assert not path.exists()
     svi = new_svi(SUBJECTS["AutoNormal"], 0)
+    for obj in (svi.model, svi.guide):
+        with pytest.raises(PplDevicesError, match="no parameters"):
+            HOST.save(obj, path)
+    assert not path.exists()
+    steps(svi, 1)
     HOST.save(svi.guide, path)
     for into in (None, svi, svi.optim, {}):
         with pytest.raises(PplDevicesError, match="into=guide"):
@@ -279,3 +283,10 @@ def test_the_private_attributes_that_are_relied_on_exist():
     assert [
         name for obj, names in relied_on for name in names.split() if not hasattr(obj, name)
     ] == []
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_traced_module_computes_with_its_loaded_weights(path):
+    first, second = (torch.jit.trace(torch.nn.Linear(2, 1), X) for _ in range(2))
+    HOST.save(first, path)
+    assert_equal(HOST.load(path, into=second)(X), first(X))

@@ -193,6 +193,9 @@ def test_a_fit_is_saved_as_it_ended(path):
     HOST.save(fit, path)
     loaded = HOST.load(path)
     assert_equal(loaded.guide.median(), median)
+    loaded.guide()
+    with pytest.raises(PplDevicesError, match="of another fit"):
+        HOST.load(path).guide()
     with pytest.raises(PplDevicesError, match="Pass model="):
         to_arviz(loaded)
     pytest.importorskip("arviz")

@@ -299,3 +299,28 @@ def test_a_parameter_can_be_added_on_purpose_and_an_unused_one_is_reported(path)
     with pytest.warns(PplDevicesWarning, match='"loc"'):
         steps(svi, 1)
     assert pyro.param("mean").abs().min() > 0
+
+
+def test_clearing_the_store_after_a_load_is_noticed(path):
+    first = new_svi(SUBJECTS["function"], 0)
+    steps(first, 1)
+    HOST.save(first, path)
+    svi = HOST.load(path, into=new_svi(SUBJECTS["function"], 1))
+    pyro.clear_param_store()
+    with pytest.raises(PplDevicesError, match="no longer in the parameter store"):
+        svi.step(X, Y)
+
+
+def test_a_guide_that_the_models_owner_holds_continues(path):
+    class Owner:
+        def __init__(self):
+            self.guide = infer.autoguide.AutoStructured(self.model)
+
+        def model(self, x, y):
+            subjects.regression(x, y)
+
+    def build():
+        owner = Owner()
+        return owner.model, owner.guide
+
+    assert_continues(lambda seed: new_svi(build, seed), path)
