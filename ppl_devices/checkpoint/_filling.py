@@ -24,10 +24,10 @@ from ppl_devices.checkpoint._content import (
     table,
 )
 from ppl_devices.checkpoint._describe import classes_in
-from ppl_devices.checkpoint._optimizers import refill
 from ppl_devices.checkpoint._reach import Reach, is_direct
 from ppl_devices.core._adapters import as_leaf_like
 from ppl_devices.core._placement import CPU
+from ppl_devices.core._undo import remember
 from ppl_devices.transfer._torch_adapters import swap_contents
 
 
@@ -109,9 +109,7 @@ class Filling:
         overdue = [path for path in self.required(late) if not path.startswith(tuple(growing))]
         require_all("tensors", overdue, (), f"the {role}")
         scripts = [each for each in reach.holders.values() if isinstance(each, ScriptModule)]
-        self._scripted |= {
-            id(x) for each in scripts for x in each.state_dict(keep_vars=True).values()
-        }
+        self._scripted |= {id(x) for m in scripts for x in (*m.parameters(), *m.buffers())}
         for path in own.keys() & tensors.keys():
             self.assign(path, own[path], tensors[path])
         for path, holder in reach.holders.items():
@@ -179,7 +177,7 @@ class Filling:
         self.undo.callback(swap_contents, tensor, twin)
 
     def remember(self, table: dict[Any, Any]) -> None:
-        self.undo.callback(refill, table, dict(table))
+        remember(self.undo, table)
 
     def remember_module(self, module: Any) -> None:
         for each in (vars(module), *vars(module).values()):

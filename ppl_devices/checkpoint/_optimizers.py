@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppl_devices.checkpoint._content import field, require, require_same, require_same_shape
 from ppl_devices.core._errors import UnsupportedTypeError
+from ppl_devices.core._undo import remember
 
 
 def is_torch_optimizer(obj: Any) -> bool:
@@ -48,7 +49,7 @@ def fill_optimizer(held: Any, content: Any, undo: ExitStack | None = None) -> No
 
     if undo is not None:
         for each in (held, optimizer, *getattr(held, "_schedulers", ())):
-            undo.callback(refill, vars(each), dict(vars(each)))
+            remember(undo, vars(each))
     if held is not optimizer:
         held.load_state_dict(field(state, "scheduler", dict))
         optimizer._opt_called = True  # Or the scheduler warns that it was stepped first.
@@ -65,11 +66,6 @@ def class_of(held: Any) -> str:
     optimizer = _optimizer_in(held)
     name = type(optimizer).__name__
     return name if held is optimizer else f"{type(held).__name__}({name})"
-
-
-def refill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
-    table.clear()
-    table.update(contents)
 
 
 def _optimizer_in(held: Any) -> Any:

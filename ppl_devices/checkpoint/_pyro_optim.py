@@ -12,10 +12,10 @@ from ppl_devices.checkpoint._optimizers import (
     encode_optimizer,
     fill_optimizer,
     packed,
-    refill,
     unpacked,
 )
 from ppl_devices.core._errors import InvalidValueError, quoted, warn
+from ppl_devices.core._undo import remember
 
 
 class _Waiting(dict[str, Any]):
@@ -64,7 +64,7 @@ def fill_pyro_optim(
     """The state of a parameter that is not `settled`, and may yet be replaced, waits by name."""
     require_same("the optimiser", field(content, "class", str), _class_of(optim))
     states, store = table(content, "states", dict), pyro.get_param_store()
-    undo.callback(refill, vars(optim), dict(vars(optim)))
+    remember(undo, vars(optim))
     optim.optim_objs, optim.grad_clip = {}, {}
     waiting = optim._state_waiting_to_be_consumed = _Waiting()
     waiting.optim = optim

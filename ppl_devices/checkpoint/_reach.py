@@ -134,7 +134,7 @@ def is_direct(path: str) -> bool:
 
 def _of_instance(path: str, value: Any, own_classes: list[type]) -> _Parts:
     attributes = attributes_of(value)
-    modules = attributes["_modules"].items() if isinstance(value, nn.Module) else ()
+    modules = value._modules.items() if isinstance(value, nn.Module) else ()
     parts = [(joined(path, name), each) for name, each in modules]
     methods = {k: each for cls in own_classes[::-1] for k, each in vars(cls).items()}
     entry_first = sorted(methods, key=lambda name: name not in ("forward", "__call__"))

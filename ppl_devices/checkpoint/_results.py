@@ -5,6 +5,7 @@ from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ppl_devices.checkpoint._content import field, require, sequence, table
 from ppl_devices.nuts._schedule import Settings
@@ -47,7 +48,7 @@ def _decode_state(state: Any, count: int) -> Any:
     size = (count, sum(torch.Size(shape).numel() for shape in shapes.values()))
     vectors = (chains.position, chains.gradient, chains.metric.scale)
     require(all(each.shape == size for each in vectors), "the state does not fit the sites")
-    require(all(each.shape[:1] == (count,) for each in _leaves(chains)), "a chain has no state")
+    require(all(each.shape[:1] == (count,) for each in tree_leaves(chains)), "a chain has no state")
     return SampleState(chains, _from_dict(Settings, field(state, "settings", dict)), shapes)
 
 
@@ -110,7 +111,3 @@ def _from_dict(cls: Any, content: Any) -> Any:
         else field(content, name, hint)
         for name, hint in get_type_hints(cls).items()
     )
-
-
-def _leaves(value: Any) -> list[Tensor]:
-    return [value] if isinstance(value, Tensor) else [x for item in value for x in _leaves(item)]

@@ -94,7 +94,7 @@ def test_a_store_and_an_optimiser_saved_apart_continue(name, order, tmp_path, po
     state = second.optim.get_state()
     assert [each["state"][0]["step"] for each in state.values()] == [4] * len(state) != []
     if name == "autoencoder":
-        assert STORE._params["encoder$$$bias"] is second.guide.__self__.encoder.bias
+        assert STORE._params["encoder$$$bias"] is second.guide.__wrapped__.__self__.encoder.bias
         pyro.clear_param_store()
         assert_equal(*(_after_loading(SUBJECTS[name], seed, tmp_path) for seed in (2, 3)))
 
