@@ -121,7 +121,7 @@ def restore_sites(guide: Any, saved: Any, remember: Callable[[dict[Any, Any]], N
     """Check the sites of a guide that is set up, and give them their saved bounds."""
     sites, saved_sites = _sites(guide), table(saved, "sites", dict)
     _require_same_sites(sites, saved_sites)
-    if not isinstance(guide, autoguide.AutoNormal | autoguide.AutoDelta | AutoGuideList):
+    if isinstance(guide, autoguide.AutoContinuous):  # It packs them into one vector.
         require_same("the order of the sites", list(saved_sites), list(sites))
     for name, site in sites.items():
         support, fn = decode_constraint(saved_sites[name]["support"]), site["fn"]

@@ -157,7 +157,8 @@ class Filling:
             raise misfit(f'"{name}" is tied to another tensor in only one of them')
         if is_lazy(tensor):
             self.undo.callback(setattr, tensor, "__class__", type(tensor))
-            tensor.__class__ = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
+            lazy: Any = tensor
+            lazy.__class__ = lazy.cls_to_become
             like = saved
         else:
             require_same_shape(name, saved.shape, tensor.shape)

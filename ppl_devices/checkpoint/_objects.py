@@ -27,7 +27,8 @@ def save(obj: Any, path: object) -> None:
 
 
 def load(path: object, placement: Placement, into: Any = None) -> Any:
-    stored = read_checkpoint(path)
+    with outside_inference_mode():  # An optimiser will write to these tensors.
+        stored = read_checkpoint(path)
     try:
         return decode(stored, placement, into)
     except CheckpointError as error:

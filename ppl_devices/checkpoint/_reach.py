@@ -88,7 +88,7 @@ class Reach:
         return [name for name in names if is_mentioned(name)]
 
     def _parts(self, path: str, value: Any) -> _Parts:
-        kind: type = type(value)
+        kind: Any = type(value)
         if kind is types.FunctionType:
             return self._of_function(path, value)
         # Handlers, partials and methods add nothing to a path, so they may come and go.

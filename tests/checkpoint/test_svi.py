@@ -51,7 +51,9 @@ def test_an_svi_that_has_stepped_goes_back(name, path):
     steps(svi)
     HOST.save(svi, path)
     expected = steps(svi)
-    assert steps(HOST.load(path, into=svi)) == expected
+    with torch.inference_mode():
+        HOST.load(path, into=svi)
+    assert steps(svi) == expected
     other = new_svi(SUBJECTS[name], 1)
     steps(other, 1)
     assert steps(HOST.load(path, into=other)) == expected

@@ -63,6 +63,13 @@ def test_a_run(name):
     assert HOST.predict(model, longer)["y"].shape[1:] == (4, 3)
 
 
+def test_the_folder_of_a_run():
+    run, same = HOST.load(FOLDER / "run"), load("SampleResult")
+    assert torch.equal(run.samples["mean"], same.samples["mean"])
+    longer = HOST.resume(run, extra_draws=1, model=model, args=(Y,), progress=False)
+    assert longer.samples["mean"].shape == (2, 4)
+
+
 def test_a_mode():
     values = load("MapResult").values
     assert (values["mean"].item(), values["rate"].item()) == pytest.approx((9 / 4, 2), abs=1e-5)
