@@ -1,26 +1,24 @@
 """The global generators of torch, a device, NumPy and Python, as plain data and back."""
 
-import random
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
 from ppl_devices.checkpoint._content import field, table
 from ppl_devices.core._errors import warn
 from ppl_devices.core._placement import CPU
-from ppl_devices.core._random import random_states, set_random_states
+from ppl_devices.core._random import host_states, random_states, set_host_states, set_random_states
 
 
 def encode_random(devices: Iterable[torch.device]) -> dict[str, Any]:
     """torch's are kept by the type of device, since the next job may get another index."""
-    version, words, spare = random.getstate()
-    numpy: Any = np.random.get_state(legacy=False)
+    host = host_states()
+    version, words, spare = host["python"]
     return {
         "torch": {each.type: state for each, state in random_states(devices).items()},
         "python": [version, torch.tensor(words, device=CPU), spare],
-        "numpy": _with_lists(numpy),
+        "numpy": host["numpy"],
     }
 
 
@@ -32,11 +30,5 @@ def restore_random(content: Any, device: torch.device) -> None:
         except RuntimeError as error:  # Its form belongs to torch, which may change it.
             warn(f"The saved random state of {each} is not restored, so draws will differ: {error}")
     version, words, spare = field(content, "python", list)
-    random.setstate((version, tuple(words.tolist()), spare))
-    np.random.set_state(field(content, "numpy", dict))
-
-
-def _with_lists(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_lists(item) for key, item in value.items()}
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    python = version, tuple(words.tolist()), spare
+    set_host_states({"python": python, "numpy": field(content, "numpy", dict)})
