@@ -102,7 +102,7 @@ class Group:
             (self._await_device if is_direct else self._await_host)(work)
         except BaseException:
             self.is_broken = True
-            if not is_direct:
+            if not is_direct and (work is None or not work.is_completed()):
                 _never_free((backend, work, staged))
             raise
         if staged is not tensor:
@@ -133,6 +133,7 @@ class Group:
     def close(self, *, is_clean: bool) -> None:
         if self._nccl is not None:
             (self._nccl.shutdown if is_clean and self._nccl_device else self._nccl.abort)()
+        self._watch.lingering = self._gloo
         self.is_broken, self._gloo, self._nccl = True, None, None
 
     def _store(self, name: str) -> Any:

@@ -63,8 +63,10 @@ class Watch:
         self.rank, self.size, self.call = rank, size, 0
         self._others = [other for other in range(size) if other != rank]
         self._connect, self._beats_between_calls = connect, beats_between_calls
-        self._token, self._process = uuid.uuid4().hex, os.getpid()
+        self._token = uuid.uuid4().hex
         self._store: Any = None
+        # The last call's sockets: closed any sooner, they could cut off a rank's last collective.
+        self.lingering: Any = None
         self._session: str | None = None
         self._own: dict[str, Any] = {"state": "resting", "call": 0, "failures": {}, "left": [0, 0]}
         self._records: dict[int, dict[str, Any]] = {}
@@ -78,7 +80,7 @@ class Watch:
     def meet(self) -> None:
         """Begin the next call, and wait until every rank has."""
         self._timeout, self._start_timeout = map(seconds_allowed, (RANK_TIMEOUT, START_TIMEOUT))
-        self.call += 1
+        self.call, self._stalled_at = self.call + 1, -1
         self._tell(state="beating", call=self.call)
         if self._thread.ident is None:
             self._thread.start()
@@ -94,6 +96,7 @@ class Watch:
                 )
             time.sleep(min(_MEETING_BEAT_SECONDS + waited.seconds / 20, _BEAT_SECONDS))
             self._wake.set()
+        self.lingering = None
 
     def store_for_call(self) -> Any:
         """A new connection, in which no earlier call, or earlier start of the job, has a key."""
@@ -149,9 +152,10 @@ class Watch:
             self.refresh()
 
     def close(self) -> None:
-        if os.getpid() == self._process and self._thread.is_alive():
+        if self._thread.is_alive():
             self._tell(state="gone")
             self._thread.join(4 * _BEAT_SECONDS)
+            self.lingering = None
 
     def _lost(self, found: str) -> RankError:
         return RankError(
