@@ -4,6 +4,7 @@ They are ours alone, made on the job's store. So a failed call leaves nothing ha
 user's process group or in the next call's, and torch's global state is not touched.
 """
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -171,11 +172,10 @@ class Group:
 
     def _await_host(self, work: Any) -> None:
         while not work.is_completed():
-            try:
+            with contextlib.suppress(RuntimeError):
                 work.wait(_BETWEEN_CHECKS)  # Running out of time leaves the collective going.
-            except RuntimeError:
-                if not work.is_completed():
-                    self._watch.check(self._count)
+            if not work.is_completed():
+                self._watch.check(self._count)
         try:
             work.wait()
         except RuntimeError as error:

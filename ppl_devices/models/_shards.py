@@ -39,7 +39,9 @@ def checked_sites(shard_sites: Any) -> tuple[str, ...]:
     """The names, sorted; none for `None`."""
     if shard_sites is None:
         return ()
-    is_list = isinstance(shard_sites, Collection) and not isinstance(shard_sites, str | Mapping)
+    if isinstance(shard_sites, str):
+        return (shard_sites,)
+    is_list = isinstance(shard_sites, Collection) and not isinstance(shard_sites, Mapping)
     if not is_list or not all(isinstance(name, str) for name in shard_sites):
         raise UnsupportedTypeError(
             f'shard_sites must be a list of site names, such as ["y"]; found {shard_sites!r}.'

@@ -62,7 +62,8 @@ class PyroSurveyor:
         parameters = run.values | run.constant_params
         if isinstance(density.model, torch.nn.Module):
             for name, value in density.model.named_parameters():
-                if id(value) not in run.module_params:
+                # A `PyroParam` has been seen under its own name.
+                if id(value) not in run.module_params and not name.endswith("_unconstrained"):
                     parameters.setdefault(name, value)
         terms = {name: scaled(term) for name, term in run.terms.items()}
         return Survey(terms, parameters, run.deterministic)

@@ -8,9 +8,14 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.nn import PyroModule, PyroParam
 from torch.distributions import constraints
 
 from ppl_devices import DevicePolicy, PplDevicesError
+from ppl_devices.core._placement import CPU, Placement
+from ppl_devices.core._ranks import join_ranks
+from ppl_devices.models._pyro import PyroDensity
+from ppl_devices.models._shards import share_density
 from tests.distributed.launch import die, launch
 from tests.inference.map_support import assert_close, design, fit, logistic_mode
 
@@ -84,6 +89,24 @@ def as_many_rows_as_columns(place):
 
 def mixed(place):
     return fields(shared(many_terms, place.rows(X), place.rows(Y), sites=["y", "sign"]))
+
+
+class Regression(PyroModule):
+    """Its initial values are random, and so differ between ranks."""
+
+    def __init__(self, is_frozen=False):
+        super().__init__()
+        self.linear = PyroModule[torch.nn.Linear](8, 1)
+        self.sigma = PyroParam(torch.rand(()) + 0.5, constraint=constraints.positive)
+        self.features = torch.nn.Linear(8, 8) if is_frozen else torch.nn.Identity()
+
+    def forward(self, x, y):
+        mean = self.linear(self.features(x))[:, 0]
+        pyro.sample("y", dist.Normal(mean, self.sigma).to_event(1), obs=y)
+
+
+def module(place):
+    return shared(Regression(), place.rows(X), place.rows(Y)).values
 
 
 def by_differences(place):
@@ -190,6 +213,7 @@ REFUSED = {
         "depends on a discrete latent",
     ),
     "global size": (lambda y, rank: shared(scaled_up, y), '40 rows of "y" up to 120'),
+    "frozen layer": (lambda y, rank: shared(Regression(True), X[:40], y), '"features.weight" has'),
     "other sites": (
         lambda y, rank: shared(located, y, sites=["y", "x"][: 1 + rank]),
         "shard_sites is ['y'] on rank 0",
@@ -212,11 +236,6 @@ def refused(place):
 
 def constant_param(place):
     """As `sample` sees a model: a parameter that only the sharded site uses is no coordinate."""
-    from ppl_devices.core._placement import CPU, Placement
-    from ppl_devices.core._ranks import join_ranks
-    from ppl_devices.models._pyro import PyroDensity
-    from ppl_devices.models._shards import share_density
-
     pyro.param("offset", torch.randn(()))
     arguments = place.rows(Y), PRIOR, lambda mu: pyro.param("offset")
     with join_ranks(CPU, "a test") as ranks:
@@ -227,7 +246,7 @@ def constant_param(place):
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     cases = [refused, dense, sparse, equal_shards, as_many_rows_as_columns, mixed, by_differences]
-    cases += [out_of_budget, interrupted, copies, constant_param]
+    cases += [out_of_budget, interrupted, copies, constant_param, module]
     return launch(cases, tmp_path_factory.mktemp("map"), ranks=3, second_device=True)
 
 
@@ -278,6 +297,13 @@ def test_every_other_term_is_counted_once(job):
         assert_close(values[name], expected)
 
 
+def test_a_modules_parameters_start_from_rank_0s(job):
+    values = same_everywhere(job, module)
+    solution, squares, *_ = np.linalg.lstsq(np.c_[X.numpy(), np.ones(120)], Y.numpy(), rcond=None)
+    assert_close(values["linear.weight"][0], solution[:8])
+    assert_close(values["sigma"], np.sqrt(squares[0] / 120))
+
+
 def test_all_take_differences_if_one_rank_lacks_a_second_derivative(job):
     expected = (9 + Y.sum() / 50) / (1 + len(Y) / 50)
     assert_close(same_everywhere(job, by_differences), expected)
@@ -312,14 +338,14 @@ def test_the_ranks_exit_cleanly_and_quietly(job):
 
 
 def test_a_plain_process_is_one_rank(policy):
-    best = shared(logistic, X, CLICKS, device=policy.device)
+    best = shared(logistic, X, CLICKS, sites="y", device=policy.device)
     assert_close(best.values["beta"], truth()[0])
 
 
 @pytest.mark.parametrize(
     ("sites", "told"),
     [
-        ("y", "must be a list"),
+        ([0], "must be a list"),
         ([], "is empty"),
         (["why"], 'the model does not have.*Choose from "y"'),
         (["beta"], "is not observed"),

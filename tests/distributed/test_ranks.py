@@ -6,7 +6,9 @@ import signal
 import subprocess
 import threading
 import time
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -96,12 +98,25 @@ def slow(place):
         return ranks.sum(torch.ones(())).item()
 
 
+def many_calls(place):
+    held = []
+    for _ in range(20):
+        with joined():
+            held.append(psutil.Process().num_fds())
+    return held
+
+
 def beside_the_users_group(place):
     was_initialized = dist.is_initialized()
     dist.init_process_group("gloo")
+    total = torch.ones(())
     with joined() as ranks:
-        total = ranks.sum(torch.ones(()))
-        dist.all_reduce(total)
+        dist.all_reduce(ranks.sum(total))
+    with mock.patch.dict(os.environ):  # As if another launcher had started the ranks.
+        del os.environ["WORLD_SIZE"]
+        for _ in range(2):
+            with joined() as ranks:
+                ranks.sum(total)
     dist.destroy_process_group()
     return was_initialized, total.item()
 
@@ -110,6 +125,7 @@ def beside_the_users_group(place):
 def job(tmp_path_factory):
     cases = [on_tensors, on_plain_data, disagreeing, different_calls, failing_together]
     cases += [failing_alone, interrupted_while_waiting, leaving_early, slow, beside_the_users_group]
+    cases += [many_calls]
     env = {"PPL_DEVICES_RANK_TIMEOUT": str(TIMEOUT)}
     return launch(cases, tmp_path_factory.mktemp("ranks"), ranks=3, second_device=True, env=env)
 
@@ -164,8 +180,12 @@ def test_a_slow_rank_is_waited_for(job):
     assert job.values(slow) == [3, 3, 3]
 
 
-def test_the_default_process_group_is_left_to_the_user(job):
-    assert job.values(beside_the_users_group) == [(False, 9)] * 3
+def test_calls_leave_no_sockets_behind(job):
+    assert all(min(held[-5:]) <= max(held[:5]) for held in job.values(many_calls))
+
+
+def test_the_users_process_group_names_the_ranks_and_is_left_as_it_is(job):
+    assert job.values(beside_the_users_group) == [(False, 81)] * 3
 
 
 def test_the_ranks_exit_cleanly_and_quietly(job):

@@ -310,3 +310,18 @@ def subsampled():
 def test_bad_models_get_a_clear_error(model, message):
     with pytest.raises(PplDevicesError, match=message):
         fit(model)
+
+
+def test_the_callers_autocast_does_not_reach_the_model():
+    x, y = torch.randn(200, 3), torch.randn(200)
+
+    def model():
+        beta = pyro.sample("beta", dist.Normal(0.0, 1.0).expand([3, 1]).to_event(2))
+        pyro.sample("y", dist.Normal((x @ beta)[:, 0], 1.0).to_event(1), obs=y)
+
+    with torch.autocast("cpu"):
+        best = fit(model, dtype=torch.float32)
+        errors = best.standard_errors("beta")
+    covariance = torch.linalg.inv(x.T @ x + torch.eye(3))
+    assert_close(best.values["beta"][:, 0], covariance @ x.T @ y, 1e-4)
+    assert_close(errors[:, 0], covariance.diag().sqrt(), 1e-5)
