@@ -47,7 +47,7 @@ def find_watch(what: str) -> Watch | None:
     if not (dist.is_available() and dist.is_gloo_available()):
         raise RankError(f"{what} needs torch.distributed with gloo, which this torch lacks.")
     outlives = launched == (rank, size) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    group = dist.group.WORLD if has_group and not outlives else None
+    group: Any = dist.group.WORLD if has_group and not outlives else None
     key = (rank, size, None if group is None else weakref.ref(group))
     if key not in _watches:
         connect = _connect_to_launcher if group is None else group.get_group_store().clone
@@ -84,8 +84,8 @@ class Group:
         self.is_broken = False
         self._nccl: Any = None
         self._nccl_device: torch.device | None = None
-        self._gloo = self._watched(
-            lambda: dist.ProcessGroupGloo(self._store("gloo"), watch.rank, watch.size, _FOREVER)
+        self._gloo = self._connected(
+            "gloo", lambda store: dist.ProcessGroupGloo(store, watch.rank, watch.size, _FOREVER)
         )
 
     def run(self, start: Start, tensor: Tensor) -> None:
@@ -117,7 +117,7 @@ class Group:
             return
         problem = None
         try:
-            self._nccl = self._watched(lambda: self._tested_nccl(device))
+            self._nccl = self._connected("nccl", lambda store: self._tested_nccl(store, device))
         except RankError as error:
             self._watch.check()
             problem = str(error.__cause__)
@@ -137,29 +137,27 @@ class Group:
         self._watch.lingering = self._gloo
         self.is_broken, self._gloo, self._nccl = True, None, None
 
-    def _store(self, name: str) -> Any:
-        store = self._watch.store_for_call()
-        store.set_timeout(_FOREVER)
-        return dist.PrefixStore(name, store)
-
-    def _tested_nccl(self, device: torch.device) -> Any:
+    def _tested_nccl(self, store: Any, device: torch.device) -> Any:
         watch, options = self._watch, dist.ProcessGroupNCCL.Options()
         options._timeout = _FOREVER
         with torch.cuda.device(device):
-            nccl = dist.ProcessGroupNCCL(self._store("nccl"), watch.rank, watch.size, options)
+            nccl: Any = dist.ProcessGroupNCCL(store, watch.rank, watch.size, options)
             ones = torch.ones(1, device=device)
             nccl.allreduce([ones]).wait()
             if ones.item() != watch.size:
                 raise RuntimeError(f"{watch.size} ones add up to {ones.item()}")
         return nccl
 
-    def _watched(self, connect: Callable[[], Any]) -> Any:
+    def _connected(self, name: str, connect: Callable[[Any], Any]) -> Any:
         """Connecting cannot be cancelled, so it is left to a thread that we can walk away from."""
         future: Future[Any] = Future()
 
         def run() -> None:
             try:
-                future.set_result(connect())
+                with self._watch.lend_store(name) as store:
+                    store.set_timeout(_FOREVER)
+                    backend = connect(store)
+                future.set_result(backend)
             except Exception as error:
                 future.set_exception(error)
 

@@ -6,13 +6,14 @@ whose machine may be the one that has vanished.
 """
 
 import atexit
+import contextlib
 import json
 import math
 import os
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -65,6 +66,7 @@ class Watch:
         self._connect, self._beats_between_calls = connect, beats_between_calls
         self._token = uuid.uuid4().hex
         self._store: Any = None
+        self._spare: Any = None
         # The last call's sockets: closed any sooner, they could cut off a rank's last collective.
         self.lingering: Any = None
         self._session: str | None = None
@@ -98,9 +100,16 @@ class Watch:
             self._wake.set()
         self.lingering = None
 
-    def store_for_call(self) -> Any:
-        """A new connection, in which no earlier call, or earlier start of the job, has a key."""
-        return dist.PrefixStore(f"{self._session}/call/{self.call}", self._store.clone())
+    @contextlib.contextmanager
+    def lend_store(self, name: str) -> Iterator[Any]:
+        """A connection that may block, in which no earlier call or start of the job has a key.
+
+        It is reused: the store looks up the name of each new client, which can take seconds.
+        """
+        store, self._spare = self._spare, None
+        store = self._store.clone() if store is None else store
+        yield dist.PrefixStore(f"{self._session}/call/{self.call}/{name}", store)
+        self._spare = store
 
     def check(self, collectives: int = 0) -> None:
         """Raise if waiting for this call's collective of the given number would be in vain."""
@@ -126,7 +135,7 @@ class Watch:
             raise self._lost(f"{_named(silent)} gave no sign of life for {self._timeout:g} seconds")
         if self._stalled_at != self._beats:
             self._stall, self._stalled_at = _Stopwatch(), self._beats
-        allowed = self._timeout if self._store is not None else self._start_timeout
+        allowed = self._start_timeout if self.call == 1 and self._is_meeting() else self._timeout
         if self._stall.advance() > allowed or (self._store_failure and self._is_meeting()):
             found = self._store_failure or f"no answer for {allowed:g} seconds"
             raise self._lost(f"The machine of rank 0 cannot be reached ({found})")
@@ -180,7 +189,7 @@ class Watch:
                 self._session = self._token
             else:
                 store.set(f"hello/{self.rank}", self._token)
-            self._store, is_done = store, False
+            self._store, self._spare, is_done = store, store.clone(), False
             while not is_done:
                 self._wake.clear()
                 own = self._own

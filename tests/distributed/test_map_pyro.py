@@ -99,6 +99,7 @@ class Regression(PyroModule):
         self.linear = PyroModule[torch.nn.Linear](8, 1)
         self.sigma = PyroParam(torch.rand(()) + 0.5, constraint=constraints.positive)
         self.features = torch.nn.Linear(8, 8) if is_frozen else torch.nn.Identity()
+        self.features.requires_grad_(False)
 
     def forward(self, x, y):
         mean = self.linear(self.features(x))[:, 0]

@@ -19,7 +19,7 @@ from ppl_devices.core._ranks import ALONE, join_ranks
 from tests.distributed.launch import die, launch
 
 CPU = torch.device("cpu")
-TIMEOUT = 4
+TIMEOUT = 6  # A name lookup by torch's store can stall it for 5 seconds.
 
 
 def joined():
