@@ -21,6 +21,7 @@ from torch import Tensor
 from ppl_devices.core._errors import InvalidValueError, RankError, warn
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._ranks_watch import START_TIMEOUT, Watch, seconds_allowed
+from ppl_devices.core.tracing._errors import first_line
 
 # Starts a collective on a process group's backend, and gives its `Work`.
 Start = Callable[[Any, Tensor], Any]
@@ -194,7 +195,7 @@ class Group:
         return RankError(
             f"Rank {self._watch.rank} {what_happened} another rank, whose process or machine has "
             f"probably died. Start the job again: with checkpoint= it goes on where it stopped. "
-            f"({str(error).partition(chr(10))[0]})"
+            f"({first_line(error)})"
         )
 
 

@@ -19,6 +19,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ppl_devices.core._errors import InvalidValueError, RankError
+from ppl_devices.core.tracing._errors import first_line
 
 RANK_TIMEOUT, START_TIMEOUT = "PPL_DEVICES_RANK_TIMEOUT", "PPL_DEVICES_START_TIMEOUT"
 _DEFAULT_SECONDS = {RANK_TIMEOUT: 60.0, START_TIMEOUT: 600.0}
@@ -203,7 +204,7 @@ class Watch:
                 if not is_done:
                     self._wake.wait(None if own["state"] == "resting" else _BEAT_SECONDS)
         except (RuntimeError, ValueError, OSError) as error:
-            self._store_failure = str(error).partition("\n")[0]
+            self._store_failure = first_line(error)
 
     def _beat(self, own: dict[str, Any]) -> None:
         store = self._store

@@ -4,18 +4,16 @@ Rank 0 alone runs the search, and the others answer its orders. If all ran it, r
 differently would sooner or later take different branches.
 """
 
-import contextlib
 import itertools
-import signal
-import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import IntEnum, auto
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ppl_devices.core._interrupts import on_ctrl_c
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._ranks import Ranks
 from ppl_devices.optimize._derivatives import Derivatives
@@ -40,7 +38,7 @@ def lead(
     if ranks.size == 1:
         return task(own)
     team, result = _Team(ranks, own, like), None
-    with team.deferring_interrupts():
+    with on_ctrl_c(team.defer_interrupt):
         if ranks.is_first:
             result = task(lambda position: _Summed(team, position))
             team.give(_Order.STOP, 0)
@@ -97,23 +95,11 @@ class _Team:
             vector = self._ranks.broadcast(torch.empty_like(self._like)) if has_vector else None
             self._answer(_Order(order), point, vector)
 
-    @contextlib.contextmanager
-    def deferring_interrupts(self) -> Iterator[None]:
+    def defer_interrupt(self, *_: object) -> None:
         """A first Ctrl-C, on any rank, stops the search between two orders."""
-
-        def defer(*_: object) -> None:
-            self._is_interrupted = True
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-
-        is_main = threading.current_thread() is threading.main_thread()
-        if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            yield
-            return
-        signal.signal(signal.SIGINT, defer)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self._is_interrupted:
+            raise KeyboardInterrupt
+        self._is_interrupted = True
 
     def _answer(self, order: _Order, point: int, vector: Any) -> Tensor:
         part: Tensor | None
