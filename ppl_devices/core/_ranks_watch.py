@@ -185,7 +185,7 @@ class Watch:
 
     def _run(self) -> None:
         try:
-            store = dist.PrefixStore("ppl_devices", self._connect())
+            store: Any = dist.PrefixStore("ppl_devices", self._connect())
             if self.rank == 0:
                 self._session = self._token
             else:
