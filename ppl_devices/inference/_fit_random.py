@@ -1,14 +1,11 @@
-"""The states of the global generators, as plain data."""
+"""The states of torch's global generators, as plain data."""
 
 import hashlib
-import random
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._random import RandomStates, random_states
@@ -35,14 +32,3 @@ def derived_states(device: torch.device) -> RandomStates:
 def _derived(states: Any, device: torch.device) -> Tensor:
     digest = hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).digest()
     return torch.Generator(device).manual_seed(int.from_bytes(digest[:8])).get_state()
-
-
-def host_states() -> dict[str, Any]:
-    """Those of Python and NumPy."""
-    numpy = tree_map_only(np.ndarray, np.ndarray.tolist, np.random.get_state(legacy=False))
-    return {"python": random.getstate(), "numpy": numpy}
-
-
-def set_host_states(states: Mapping[str, Any]) -> None:
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])

@@ -9,14 +9,8 @@ import torch
 from torch.utils import data
 
 from ppl_devices.core._errors import InvalidValueError
-from ppl_devices.core._random import random_states, set_random_states
-from ppl_devices.inference._fit_random import (
-    derived_states,
-    host_states,
-    set_host_states,
-    states_from,
-    stored_states,
-)
+from ppl_devices.core._random import host_states, random_states, set_host_states, set_random_states
+from ppl_devices.inference._fit_random import derived_states, states_from, stored_states
 
 _MEMORYLESS_SAMPLERS = (
     data.SequentialSampler,
