@@ -49,13 +49,14 @@ def resume(
     if isinstance(run, SampleResult):
         samples, held, chains = run.samples, run._call.get(), run.state.chains
         identity = {"the run's last draw": chains.position, "the run's seed": chains.key}
+        count = len(chains.key)
         seed = (int(chains.key[0]) + int(chains.iteration[0])) % 2**63  # for a random model
     else:
         samples, held, seed = draws_of(run), call_of(run), 0
-        identity = {"the draws": samples}
+        identity = {f"the draws of {name}": value for name, value in samples.items()}
+        count = len(next(iter(samples.values())))
     call = _call(run, held, model, args, kwargs)
     is_replaced = any(given is not None for given in (model, args, kwargs))
-    count = len(next(iter(samples.values()))) if isinstance(run, MCMC) else len(chains.key)
 
     def more(team: Team) -> SampleResult:
         if isinstance(run, SampleResult):
