@@ -16,6 +16,7 @@ nav:
       - Chunking: chunking.md
       - Comparing: comparing.md
       - Profiling: profiling.md
+      - On a GPU: gpu.md
   - Inference:
       - Sampling: sampling.md
       - Fitting: fitting.md
@@ -23,6 +24,8 @@ nav:
       - Sparse matrices: sparse.md
       - Prediction: prediction.md
       - ArviZ: arviz.md
+      - Checkpoints: checkpoints.md
+      - Several devices: distributed.md
   - Reference:
       - API: api.md
       - Performance: performance.md
