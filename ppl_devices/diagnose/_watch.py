@@ -18,6 +18,7 @@ from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 
 from ppl_devices.core import _operations as operations
+from ppl_devices.core._mixed_dtypes import retry_in_one_dtype
 from ppl_devices.core._placement import HALF_DTYPES, Placement
 from ppl_devices.core._random import private_randomness, seeded
 from ppl_devices.core._source import location, module_of, user_frames
@@ -181,7 +182,7 @@ class _Operations(TorchFunctionMode):
         try:
             result = function(*args, **kwargs)
         except RuntimeError as error:
-            result = operations.retry_in_one_dtype(function, args, kwargs, error)
+            result = retry_in_one_dtype(function, args, kwargs, error)
         outputs = [each for each in operations.tensors_in((result,)) if not placement.holds(each)]
         if outputs or function not in _TRANSFERS:
             for tensor in misplaced:

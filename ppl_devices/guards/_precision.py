@@ -17,6 +17,7 @@ from ppl_devices.core._autograd import (
     without_autocast,
 )
 from ppl_devices.core._errors import PplDevicesError
+from ppl_devices.core._mixed_dtypes import call_in_dtype
 from ppl_devices.core._placement import HALF_DTYPES, dtype_name
 from ppl_devices.core._rewrite import replace_tensors
 from ppl_devices.core._walk import Walk
@@ -114,4 +115,4 @@ class _Widening(TorchFunctionMode):
             return function(*args, **kwargs)
         dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
         wide = functools.reduce(torch.promote_types, dtypes, torch.float32)
-        return operations.call_in_dtype(function, args, kwargs, wide)
+        return call_in_dtype(function, args, kwargs, wide)

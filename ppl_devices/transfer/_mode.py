@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from ppl_devices.core import _operations as operations
-from ppl_devices.core._memory import OutOfMemoryError, is_out_of_memory
+from ppl_devices.core._memory import explaining_out_of_memory
+from ppl_devices.core._mixed_dtypes import call_in_dtype, common_dtype, retry_in_one_dtype
 from ppl_devices.core._placement import (
     HALF_DTYPES,
     Placement,
@@ -66,7 +67,7 @@ class PlacingMode(TorchFunctionMode):
             try:
                 result = function(*args, **kwargs)
             except RuntimeError as error:
-                result = operations.retry_in_one_dtype(function, args, kwargs, error)
+                result = retry_in_one_dtype(function, args, kwargs, error)
         if self._dtype is not None and not (type(result) is Tensor and result.dtype is self._dtype):
             self._note_dtypes(result, args)
         return result
@@ -129,14 +130,12 @@ class PlacingMode(TorchFunctionMode):
             return operations.call_beside_generator(function, args, kwargs, self.fresh_copy)
         if operations.is_factory(function, args, kwargs):
             return self._make(function, args, kwargs)
-        if function in operations.PRODUCTS and (
-            dtype := operations.common_dtype(function, args, kwargs)
-        ):
-            return operations.call_in_dtype(function, args, kwargs, dtype)
+        if function in operations.PRODUCTS and (dtype := common_dtype(function, args, kwargs)):
+            return call_in_dtype(function, args, kwargs, dtype)
         try:
             result = function(*args, **kwargs)
         except RuntimeError as error:
-            result = operations.retry_in_one_dtype(function, args, kwargs, error)
+            result = retry_in_one_dtype(function, args, kwargs, error)
         if operations.writes_first_argument(function) and _is_first(result, args):
             # `self.count += 1` assigns the result, and must not replace the user's tensor.
             has_new_history = result.requires_grad and not originals[0].requires_grad
@@ -208,15 +207,11 @@ class PlacingMode(TorchFunctionMode):
     def _guarded(self, copier: Callable[[Tensor], Any], tensor: Tensor) -> Any:
         what = f"A {dtype_name(tensor.dtype)} tensor of shape {tuple(tensor.shape)} in the model"
         check_dtype_fits(self.placement.dtype_for(tensor.dtype), self._device, what)
-        try:
+        with explaining_out_of_memory(
+            f"{what} does not fit: {self._device} is out of memory. Free memory on the "
+            "device, pass the data in minibatches, or use a policy with a smaller dtype."
+        ):
             return copier(tensor)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise OutOfMemoryError(
-                f"{what} does not fit: {self._device} is out of memory. Free memory on the "
-                "device, pass the data in minibatches, or use a policy with a smaller dtype."
-            ) from error
 
 
 def _is_first(result: Any, args: Any) -> bool:
