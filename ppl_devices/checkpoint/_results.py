@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from ppl_devices.checkpoint._content import field, require, sequence, table
 from ppl_devices.nuts._schedule import Settings
 from ppl_devices.nuts._state import ChainState
-from ppl_devices.results._engine import Engine
+from ppl_devices.results._engine import Engine, joined_reasons
 from ppl_devices.results._map import MapResult
 from ppl_devices.results._sample import NoState, Origin, SampleResult, SampleState
 
@@ -93,7 +93,7 @@ def decode_engine(content: Any) -> Engine:
         device = torch.device(name)
     except RuntimeError:  # torch knows an extension's device by name only once that is imported.
         device = torch.device("privateuseone")
-        reason = "; ".join(filter(None, [f"the device was called {name}", reason]))
+        reason = joined_reasons(f"the device was called {name}", reason)
     return Engine(kind=kind, device=device, reason=reason)
 
 

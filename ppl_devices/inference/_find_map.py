@@ -20,7 +20,7 @@ from ppl_devices.models._shards import checked_sites, confirm_shares
 from ppl_devices.optimize._newton import Optimum, maximize
 from ppl_devices.optimize._objective import Objective
 from ppl_devices.optimize._verdict import Status
-from ppl_devices.results._engine import Engine
+from ppl_devices.results._engine import Engine, joined_reasons
 from ppl_devices.results._map import Held, MapResult
 
 _DEFAULT_TOL = {torch.float64: 1e-6, torch.float32: 1e-3}
@@ -101,12 +101,10 @@ def find_map(
         if not found["converged"]:
             warn(f"find_map did not converge. {found['message']}")
     problem.settle(position, found["logp"])
-    reasons = [reason for reason in (moved_because, problem.reason) if reason]
+    reason = joined_reasons(moved_because, problem.reason)
     return MapResult(
         **found,
-        engine=Engine(
-            kind=problem.kind, device=problem.placement.device, reason="; ".join(reasons) or None
-        ),
+        engine=Engine(kind=problem.kind, device=problem.placement.device, reason=reason),
         _params=problem.param_names,
         _fit=Held(problem if ranks.size == 1 else _SharedFit(problem)),
     )

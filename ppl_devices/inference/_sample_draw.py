@@ -18,6 +18,7 @@ from ppl_devices.inference._sample_team import Team
 from ppl_devices.inference._sample_warnings import warn_of_trouble
 from ppl_devices.nuts._block import block_length, new_workspace
 from ppl_devices.nuts._state import ChainState
+from ppl_devices.results._engine import joined_reasons
 from ppl_devices.results._sample import HeldCall, SampleResult, SampleState
 from ppl_devices.transfer._activate import default_dtype
 
@@ -69,7 +70,7 @@ def _run_leg(team: Team, leg: Leg, saver: Saver | None) -> tuple[SampleResult, G
     length = team.least(block_length(position, leg.settings, device, options.memory_limit))
     work = new_workspace(position, leg.settings, length, device)
     stepper, engine = team.stepper(leg.state, work)
-    reason = "; ".join(filter(None, [options.why_moved, engine.reason])) or None
+    reason = joined_reasons(options.why_moved, engine.reason)
     gathering = Gathering(team, leg)
 
     def settle(state: ChainState) -> SampleResult:

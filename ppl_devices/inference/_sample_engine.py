@@ -24,7 +24,7 @@ from ppl_devices.nuts._stepper import (
     trace_tick,
 )
 from ppl_devices.nuts._tick import Workspace
-from ppl_devices.results._engine import Engine
+from ppl_devices.results._engine import Engine, joined_reasons
 
 _TYPICAL_TICKS_PER_DRAW = 12
 _OPERATIONS_PER_TICK = 250
@@ -109,7 +109,7 @@ class TickEngine:
         return stepper, Engine(
             kind="traced" if self._why_not else "compiled",
             device=self._device,
-            reason="; ".join(filter(None, reasons)) or None,
+            reason=joined_reasons(*reasons),
         )
 
     def density_alone(self, points: Tensor) -> Engine:

@@ -25,3 +25,8 @@ class Engine:
 
     def __repr__(self) -> str:
         return f"Engine({self})"
+
+
+def joined_reasons(*reasons: str | None) -> str | None:
+    """For `Engine.reason`: those that there are."""
+    return "; ".join(filter(None, reasons)) or None

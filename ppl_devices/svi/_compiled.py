@@ -17,7 +17,7 @@ from ppl_devices.core.tracing._payoff import compiling_pays
 from ppl_devices.core.tracing._record import Function, Trace
 from ppl_devices.core.tracing._replay import replay
 from ppl_devices.core.tracing.native._program import Program
-from ppl_devices.results._engine import Engine
+from ppl_devices.results._engine import Engine, joined_reasons
 from ppl_devices.svi._graph import Example, repeats, share_graph, share_inputs, step_graph
 from ppl_devices.svi._noise import NoiseLayout, NoiseStream
 from ppl_devices.svi._runners import Batches, GraphRunner, NativeRunner, Runner
@@ -102,7 +102,7 @@ class _Choice:
         return runner, Engine(
             kind="traced" if why_not else "compiled",
             device=self._device,
-            reason="; ".join(filter(None, reasons)) or None,
+            reason=joined_reasons(*reasons),
         )
 
     def _graph(self, layout: NoiseLayout) -> tuple[Trace, list[Tensor]]:
