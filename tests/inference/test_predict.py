@@ -289,9 +289,9 @@ def test_a_point_uses_its_own_parameters_and_can_be_repeated(policy):
 
     best = CPU_POLICY.find_map(model, (torch.tensor([6.0, 8.0]),), progress=False)
     pyro.clear_param_store()
-    y = policy.predict(model, best, draws=2000, seed=0)["y"]
-    assert y.shape == (1, 2000, 2)
-    assert_close([y.mean() - 7, y.std()], [0.0, 1.0], 0.07)
+    y = policy.predict(model, best, draws=4000, seed=0)["y"]
+    assert y.shape == (1, 4000, 2)
+    assert_close([y.mean() - 7, y.std()], [0.0, 1.0], 0.05)
     assert not pyro.get_param_store().keys()
 
 
