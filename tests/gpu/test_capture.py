@@ -30,6 +30,19 @@ def test_a_graph_keeps_the_tensors_that_only_its_step_held(device):
     assert_captures(device)
 
 
+def test_a_graph_still_multiplies_once_another_has_been_freed(device):
+    # cuBLAS divides so long a sum among its cores, and adds up their parts in its workspace.
+    total, tall = torch.zeros(16, 16, device=device), torch.ones(2**18, 16, device=device)
+    launch = capture(lambda: total.add_(tall.T @ tall), device)
+    assert_captures(device)
+    gc.collect()
+    torch.cuda.empty_cache()
+    other = torch.zeros(2**26, dtype=torch.uint8, device=device)
+    total.zero_()
+    launch()
+    assert total.eq(2**18).all() and not other.any()
+
+
 FAULTS = {
     "a read that torch reports": lambda x: x.add_(x.item()),
     "a call that only CUDA objects to": lambda x: (x.add_(1), torch.cuda.current_stream().query()),

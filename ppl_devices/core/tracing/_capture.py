@@ -75,6 +75,9 @@ def _recorded(step: Step, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
     graph, pool, collects = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), gc.isenabled()
     gc.disable()  # Freeing an older graph would break this capture off.
     try:
+        # In torch 2.13, freeing any graph frees the cuBLAS workspace of its stream, which the
+        # others would go on writing to. Freed now, it is made anew in this graph's own pool.
+        _capture_and_free(stream)
         # A DataLoader's thread and NCCL's call CUDA meanwhile, which the default mode forbids.
         with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             step()
@@ -98,6 +101,11 @@ def _clean_up(
         torch._C._cuda_endAllocateToPool(stream.device_index, pool)
         _BROKEN_GRAPHS.append(graph)
         torch._C._cuda_releasePool(stream.device_index, pool)
-    # Only the end of a sound capture resets the generator.
-    with torch.cuda.graph(torch.cuda.CUDAGraph(), None, stream, capture_error_mode="thread_local"):
+    _capture_and_free(stream)  # Only the end of a sound capture resets the generator.
+
+
+def _capture_and_free(stream: torch.cuda.Stream) -> None:
+    trivial = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(trivial, None, stream, capture_error_mode="thread_local"):
         torch.zeros(1, device=stream.device)
+    trivial.reset()
