@@ -13,6 +13,7 @@ from pyro import poutine
 from pyro.infer import infer_discrete
 from torch import Tensor, nn
 
+from ppl_devices.core._autograd import without_autocast
 from ppl_devices.core._errors import InvalidValueError, PplDevicesError, quoted
 from ppl_devices.core._memory import is_out_of_memory
 from ppl_devices.core._placement import Placement
@@ -103,7 +104,8 @@ class Program:
         return {**dict(zip(positional, self.args, strict=False)), **self.kwargs}
 
     def _trace(self, fn: Callable[..., Any], widened: _Widened | None = None) -> Any:
-        with fixed_rows({} if widened is None else widened, all_rows=self.all_rows):
+        rows = fixed_rows({} if widened is None else widened, all_rows=self.all_rows)
+        with rows, without_autocast():
             return poutine.trace(fn).get_trace(*self.args, **self.kwargs)
 
 

@@ -40,6 +40,7 @@ JOBS = {
     "sample": lambda policy: sample(policy, model, A, B, chains=2, warmup=5, draws=5).samples,
     "fit": fitted,
     "find_map": lambda policy: policy.find_map(model, (A, B), progress=False).values,
+    "predict": lambda policy: policy.predict(model, None, (A, B), draws=5, seed=0),
 }
 
 
