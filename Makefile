@@ -44,9 +44,18 @@ wheel: $(VENV)/.with-wheel
 check-wheel: $(VENV)/.with-wheel
 	OMP_NUM_THREADS=1 $(BIN)/python scripts/check_wheel.py
 
-# With the CUDA build of torch that $(PYTHON) already has. One part: make gpu-check PARTS=cuda
+# With $(PYTHON)'s own torch and Pyro, if it has both: then nothing is installed. Otherwise in
+# $(VENV), once a GPU has answered. One part: make gpu-check PARTS=cuda
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py $(PARTS)
+	@if $(PYTHON) -c 'from importlib.util import find_spec as has; raise SystemExit(not (has("torch") and has("pyro")))'; then \
+		$(PYTHON) benchmarks/gpu_check.py $(PARTS); \
+	elif nvidia-smi -L 2>/dev/null; then \
+		echo "$(PYTHON) lacks torch or Pyro, so $(VENV) is used."; \
+		$(MAKE) $(VENV)/.with-test $(VENV)/.with-benchmark && $(BIN)/python benchmarks/gpu_check.py $(PARTS); \
+	else \
+		echo "gpu-check FAILED: nvidia-smi finds no NVIDIA GPU. Nothing was checked; make test needs none." >&2; \
+		exit 1; \
+	fi
 
 # Several extras in one go: make install EXTRAS=test,lint
 install: $(VENV)/.with-torch

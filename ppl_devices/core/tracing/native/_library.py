@@ -42,7 +42,8 @@ def load_library(source: str, libraries: Sequence[str] = ("-lm",)) -> ctypes.CDL
             if outcome.returncode:
                 lines = outcome.stderr.splitlines()
                 said = next((line for line in lines if "error" in line), "".join(lines[:1]))
-                raise CompileError(f"{compiler[0]} ended with status {outcome.returncode}: {said}")
+                ending = f"{compiler[0]} ended with status {outcome.returncode}"
+                raise CompileError(f"{ending}: {said}" if said else ending)
             stored = _cache.store(key, built.read_bytes())
             # Either folder may be on a file system that forbids running code.
             with contextlib.suppress(OSError):
