@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ppl_devices.checkpoint._errors import CheckpointError
+from ppl_devices.checkpoint._errors import CheckpointAccessError, CheckpointError
 from ppl_devices.checkpoint._folder import Folder
 from ppl_devices.core._checks import is_number
-from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core._errors import InvalidValueError, warn
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._ranks import Ranks
 
@@ -78,12 +78,20 @@ class Restart(contextlib.ExitStack):
         self._ranks.broadcast(flag)
         return bool(flag)
 
-    def save(self, kind: str, content: Any, *, starting_over: bool = False) -> None:
+    def save(
+        self, kind: str, content: Any, *, starting_over: bool = False, is_last: bool = False
+    ) -> None:
+        """If the last save fails it only warns: an error would lose the result."""
         if self._folder is None:
             return
         with self._ranks.together():
             if self._ranks.is_first:
                 if starting_over:
                     self._folder.start_over()
-                self._folder.save(kind, content)
+                try:
+                    self._folder.save(kind, content)
+                except CheckpointAccessError as error:
+                    if not is_last:
+                        raise
+                    warn(f"The result is returned, but its checkpoint is not up to date. {error}")
         self._saved_at = time.monotonic()

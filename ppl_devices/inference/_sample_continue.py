@@ -44,14 +44,39 @@ def restored(run: SampleResult, model: Model) -> ChainState:
     points = state.position[:CHECKED_CHAINS]
     require_density(model, points, stored.log_density[:CHECKED_CHAINS].to(CPU))
     values = model.site_values(points[:1, None], 0, None)
-    if differing := (shapes.keys() - run.samples.keys()) | (run.samples.keys() - values.keys()):
+    known = set(values)
+    if model.density.share is not None:  # One process may have begun the run, with all rows.
+        known |= model.density.run(points[0].to(placement.device)).deterministic.keys()
+    if differing := (shapes.keys() - run.samples.keys()) | (run.samples.keys() - known):
         raise InvalidValueError(
             f"Only one of the model and the run has {quoted(sorted(differing))}. Resume with the "
             f"run's own model, and leave run.samples as it was."
         )
+    for name, value in values.items():
+        if (shape := run.samples.get(name, value).shape[2:]) != value.shape[2:]:
+            raise InvalidValueError(
+                f'"{name}" has shape {tuple(value.shape[2:])} in the model, and {tuple(shape)} in '
+                f"the run. Resume with the run's own model and data."
+            )
     if stored.position.dtype is placement.dtype:
         return state
     return reevaluated(state, on_host(model, placement.device))
+
+
+def changed_sites(run: SampleResult, state: ChainState, model: Model) -> list[str]:
+    """The deterministic sites that were added or rewritten: no log density shows those."""
+    values, again = (model.site_values(state.position[:1, None], 0, None) for _ in range(2))
+
+    def is_changed(name: str) -> bool:
+        if name not in run.samples:
+            return True
+        stored, value = run.samples[name][:1, -1:].to(CPU), values[name]
+        if not stored.numel() or not torch.equal(value.nan_to_num(), again[name].nan_to_num()):
+            return False
+        slack = 1e-3 * float(value.nan_to_num(0, 0, 0).to(torch.complex128).abs().max()) + 1e-6
+        return not torch.allclose(stored.to(value.dtype), value, 0, slack, equal_nan=True)
+
+    return list(filter(is_changed, values))
 
 
 def require_density(model: Model, points: Tensor, recorded: Tensor) -> None:

@@ -73,7 +73,7 @@ def _run_leg(team: Team, leg: Leg, saver: Saver | None) -> tuple[SampleResult, G
     reason = joined_reasons(options.why_moved, engine.reason)
     gathering = Gathering(team, leg)
 
-    def settle(state: ChainState) -> SampleResult:
+    def settle(state: ChainState, is_last: bool = False) -> SampleResult:
         """No draw is returned or saved before the model itself has confirmed the latest."""
         if int(state.iteration[0]) > leg.settings.warmup and not team.confirms(state):
             raise _Unfaithful
@@ -84,11 +84,11 @@ def _run_leg(team: Team, leg: Leg, saver: Saver | None) -> tuple[SampleResult, G
             engine=dataclasses.replace(engine, reason=reason),
         )
         if saver is not None:
-            saver.save(run, gathering.counts.saturations)
+            saver.save(run, gathering.counts.saturations, is_last=is_last)
         return run
 
     pause = Pause(saver.restart, settle) if saver is not None and saver.restart.saves else None
-    return settle(run_chains(team, leg, stepper, work, gathering, pause)), gathering
+    return settle(run_chains(team, leg, stepper, work, gathering, pause), is_last=True), gathering
 
 
 @contextlib.contextmanager

@@ -8,10 +8,10 @@ from torch import Tensor
 from ppl_devices.checkpoint._file import Stored
 from ppl_devices.checkpoint._folder import Growing
 from ppl_devices.checkpoint._objects import decode, encode
-from ppl_devices.core._errors import InvalidValueError, warn
+from ppl_devices.core._errors import InvalidValueError, quoted, warn
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.inference._restart import Restart
-from ppl_devices.inference._sample_continue import restored
+from ppl_devices.inference._sample_continue import changed_sites, restored
 from ppl_devices.inference._sample_run import Earlier, Leg
 from ppl_devices.inference._sample_team import Team
 from ppl_devices.nuts._schedule import Settings
@@ -82,16 +82,22 @@ class Saver:
                 f"has {count} draws a chain, more than draws={request.draws}"
             )
         try:
-            state = self._team.own(restored(run, self._team.model))
+            state = restored(run, self._team.model)
         except InvalidValueError as error:
             found = str(error).partition(". Resume")[0]
             raise self.restart.refusal(f"is not this model's. {found}") from error
+        if changed := changed_sites(run, state, self._team.model):
+            warn(
+                f"The checkpoint has no values or other values for {quoted(changed)}. Its draws "
+                f"keep the sites and values that they were saved with. Compute these from the "
+                f"latent sites with policy.predict, or delete the folder to start afresh."
+            )
         self._was_trusted = facts["is_trusted"]
         earlier = Earlier(run.samples, run.stats, facts["saturations"])
-        leg = Leg(state, request.settings, request.draws - count, earlier)
+        leg = Leg(self._team.own(state), request.settings, request.draws - count, earlier)
         return Found(run, beginning, leg, self._was_trusted)
 
-    def save(self, run: SampleResult, saturations: int) -> None:
+    def save(self, run: SampleResult, saturations: int, *, is_last: bool) -> None:
         if not self.restart.saves:
             return
         content, is_trusted = encode(run).content, self._team.is_trusted
@@ -100,5 +106,6 @@ class Saver:
         facts = {"saturations": saturations, "is_trusted": is_trusted}
         content["restart"] = facts | {"beginning": self.beginning._asdict()}
         # The draws of a graph that proved unfaithful are dropped.
-        self.restart.save(_KIND, content, starting_over=self._was_trusted and not is_trusted)
+        starting_over = self._was_trusted and not is_trusted
+        self.restart.save(_KIND, content, starting_over=starting_over, is_last=is_last)
         self._was_trusted = is_trusted

@@ -25,7 +25,13 @@ from ppl_devices.core._placement import CPU, dtype_name
 from ppl_devices.core._random import private_randomness
 from ppl_devices.core._ranks import Ranks
 from ppl_devices.models._layout import Layout, Share
-from ppl_devices.models._shards_survey import Survey, Surveyor, local_latent, used_by_row
+from ppl_devices.models._shards_survey import (
+    Survey,
+    Surveyor,
+    block_lookups,
+    local_latent,
+    used_by_row,
+)
 
 # At a start of zeros, a term can be equal on ranks on which it is another function.
 _DISTANCES = (0.0, 0.05, 0.8)
@@ -228,29 +234,44 @@ def _refuse_latents_by_row(
     """With equally long shards, a latent for each row has the same shape on all ranks."""
     with ranks.together():
         own = _latents_by_row(surveyor, layout, site, point)
-    first, *others = ranks.gather(own)
-    for name in first:
-        if all(name in other for other in others):
+    found = ranks.gather(own)
+    for name in found[0]:
+        if not all(name in each for each in found):
+            continue
+        if not all(each[name] for each in found):
             raise local_latent(
                 name,
                 f'has an entry for each of a rank\'s rows of the sharded site "{site}"',
                 "If the ranks do mean the same entries, make the shards differ in length.",
             )
+        warn(
+            f'On every rank, the rows of "{site}" pick the entries 0, 1, 2, ... of "{name}". That '
+            f"is right if each rank has one row of each group. If each rank has numbered its own "
+            f"rows, different rows share a value and the posterior is wrong: number them before "
+            f"the split."
+        )
 
 
-def _latents_by_row(surveyor: Surveyor, layout: Layout, site: str, point: Tensor) -> list[str]:
+def _latents_by_row(
+    surveyor: Surveyor, layout: Layout, site: str, point: Tensor
+) -> dict[str, bool]:
+    """By name, whether the rows reach it only through an index, as they reach a group's effect."""
     rows = max(surveyor.observations[site].shape, default=0)
     shapes = {block.name: block.shape for block in layout.blocks if rows in block.shape}
     if not shapes:
-        return []
+        return {}
     with differentiating():
         leaf = point.detach().clone().requires_grad_()
         try:
             log_probs = surveyor.pointwise(site, leaf)
         except _NO_DENSITY:
-            return []
+            return {}
 
         def gradients(term: Tensor) -> dict[str, Tensor]:
             return layout.split(torch.autograd.grad(term, leaf, retain_graph=True)[0])
 
-        return used_by_row(log_probs, rows, shapes, gradients)
+        if not (names := used_by_row(log_probs, rows, shapes, gradients)):
+            return {}
+        block_lookups(log_probs)
+        direct = used_by_row(log_probs, rows, shapes, gradients)
+        return {name: name not in direct for name in names}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from ppl_devices.core._errors import quoted
@@ -75,6 +76,27 @@ def used_by_row(
             else:
                 hits[name, axis] += len(used) > 0
     return [name for (name, _), count in hits.items() if count >= 2]
+
+
+def block_lookups(output: Tensor) -> None:
+    """From now on, no gradient of `output` passes a lookup such as `effect[group]`."""
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+        if _is_lookup(node):
+            node.register_prehook(lambda gradients: tuple(map(torch.zeros_like, gradients)))
+
+
+def _is_lookup(node: Any) -> bool:
+    """Not so a mask, or the pair of indices with which a categorical picks its probabilities."""
+    if node.name() != "IndexBackward0":
+        return node.name() in ("IndexSelectBackward0", "EmbeddingBackward0")
+    indices = [index for index in node._saved_indices if index is not None]
+    return len(indices) == 1 and indices[0].dtype is not torch.bool
 
 
 def local_latent(name: str, found: str, otherwise: str = "") -> ModelError:

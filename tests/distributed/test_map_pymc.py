@@ -55,6 +55,16 @@ def observe(y, mean, **options):
     pm.Normal("y", mean, 1, observed=y, **options)
 
 
+def one_row_a_group(place):
+    with pm.Model() as model:
+        observe(Y[:8].reshape(2, 4)[place.rank], pm.Normal("effect", shape=4)[np.arange(4)])
+    return fit(model, shard_sites=["y"]).values["effect"]
+
+
+def with_classes(y, rank):
+    pm.Categorical("y", logit_p=pm.Normal("z", shape=(len(y), 2)), observed=(y > 0).astype(int))
+
+
 def with_dims(y, rank):
     pm.modelcontext(None).add_coord("row", range(len(y)))
     observe(y, pm.Normal("z", dims="row"), dims="row")
@@ -69,6 +79,7 @@ REFUSED = {
     "scaled prior": (lambda y, rank: observe(y, pm.Normal("mu", 0, y.std())), 'about "mu"'),
     "dims": (with_dims, '"z" has the dimension "row"'),
     "shape": (lambda y, rank: observe(y, pm.Normal("z", shape=len(y))), '"z" has an entry for'),
+    "classes": (with_classes, '"z" has an entry for'),
     "labels": (with_local_codes, 'the labels of "town"'),
     "total size": (lambda y, rank: observe(y, pm.Normal("mu"), total_size=120), "total_size"),
     "missing": (
@@ -93,7 +104,7 @@ def refused(place):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    cases = [sparse, no_rows, dense, refused]
+    cases = [sparse, no_rows, dense, refused, one_row_a_group]
     return launch(cases, tmp_path_factory.mktemp("map"), second_device=True)
 
 
@@ -111,6 +122,11 @@ def test_one_ranks_log_likelihood_is_not_exported_as_the_whole(job):
 def test_a_rank_may_have_no_rows(job):
     for beta in job.values(no_rows):
         assert_close(beta, logistic_mode(MATRIX, CLICKS)[0])
+
+
+def test_groups_may_be_as_many_as_a_ranks_rows(job):
+    for effect in job.values(one_row_a_group):
+        assert_close(effect, Y[:8].reshape(2, 4).sum(0) / 3)
 
 
 def test_potentials_are_summed_if_named_and_counted_once_if_not(job):

@@ -87,6 +87,17 @@ def as_many_rows_as_columns(place):
     return shared(logistic, X[rows], CLICKS[rows]).values
 
 
+def grouped(group, y):
+    with pyro.plate("groups", 4):
+        effect = pyro.sample("effect", PRIOR)
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Normal(effect[group], 1.0), obs=y)
+
+
+def one_row_a_group(place):
+    return shared(grouped, torch.arange(4), Y[:12].view(3, 4)[place.rank]).values
+
+
 def mixed(place):
     return fields(shared(many_terms, place.rows(X), place.rows(Y), sites=["y", "sign"]))
 
@@ -205,6 +216,10 @@ REFUSED = {
         lambda y, rank: shared(located, y, PRIOR, lambda mu: noise(y)),
         '"z" has an entry for each',
     ),
+    "masked latent by row": (
+        lambda y, rank: shared(located, y, PRIOR, lambda mu: noise(y)[y.isfinite()]),
+        '"z" has an entry for each',
+    ),
     "walk": (
         lambda y, rank: shared(located, y, PRIOR, lambda mu: noise(y).cumsum(0)),
         '"z" has an entry for each',
@@ -247,7 +262,7 @@ def constant_param(place):
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     cases = [refused, dense, sparse, equal_shards, as_many_rows_as_columns, mixed, by_differences]
-    cases += [out_of_budget, interrupted, copies, constant_param, module]
+    cases += [out_of_budget, interrupted, copies, constant_param, module, one_row_a_group]
     return launch(cases, tmp_path_factory.mktemp("map"), ranks=3, second_device=True)
 
 
@@ -289,6 +304,12 @@ def test_deterministic_sites_of_a_ranks_own_rows_are_left_out(job):
 def test_a_coefficient_for_each_column_is_not_taken_for_one_for_each_row(job):
     expected = logistic_mode(MATRIX[:24], CLICKS[:24].numpy())[0]
     assert_close(same_everywhere(job, as_many_rows_as_columns)["beta"], expected)
+
+
+def test_groups_may_be_as_many_as_a_ranks_rows(job):
+    assert_close(same_everywhere(job, one_row_a_group)["effect"], Y[:12].view(3, 4).sum(0) / 4)
+    (message,) = job.outcomes(one_row_a_group)[0].warnings
+    assert "right if each rank has one row of each group" in message
 
 
 def test_every_other_term_is_counted_once(job):

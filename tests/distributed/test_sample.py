@@ -77,6 +77,12 @@ def resumed(place):
     return found
 
 
+def begun_alone(place):
+    options = {**BRIEF, "warmup": 3, "checkpoint": place.folder / f"alone{place.rank}"}
+    part = sample(COMPILED, with_fitted_values, Y, **{**options, "draws": 2})
+    return part, sample(COMPILED, with_fitted_values, place.rows(Y), **options, **BY_SITES)
+
+
 def other_data(place):
     sample(COMPILED, normal_mean, Y + 1e-3 * place.rank, **BRIEF, **BY_CHAINS)
 
@@ -143,7 +149,7 @@ def restarted(place):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    cases = [restarted, uneven_chains, rows, on_the_device, resumed, *REFUSALS]
+    cases = [restarted, uneven_chains, rows, on_the_device, resumed, begun_alone, *REFUSALS]
     return launch(cases, tmp_path_factory.mktemp("job"), second_device=True, restarts=1)
 
 
@@ -188,6 +194,13 @@ def test_a_shared_run_resumes_exactly(job):
     for pairs in job.values(resumed):
         for in_two_parts, whole in pairs:
             assert_same_draws(in_two_parts, whole)
+
+
+def test_ranks_continue_what_one_process_began_with_a_site_for_each_row(job):
+    for part, run in job.values(begun_alone):
+        assert part.samples.keys() - run.samples.keys() == {"own"}
+        assert run.samples["mu"].shape == (3, 6)
+        assert torch.equal(run.samples["mu"][:, :2], part.samples["mu"])
 
 
 @pytest.mark.parametrize("case", REFUSALS)

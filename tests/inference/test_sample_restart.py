@@ -1,14 +1,17 @@
 """`sample(..., checkpoint=)`. The truth is always the same call without a checkpoint."""
 
 import contextlib
+import errno
 import itertools
 import json
 import os
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
+import pyro
 import pytest
 import torch
 from hypothesis import given, settings
@@ -124,6 +127,41 @@ def test_another_call_is_refused_and_the_folder_kept(tmp_path):
     assert contents(tmp_path) == before
     with pytest.warns(PplDevicesWarning, match="another init"):
         sample(COMPILED, regression, Y, checkpoint=tmp_path, init={"sigma": 9.0}, **BRIEF)
+
+
+def test_rewritten_deterministic_sites_do_not_pass_for_the_stored_ones(tmp_path):
+    def run(**sites):
+        def model(y):
+            normal_mean(y)
+            for name, value in sites.items():
+                pyro.deterministic(name, value)
+
+        return sample(COMPILED, model, Y, checkpoint=tmp_path, **{**BRIEF, "warmup": 3})
+
+    kept = {"flags": Y > 0, "count": torch.tensor(3), "odd": Y / 0 * Y.round(), "none": Y[:0]}
+    run(fitted=Y, **kept)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The checkpoint has")
+        run(fitted=Y, **kept)
+    with pytest.warns(PplDevicesWarning, match='other values for "fitted", "new"\\.'):
+        run(fitted=Y + 0.1, new=Y, **kept)
+    with pytest.raises(PplDevicesError, match=r'"fitted" has shape \(1,\) in the model'):
+        run(fitted=Y[:1], **kept)
+
+
+def test_a_full_disk_stops_a_run_unless_it_has_finished(tmp_path, whole, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    cut_short(50, COMPILED, regression, tmp_path, **BRIEF)
+    before = contents(tmp_path)
+    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr("ppl_devices.checkpoint._folder.sync_folder", lambda folder: None)
+    with pytest.raises(OSError, match="No space left"):
+        sample(COMPILED, regression, Y, checkpoint=tmp_path, checkpoint_every=0, **BRIEF)
+    with pytest.warns(PplDevicesWarning, match="not up to date.*No space left"):
+        assert_same_draws(sample(COMPILED, regression, Y, checkpoint=tmp_path, **BRIEF), whole)
+    assert contents(tmp_path) == before
 
 
 def test_bad_arguments_are_named_before_any_sampling(tmp_path, monkeypatch):
