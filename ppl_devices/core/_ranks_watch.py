@@ -16,6 +16,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from ppl_devices.core._errors import InvalidValueError, RankError
@@ -26,6 +27,7 @@ _DEFAULT_SECONDS = {RANK_TIMEOUT: 60.0, START_TIMEOUT: 600.0}
 _BEAT_SECONDS = 0.5
 _MEETING_BEAT_SECONDS = 0.01
 _FAILURES_KEPT = 4
+_SPAWNING_SECONDS = 3  # By then, torchrun has started all of a machine's ranks.
 
 
 def seconds_allowed(variable: str) -> float:
@@ -96,6 +98,11 @@ class Watch:
                     f"{_named([0] if 0 in late else late)} did not make this call within "
                     f"{self._start_timeout:g} seconds. Every rank must make the same calls, in the "
                     f"same order. If it is only slow to start, raise {START_TIMEOUT}."
+                )
+            if waited.seconds > _SPAWNING_SECONDS and self._beats_between_calls and _one_has_left():
+                raise RankError(
+                    f"A rank on the machine of rank {self.rank} has exited without making this "
+                    f"call. Every rank must make the same calls, in the same order."
                 )
             time.sleep(min(_MEETING_BEAT_SECONDS + waited.seconds / 20, _BEAT_SECONDS))
             self._wake.set()
@@ -236,6 +243,16 @@ class Watch:
 
     def _key(self, rank: int) -> str:
         return f"{self._session}/rank/{rank}"
+
+
+def _one_has_left() -> bool:
+    """Of this machine's ranks. Torchrun itself ignores one that exits with status 0."""
+    with contextlib.suppress(psutil.Error, KeyError, ValueError):
+        agent = psutil.Process(os.getppid())
+        if agent.name() == "pt_elastic":
+            living = [each for each in agent.children() if each.status() != psutil.STATUS_ZOMBIE]
+            return len(living) < int(os.environ["LOCAL_WORLD_SIZE"])
+    return False
 
 
 def _named(ranks: list[int]) -> str:

@@ -272,6 +272,6 @@ def _latents_by_row(
 
         if not (names := used_by_row(log_probs, rows, shapes, gradients)):
             return {}
-        block_lookups(log_probs)
+        block_lookups(log_probs, rows)
         direct = used_by_row(log_probs, rows, shapes, gradients)
         return {name: name not in direct for name in names}

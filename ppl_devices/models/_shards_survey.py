@@ -5,11 +5,17 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ppl_devices.core._errors import quoted
 from ppl_devices.models._layout import ModelError
 
 _ROWS_PROBED = 5
+_INDICES = {
+    "IndexBackward0": "_saved_indices",
+    "IndexSelectBackward0": "_saved_index",
+    "EmbeddingBackward0": "_saved_indices",
+}
 
 
 class Survey(NamedTuple):
@@ -78,8 +84,8 @@ def used_by_row(
     return [name for (name, _), count in hits.items() if count >= 2]
 
 
-def block_lookups(output: Tensor) -> None:
-    """From now on, no gradient of `output` passes a lookup such as `effect[group]`."""
+def block_lookups(output: Tensor, rows: int) -> None:
+    """From now on, no gradient of `output` passes an `effect[group]` with groups 0, 1, 2, ..."""
     seen, waiting = set(), [output.grad_fn]
     while waiting:
         node = waiting.pop()
@@ -87,16 +93,17 @@ def block_lookups(output: Tensor) -> None:
             continue
         seen.add(node)
         waiting += [earlier for earlier, _ in node.next_functions]
-        if _is_lookup(node):
+        if _is_lookup(node, rows):
             node.register_prehook(lambda gradients: tuple(map(torch.zeros_like, gradients)))
 
 
-def _is_lookup(node: Any) -> bool:
-    """Not so a mask, or the pair of indices with which a categorical picks its probabilities."""
-    if node.name() != "IndexBackward0":
-        return node.name() in ("IndexSelectBackward0", "EmbeddingBackward0")
-    indices = [index for index in node._saved_indices if index is not None]
-    return len(indices) == 1 and indices[0].dtype is not torch.bool
+def _is_lookup(node: Any, rows: int) -> bool:
+    """Not so a mask, or the index with which a categorical picks its probabilities."""
+    if node.name() not in _INDICES:
+        return False
+    saved = tree_leaves(getattr(node, _INDICES[node.name()]))
+    indices = [index for index in saved if index is not None]
+    return len(indices) == 1 and indices[0].tolist() == list(range(rows))
 
 
 def local_latent(name: str, found: str, otherwise: str = "") -> ModelError:

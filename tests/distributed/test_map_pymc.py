@@ -57,7 +57,8 @@ def observe(y, mean, **options):
 
 def one_row_a_group(place):
     with pm.Model() as model:
-        observe(Y[:8].reshape(2, 4)[place.rank], pm.Normal("effect", shape=4)[np.arange(4)])
+        group = pm.Data("group", np.arange(4))
+        observe(Y[:8].reshape(2, 4)[place.rank], pm.Normal("effect", shape=4)[group])
     return fit(model, shard_sites=["y"]).values["effect"]
 
 

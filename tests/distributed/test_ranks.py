@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from unittest import mock
@@ -121,11 +122,18 @@ def beside_the_users_group(place):
     return was_initialized, total.item()
 
 
+def exiting_before(place):
+    if place.rank == 2:
+        os._exit(0)
+    with joined():
+        pass
+
+
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     cases = [on_tensors, on_plain_data, disagreeing, different_calls, failing_together]
     cases += [failing_alone, interrupted_while_waiting, leaving_early, slow, beside_the_users_group]
-    cases += [many_calls]
+    cases += [many_calls, exiting_before]
     env = {"PPL_DEVICES_RANK_TIMEOUT": str(TIMEOUT)}
     return launch(cases, tmp_path_factory.mktemp("ranks"), ranks=3, second_device=True, env=env)
 
@@ -174,6 +182,12 @@ def test_ctrl_c_ends_a_wait_and_the_other_ranks(job):
 
 def test_a_rank_that_leaves_early_is_not_waited_for(job):
     assert all("Rank 0 has finished" in message for message in job.errors(leaving_early))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torchrun names its process only on Linux")
+def test_a_rank_that_has_exited_with_status_0_is_not_waited_for(job):
+    for outcome in job.outcomes(exiting_before)[:2]:
+        assert "has exited without making this call" in outcome.error
 
 
 def test_a_slow_rank_is_waited_for(job):
