@@ -4,6 +4,7 @@ The clock runs from the call to the result, compiling included and imports not.
 """
 
 import json
+import math
 import os
 import sys
 import time
@@ -151,7 +152,10 @@ def plain_ess(column):
     from pyro.ops.stats import effective_sample_size
 
     draws = torch.tensor(column)
-    return float(effective_sample_size(torch.cat(draws.split(draws.shape[1] // 2, dim=1)[:2])))
+    halves = torch.cat(draws.split(draws.shape[1] // 2, dim=1)[:2])
+    # Pyro's estimate passes infinity and turns negative if draws alternate. This is ArviZ's bound.
+    count = halves.numel()
+    return count / max(count / float(effective_sample_size(halves)), 1 / math.log10(count))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy.signal import lfilter
 
 ROOT = Path(__file__).parents[1]
 
@@ -78,3 +80,13 @@ def test_a_part_passes_only_if_it_ran_to_its_end_and_proved_something(
     else:
         gpu_check.main()
     assert row in " ".join(capsys.readouterr().out.split()).replace("| | ", "| ")
+
+
+@pytest.mark.parametrize("correlation", [-0.95, -0.3, 0.5])
+def test_effective_draws_are_those_of_an_autoregression(gpu_check, correlation):
+    noise = np.random.default_rng(0).normal(size=(5, 4, 2500))
+    expected = 10_000 * min((1 - correlation) / (1 + correlation), np.log10(10_000))
+    found = map(
+        importlib.import_module("nuts_runs").plain_ess, lfilter([1], [1, -correlation], noise)
+    )
+    assert min(found) == pytest.approx(expected, rel=0.2)
