@@ -172,7 +172,9 @@ class Checkpoint:
         found, again = (self._probed(self._probed_at, buffers) for _ in range(2))
         if identity.probe_difference(found, again, moved=False):
             return None
-        return {**found, "buffers": buffers, "place": self._place}
+        # The probe has seen only a subsample of these.
+        rows = identity.sketches_of(self._memory.captured_rows(found["subsampled"]))
+        return {**found, "buffers": buffers, "place": self._place, "captured": rows}
 
     def _probed(self, flats: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> Data:
         parameters = self._stock.parameters
@@ -214,7 +216,10 @@ class Checkpoint:
             self._provide(name, stored["parameters"][name]["path"], *values[name])
         found = self._probed(stored["probed_at"], probe["buffers"])
         why = identity.probe_difference(probe, found, moved=probe["place"] != self._place)
-        self._require_same("model, guide or data set", why)
+        self._require_same("model, guide, loss or data set", why)
+        rows = identity.sketches_of(self._memory.captured_rows(probe["subsampled"]))
+        before = {path: each for path, each in probe["captured"].items() if path in rows}
+        self._require_same("data set", identity.difference(before, {k: rows[k] for k in before}))
 
     def _provide(self, name: str, path: str | None, value: Tensor, constraint: Any) -> None:
         """Make a parameter that only later steps use."""

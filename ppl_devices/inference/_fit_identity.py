@@ -128,7 +128,7 @@ def _projected(values: Any) -> tuple[float, float]:
 
 
 def probe(stock: StockSteps, call: Call) -> dict[str, Any]:
-    """Each site's log probability, under noise that is the same on every device."""
+    """The loss and each site's log probability, under noise that is the same on every device."""
     generator, laws = torch.Generator(CPU).manual_seed(0), []
 
     def noise(draw: Draw, device: torch.device) -> Tensor:
@@ -138,24 +138,32 @@ def probe(stock: StockSteps, call: Call) -> dict[str, Any]:
 
     with seeded(0):
         before = stock.random_states()
-        sites = stock.evaluate(call, lambda: Drawing(noise))[1]
+        loss, sites = stock.evaluate(call, lambda: Drawing(noise))
         is_portable = all(map(torch.equal, before.values(), stock.random_states().values()))
     terms: dict[str, list[Tensor]] = {}
     for name, log_prob in log_probs(sites):
         terms.setdefault(name, []).append(log_prob.detach().to(CPU).reshape(-1))
     sketches: Sketches = {}
     is_wide = all(x.dtype is torch.float64 for x in stock.parameters.values())
+    loss_rounding = 0.0
     for name, parts in terms.items():
         projection, norm = _projected(joined := torch.cat(parts))
         rounding = 1e-7 if is_wide and joined.dtype is torch.float64 else 3e-4
+        loss_rounding += rounding * (1 + abs(loss) + norm)
         sketches[f'site "{name}"'] = (
             f"of {len(joined)} terms",
             projection,
             norm,
             rounding * (1 + norm),
         )
-    # Devices split some operations, such as dropout, into different laws.
-    return {"sites": sketches, "noise": " ".join(laws) if is_portable else stock.device.type}
+    sketches["the loss"] = ("one number", loss, 0.0, loss_rounding or 3e-4 * (1 + abs(loss)))
+    frames = [frame for site in sites for frame in site["cond_indep_stack"]]
+    return {
+        "sites": sketches,
+        # Devices split some operations, such as dropout, into different laws.
+        "noise": " ".join(laws) if is_portable else stock.device.type,
+        "subsampled": sorted({x.full_size for x in frames if x.full_size not in (None, x.size)}),
+    }
 
 
 def probe_difference(

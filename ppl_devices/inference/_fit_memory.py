@@ -57,6 +57,28 @@ class Memory:
         drawn = set(map(id, self._drawn_buffers()))
         return {path: x for path, x in now.tensors.items() if id(x) in drawn and _is_writable(x)}
 
+    def captured_rows(self, counts: Collection[int]) -> dict[str, Tensor]:
+        """The model's own data: tensors that no step changes, with one of these numbers of rows."""
+        if not counts:
+            return {}
+        written = self.buffers()
+        return {
+            path: x
+            for path, x in self._look().tensors.items()
+            if path.startswith("model") and path not in written and not x.requires_grad
+            if not x.is_nested and x.dim() and x.shape[0] in counts
+        }
+
+    def frozen_parameters(self) -> dict[str, Tensor]:
+        """Those of modules that take no gradient, or take one that Pyro does not hear of."""
+        trained = set(map(id, self._stock.parameters.values()))
+        return {
+            path: x.detach()
+            for path, x in self._look().tensors.items()
+            if isinstance(x, nn.Parameter)
+            if not x.requires_grad or (x.grad is not None and id(x) not in trained)
+        }
+
     def fill(self, values: Mapping[str, Tensor]) -> None:
         tensors = self._look().tensors
         found = {path: value for path, value in values.items() if path in tensors}

@@ -1,5 +1,6 @@
 """What must hold for the mean of the ranks' losses to be the loss of all the rows."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
@@ -89,8 +90,10 @@ class ShardChecks:
             return
         if self._is_first:
             self._is_first = False
+            self._compare_frozen()
             for name in self._names:
                 self._refuse_whole_size(model[name], sites)
+                self._refuse_whole_scale(model[name], model, call)
                 self._refuse_entries_by_row(model[name], model, call)
                 self._warn_of_copies(model[name])
         # Noise with a row's shape, such as a subsample, moves the ranks' streams apart.
@@ -143,6 +146,18 @@ class ShardChecks:
         _refuse_summing_out(sites, self._names)
         return model
 
+    def _compare_frozen(self) -> None:
+        """They may reach only the sharded sites, which are expected to differ."""
+        with self._ranks.together():
+            own = sketches_of(self._memory.frozen_parameters())
+        first, *others = self._ranks.gather(own)
+        for rank, other in enumerate(others, 1):
+            if why := difference(first, other):
+                raise DisagreementError(
+                    f"Ranks 0 and {rank} disagree about a parameter that is not trained: {why}. "
+                    "Load the same weights on every rank, or set one seed before making them."
+                )
+
     def _refuse_whole_size(self, site: Site, sites: Sequence[Site]) -> None:
         """A plate that is told the number of all ranks' rows would have each rank stand for all."""
         drawn = {x["name"] for x in sites if site_is_subsample(x) and x["fn"].subsample_size}
@@ -161,6 +176,32 @@ class ShardChecks:
                     "ranks' rows, so the sum over ranks would count the data several times. Give "
                     f"it the rank's own number of rows ({rows[0]} on rank 0)."
                 )
+
+    def _refuse_whole_scale(
+        self, site: Site, model: Mapping[str, Site], call: Callable[[], Call]
+    ) -> None:
+        """The same mistake, made with `poutine.scale` or with a subsample of the model's own."""
+        with self._ranks.together():
+            seen = _length(site["value"])
+            if self._batches is not None:
+                held = _rows_of(self._batches)
+            else:
+                args, kwargs = call()
+                held = max(map(_length, tree_leaves([site["value"], args, dict(kwargs)])))
+            weight = _weight(site, model) / self._ranks.size  # `Weighted` has been at it.
+        found = self._ranks.gather((weight, seen, held or 0))
+        total, size = sum(held for _, _, held in found), self._ranks.size
+        if not all(held and math.isclose(w * seen, total, rel_tol=1e-6) for w, seen, held in found):
+            return
+        message = (
+            f'Each rank scales its rows of "{site["name"]}" up to {total}, which is the number of '
+            "all ranks' rows, so the sum over ranks would count the data several times. Scale "
+            f"them to the rank's own number of rows ({found[0][2]} on rank 0)."
+        )
+        # A weight of 2 on each of two equal shards may be meant.
+        if not all(seen * size == total for _, seen, _ in found):
+            raise ModelError(message)
+        warn(f"{message} If every row is meant to count {size} times, all is well.")
 
     def _refuse_entries_by_row(
         self, site: Site, model: Mapping[str, Site], call: Callable[[], Call]
@@ -288,6 +329,22 @@ def _refuse_summing_out(sites: Sequence[Site], names: Sequence[str]) -> None:
 def _since_last(sites: Sequence[Site], name: str) -> Sequence[Site]:
     """Those of the present particle."""
     return sites[max((i + 1 for i, site in enumerate(sites) if site["name"] == name), default=0) :]
+
+
+def _weight(site: Site, model: Mapping[str, Site]) -> float:
+    """Its scale over that of the priors, as a whole model may be scaled. NaN if rows differ."""
+
+    def scale(each: Site) -> float:
+        value = each["scale"]
+        return math.nan if isinstance(value, Tensor) and value.numel() != 1 else float(value)
+
+    latents = [x for x in model.values() if not (x["is_observed"] or site_is_subsample(x))]
+    return scale(site) / min((x for x in map(scale, latents) if x > 0), default=1.0)
+
+
+def _length(value: Any) -> int:
+    shape = getattr(value, "shape", ())
+    return int(shape[0]) if isinstance(shape, tuple) and shape else 0
 
 
 def _rows_of(source: Iterable[Any]) -> int | None:

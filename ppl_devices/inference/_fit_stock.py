@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 import pyro
 import torch
-from pyro import poutine
 from pyro.distributions import constraints
 from pyro.distributions.util import scale_and_mask
 from pyro.infer import SVI
 from pyro.infer.util import zero_grads
 from pyro.optim.clipped_adam import ClippedAdam
 from pyro.poutine.messenger import Messenger
-from torch import Tensor
+from torch import Tensor, nn
 
-from ppl_devices.core._errors import UnsupportedTypeError
+from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core._random import RandomStates, random_states, set_random_states
 from ppl_devices.inference._fit_batches import Call
 
@@ -50,6 +49,32 @@ class _Sites(Messenger):
         self.samples.append(msg)
 
 
+class _Parameters(Messenger):
+    """Those that a run uses. Under `module_local_params` some come bare, and names may clash."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.used: dict[str, Tensor] = {}
+        self.constraints: dict[str, Any] = {}
+        self._is_local = pyro.settings.get("module_local_params")
+
+    def _pyro_post_param(self, msg: Site) -> None:
+        name, value = msg["name"], msg["value"]
+        if self._is_local and not hasattr(value, "unconstrained"):
+            if not isinstance(value, nn.Parameter):
+                return  # The initial value of a `PyroParam` that is being made.
+            tensor: Tensor = value
+        else:
+            tensor = value.unconstrained()
+        if self._is_local and self.used.get(name, tensor) is not tensor:
+            raise InvalidValueError(
+                f'Two modules have a parameter named "{name}", and only one would be trained. '
+                "Rename one, or make both modules attributes of one PyroModule."
+            )
+        self.used[name] = tensor
+        self.constraints[name] = msg["kwargs"].get("constraint", constraints.real)
+
+
 class StockSteps:
     """`SVI.step` in two halves, with a check between them.
 
@@ -79,17 +104,14 @@ class StockSteps:
 
     def loss_and_grads(self, call: Call) -> Gradient:
         """The first half of `SVI.step`."""
-        svi, capture = self.svi, poutine.trace(param_only=True)
+        svi, capture = self.svi, _Parameters()
+        used = capture.used
         try:
             with capture, self.handler():
                 loss = svi.loss_and_grads(svi.model, svi.guide, *call.args, **call.kwargs)
         finally:
-            used = {
-                name: site["value"].unconstrained() for name, site in capture.trace.nodes.items()
-            }
-            for name in used.keys() - self.constraints.keys():
-                given = capture.trace.nodes[name]["kwargs"]
-                self.constraints[name] = given.get("constraint", constraints.real)
+            for name, constraint in capture.constraints.items():
+                self.constraints.setdefault(name, constraint)
             self.parameters.update(used)
         if isinstance(loss, tuple | list):
             raise UnsupportedTypeError(f"loss must give one number; found a {type(loss).__name__}.")

@@ -267,6 +267,49 @@ def plate_of_all_the_rows(place):
     run(place, model, data=(), batches=DataLoader(place.rows(Y), 5))
 
 
+def scaled(scale):
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        with pyro.plate("row", len(y)), pyro.poutine.scale(scale=scale(y)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    return pyro.poutine.scale(model, 0.1)
+
+
+def batch_scaled_to_all_the_rows(place):
+    run(place, scaled(lambda y: len(Y) / len(y)), data=(), batches=DataLoader(place.rows(Y), 5))
+
+
+def shard_scaled_to_all_the_rows(place):
+    run(place, scaled(lambda y: len(Y) / len(y)), data=(Y,))
+
+
+def batch_scaled_to_its_shard(place):
+    own = place.rows(Y)
+    run(place, scaled(lambda y: len(own) / len(y)), data=(), batches=DataLoader(own, 5), steps=1)
+
+
+def equal_shards_counted_twice(place):
+    run(None, scaled(lambda y: 2.0), data=(Y[place.rank :: 2],), shard_sites=["y"], steps=1)
+
+
+def with_features(place, net):
+    return run(place, lambda x, y: regression(net(x), y), steps=1)
+
+
+def frozen_weights_differ(place):
+    with_features(place, nn.Linear(2, 2).double().requires_grad_(False))
+
+
+def unregistered_weights_differ(place):
+    with_features(place, nn.Linear(2, 2).double())
+
+
+def frozen_weights_agree(place):
+    torch.manual_seed(0)
+    return with_features(place, nn.Linear(2, 2).double().requires_grad_(False))
+
+
 def unsplit_data(place):
     return run(place, data=(), batches=[(X, Y)], steps=1)
 
@@ -328,6 +371,10 @@ REFUSED = {
     local_parameter: '"each"',
     latent_by_row_outside_the_plate: '"z" has an entry for each',
     plate_of_all_the_rows: "count the data several times",
+    batch_scaled_to_all_the_rows: "up to 30, which is the number of all ranks' rows",
+    shard_scaled_to_all_the_rows: "own number of rows (10 on rank 0)",
+    frozen_weights_differ: "a parameter that is not trained",
+    unregistered_weights_differ: "a parameter that is not trained",
     enumerated_in_the_model: '"switch"',
     local_mixture: '"kind" is inside the plate "row"',
     running_baseline: "baseline",
@@ -362,6 +409,7 @@ def a_rank_dies(place):
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     cases = [a_rank_dies, *MATCHING, subsampled_rows, unsplit_data, *ENDINGS, *REFUSED]
+    cases += [batch_scaled_to_its_shard, equal_shards_counted_twice, frozen_weights_agree]
     return launch(cases, tmp_path_factory.mktemp("fits"), second_device=True, restarts=1)
 
 
@@ -412,6 +460,15 @@ def test_a_restart_after_a_death_continues_exactly(job):
 
 def test_passing_all_the_rows_on_every_rank_is_noticed(job):
     assert "the same data" in job.outcomes(unsplit_data)[0].warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("case", "count"),
+    [(batch_scaled_to_its_shard, 0), (frozen_weights_agree, 0), (equal_shards_counted_twice, 1)],
+)
+def test_what_may_be_meant_is_at_most_a_warning(job, case, count):
+    job.values(case)
+    assert ["several times" in x for x in job.outcomes(case)[0].warnings] == [True] * count
 
 
 def test_only_rank_0_prints_and_warns(job):

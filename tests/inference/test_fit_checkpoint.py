@@ -15,7 +15,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
-from pyro.infer import Trace_ELBO, TraceGraph_ELBO
+from pyro.infer import RenyiELBO, Trace_ELBO, TraceGraph_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoIAFNormal, AutoNormal
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -300,6 +300,35 @@ def test_another_fits_checkpoint_is_refused(script, message, is_moved, saved, po
         fit(policy if is_moved else TRACED, checkpoint=saved, **given)
     assert contents(saved) == before and torch.equal(torch.get_rng_state(), generator)
     assert not stored() and not given["optim"].get_state()
+
+
+def weighted_loss(weight):
+    return lambda *call: weight * Trace_ELBO().differentiable_loss(*call)
+
+
+@pytest.mark.parametrize("loss", [weighted_loss, RenyiELBO])
+def test_a_loss_with_other_constants_is_refused(loss, tmp_path):
+    for _ in range(2):
+        run(plain, loss=loss(0.5), steps=2, checkpoint=tmp_path)
+    with pytest.raises(PplDevicesError, match="the loss has other values"):
+        run(plain, loss=loss(2.0), steps=2, checkpoint=tmp_path)
+
+
+def test_captured_rows_outside_the_subsample_are_compared(tmp_path):
+    def script(data):
+        def model():
+            mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+            with pyro.plate("row", len(data), subsample_size=2) as rows:
+                pyro.sample("y", dist.Normal(mean, 1.0), obs=data[rows])
+
+        return lambda: {"model": model, "guide": AutoNormal(model), "steps": 2}
+
+    data = torch.linspace(0, 1, 1000)
+    for _ in range(2):
+        run(script(data.clone()), checkpoint=tmp_path)
+    data[500] += 1
+    with pytest.raises(PplDevicesError, match=r"data.* has other values"):
+        run(script(data), checkpoint=tmp_path)
 
 
 def test_a_noisy_guide_is_recognised_on_another_device(saved, policy):
