@@ -257,7 +257,11 @@ class Checkpoint:
         is_moved = own["place"] != self._place
         if is_moved:
             move(self._stock.svi.optim, self._placement)
-        self._memory.fill(own["buffers"])
+        if lost := self._memory.fill(own["buffers"]):
+            warn(
+                f"The checkpoint holds `{lost[0]}`, which this model and guide lack, so it is not "
+                "restored. If a function or a variable has been renamed, give it its old name."
+            )
         self._memory.first_parameters = own["first_parameters"]
         self._loop.resume(own["loop"], done, is_moved)
         set_random_states(states_from(own["random"], self._stock.device))

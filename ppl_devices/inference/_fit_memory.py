@@ -61,12 +61,12 @@ class Memory:
         """The model's own data: tensors that no step changes, with one of these numbers of rows."""
         if not counts:
             return {}
-        written = self.buffers()
+        written = set(map(id, self.buffers().values()))
         return {
             path: x
-            for path, x in self._look().tensors.items()
-            if path.startswith("model") and path not in written and not x.requires_grad
-            if not x.is_nested and x.dim() and x.shape[0] in counts
+            for path, x in PythonState({"model": self._stock.svi.model}).tensors.items()
+            if not (id(x) in written or x.requires_grad or x.is_nested)
+            if x.dim() and x.shape[0] in counts
         }
 
     def frozen_parameters(self) -> dict[str, Tensor]:
@@ -79,10 +79,12 @@ class Memory:
             if not x.requires_grad or (x.grad is not None and id(x) not in trained)
         }
 
-    def fill(self, values: Mapping[str, Tensor]) -> None:
+    def fill(self, values: Mapping[str, Tensor]) -> list[str]:
+        """Gives the paths at which there is no tensor of the value's shape."""
         tensors = self._look().tensors
-        found = {path: value for path, value in values.items() if path in tensors}
-        assign([(tensors[path], x) for path, x in found.items() if tensors[path].shape == x.shape])
+        found = {p: x for p, x in values.items() if p in tensors and tensors[p].shape == x.shape}
+        assign([(tensors[path], x) for path, x in found.items()])
+        return [path for path in values if path not in found]
 
     def parameter_paths(self) -> dict[str, str]:
         """By name, for the parameters that a module or the like holds."""

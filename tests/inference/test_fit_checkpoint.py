@@ -316,12 +316,12 @@ def test_a_loss_with_other_constants_is_refused(loss, tmp_path):
 
 def test_captured_rows_outside_the_subsample_are_compared(tmp_path):
     def script(data):
-        def model():
+        def level():
             mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
             with pyro.plate("row", len(data), subsample_size=2) as rows:
                 pyro.sample("y", dist.Normal(mean, 1.0), obs=data[rows])
 
-        return lambda: {"model": model, "guide": AutoNormal(model), "steps": 2}
+        return lambda: {"model": level, "guide": AutoNormal(level), "steps": 2}
 
     data = torch.linspace(0, 1, 1000)
     for _ in range(2):
@@ -329,6 +329,20 @@ def test_captured_rows_outside_the_subsample_are_compared(tmp_path):
     data[500] += 1
     with pytest.raises(PplDevicesError, match=r"data.* has other values"):
         run(script(data), checkpoint=tmp_path)
+
+
+def test_running_statistics_that_a_renaming_hides_are_reported(tmp_path):
+    def script(is_renamed=False):
+        old = new = nn.BatchNorm1d(2)
+        models = [
+            lambda: pyro.factor("fit", pyro.module("net", old)(X).sum()),
+            lambda: pyro.factor("fit", pyro.module("net", new)(X).sum()),
+        ]
+        return {"model": models[is_renamed], "guide": no_guide}
+
+    run(script, steps=2, checkpoint=tmp_path)
+    with pytest.warns(PplDevicesWarning, match="old.*running_mean.* not restored"):
+        run(lambda: script(True), steps=3, checkpoint=tmp_path)
 
 
 def test_a_noisy_guide_is_recognised_on_another_device(saved, policy):
