@@ -160,6 +160,8 @@ class PyroDensity:
         return []
 
     def _place(self, tensor: Tensor) -> Tensor:
+        if tensor.is_inference():
+            tensor = tensor.clone()  # Autograd would refuse to keep it.
         if tensor.layout is not torch.strided and self._context is not contextlib.nullcontext:
             return tensor  # The context keeps its own form of sparse matrices.
         if isinstance(tensor, torch.nn.Parameter):

@@ -103,6 +103,20 @@ def test_the_callers_modes_change_nothing(mode):
     assert_same_draws(found, expected)
 
 
+@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.to_sparse_csr])
+def test_data_may_come_from_inference_mode(form):
+    def model(x):
+        beta = pyro.sample("beta", dist.Normal(0.0, 1.0).expand([5]).to_event(1))
+        pyro.sample("y", dist.Normal(x @ beta, 1.0).to_event(1), obs=Y)
+
+    with torch.inference_mode():
+        x = form(Y.diag().double())
+    best = COMPILED.find_map(model, (x,), progress=False)
+    torch.testing.assert_close(best.values["beta"], (Y**2 / (1 + Y**2)).double())
+    expected = sample(COMPILED, model, form(Y.diag().double()), **BRIEF)
+    assert_same_draws(sample(COMPILED, model, x, **BRIEF), expected)
+
+
 def two_modes():
     """A chain stays near 0 or 60, whichever it starts by."""
     x = pyro.sample("x", dist.Normal(60.0, 20.0))
