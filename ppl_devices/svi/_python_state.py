@@ -13,7 +13,7 @@ import pickle
 import random
 import sys
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from numbers import Number
 from typing import Any
@@ -59,13 +59,14 @@ class PythonState:
         self._encoders: list[tuple[str, Callable[[], bytes]]] = []
         self._small: dict[str, bytes] = {}
         self._versions: dict[str, int] = {}
+        self._uses: Counter[str] = Counter()
         seen: dict[int, Any] = {}
         waiting = deque(roots.items())
         while waiting and len(seen) < _MOST_OBJECTS:
             path, value = waiting.popleft()
             value = unwrap(value)
             if issubclass(type(value), _PLAIN):
-                self._values[path] = repr(value)
+                self._values[self._unique(path)] = repr(value)
             elif id(value) not in seen:
                 seen[id(value)] = value
                 try:
@@ -119,6 +120,11 @@ class PythonState:
             return repr(self._small.get(path, id(self.tensors[path])))
         return repr(self._values.get(path))
 
+    def _unique(self, path: str) -> str:
+        """Closures of one factory have the same names."""
+        self._uses[path] += 1
+        return path if self._uses[path] == 1 else f"{path} #{self._uses[path]}"
+
     def _mark(self, path: str) -> tuple[Any, ...]:
         return self._versions.get(path), self._small.get(path)
 
@@ -150,6 +156,8 @@ class PythonState:
 
     def _parts(self, path: str, value: Any) -> Parts:
         kind = type(value)
+        if issubclass(kind, (Tensor, np.ndarray, torch.Generator, *_GENERATORS)):
+            path = self._unique(path)
         if issubclass(kind, Tensor):
             self.tensors[path] = value
             if not value.is_inference():

@@ -409,3 +409,20 @@ def test_sigkill_at_random_moments_changes_nothing(tmp_path):
     report = json.loads(subprocess.check_output(command, cwd=root, env=env).splitlines()[-1])
     assert len(set(report["steps at kills"])) >= 3
     assert report["restarted"] == report["uninterrupted"]
+
+
+def test_closures_of_one_factory_each_get_their_running_statistics(tmp_path):
+    def normalised(name, scale):
+        net = nn.BatchNorm1d(2)
+        nets.append(net)
+        return lambda: pyro.factor(name, pyro.module(name, net)(scale * X).sum())
+
+    def script():
+        one, other = normalised("one", 1.0), normalised("other", 3.0)
+        return {"model": lambda: (one(), other()), "guide": no_guide, "steps": 3}
+
+    nets = []
+    for _ in range(2):
+        run(script, checkpoint=tmp_path)
+    states = [net.state_dict() for net in nets]
+    torch.testing.assert_close(states[2:], states[:2], rtol=0, atol=0)

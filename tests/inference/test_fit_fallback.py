@@ -251,3 +251,26 @@ def test_an_update_that_differs_from_the_optimisers_is_never_used(monkeypatch):
     monkeypatch.setattr(UPDATES[torch.optim.Adam], "apply", lambda self, value, *_: value - 0.03)
     result = beside_stock(COMPILED, lambda: (regression, point(regression)), (X, Y))
     assert result.engine.kind == "eager"
+
+
+def test_a_counter_is_not_hidden_by_its_namesake_in_another_closure():
+    def counter(step):
+        count = 0
+
+        def advance():
+            nonlocal count
+            count += step
+            return count
+
+        return advance
+
+    def make():
+        moving, still = counter(1), counter(0)
+
+        def model(x, y):
+            with pyro.poutine.scale(scale=2.0 if moving() + still() > 10 else 1.0):
+                regression(x, y)
+
+        return model, point(regression)
+
+    assert "count" in beside_stock(TRACED, make, (X, Y)).engine.reason
