@@ -29,6 +29,13 @@ def reachable_tensors(root):
     return found
 
 
+def memory_in_use(device=None):
+    """Without earlier tests' garbage, which could be freed at any moment and so make room."""
+    if torch.accelerator.memory_allocated(device):
+        gc.collect()
+    return torch.accelerator.memory_allocated(device)
+
+
 def assert_all_on(root, device, dtype=None, *, host_scalars=0):
     """`host_scalars` is how many step counts torch may keep on the host."""
     tensors = reachable_tensors(root)

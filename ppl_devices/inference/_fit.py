@@ -116,7 +116,7 @@ def fit(
         if loop.is_between_steps:
             loop.finish()
             if saving is not None:
-                saving.save(stop)
+                saving.save(stop, is_last=True)
         elif ranks.size > 1:
             raise KeyboardInterrupt  # The other ranks are somewhere else, and learn of it thus.
         fitted = result(stop)

@@ -71,7 +71,7 @@ class Checkpoint:
             self.save("interrupt")
         return is_due
 
-    def save(self, stop: Stop) -> None:
+    def save(self, stop: Stop, *, is_last: bool = False) -> None:
         done = len(self._loop.losses)
         if not done or (done, stop) == self._saved or not self._may_save:
             return
@@ -101,7 +101,7 @@ class Checkpoint:
             "probed_at": {name: Growing(x, 0) for name, x in self._probed_at.items()},
             "ranks": self._ranks.gather(own),
         }
-        self._restart.save(_KIND, content)
+        self._restart.save(_KIND, content, is_last=is_last)
         self._saved = len(result.losses), stop
 
     def resume(self, steps: int, is_over: Callable[[list[float]], bool]) -> None:

@@ -1,6 +1,7 @@
 """A fit that is stopped and started again is the fit that was never stopped."""
 
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -426,3 +427,12 @@ def test_closures_of_one_factory_each_get_their_running_statistics(tmp_path):
         run(script, checkpoint=tmp_path)
     states = [net.state_dict() for net in nets]
     torch.testing.assert_close(states[2:], states[:2], rtol=0, atol=0)
+
+
+def test_a_full_disk_stops_a_fit_unless_it_has_finished(tmp_path):
+    full = mock.patch.object(os, "replace", side_effect=OSError(errno.ENOSPC, "No space left"))
+    whole = run(plain)
+    with full, pytest.raises(OSError, match="No space left"):
+        run(plain, checkpoint=tmp_path, checkpoint_every=0)
+    with full, pytest.warns(PplDevicesWarning, match="not up to date.*No space left"):
+        assert_same(run(plain, checkpoint=tmp_path), whole)
