@@ -5,8 +5,10 @@ would go on computing with its own untrained weights. So `setdefault` of the glo
 which each declaration passes, is intercepted for as long as anything waits.
 """
 
+import functools
 import sys
 import types
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,44 +32,72 @@ from ppl_devices.transfer._torch_adapters import swap_contents
 
 @dataclass
 class _Watch:
-    """A loaded function, which must declare no new parameter in its first call."""
+    """A loaded function, which must declare no unsaved parameter in its first call."""
 
     code: types.CodeType
     table: dict[str, Tensor]  # Clearing the store replaces it, which ends the watch.
+    stale: Collection[str]  # what the store had before the load, and the checkpoint lacks
     call: types.FrameType | None = None
+
+
+class _Interceptor:
+    """The global store's `setdefault`. A deep copy or a pickle of the store gets Pyro's own."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    def __call__(
+        self, name: str, init_constrained_value: Any, constraint: Any = constraints.real
+    ) -> Tensor:
+        store = self._store
+        _watches[:] = [watch for watch in _watches if _goes_on(watch, store, name)]
+        if name in store and store._params[name] in _waiting:
+            with DisableTorchFunction(), outside_inference_mode():
+                _meet(store, name, init_constrained_value, constraint)
+        _intercept_if_needed(store)
+        return type(store).setdefault(store, name, init_constrained_value, constraint)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (type(self._store).setdefault, self._store)
 
 
 _waiting = WeakIdKeyDictionary()
 _watches: list[_Watch] = []
 
 
-def await_declarations(tensors: list[Tensor], code: types.CodeType | None) -> None:
-    store = pyro.get_param_store()
+def await_declarations(tensors: Iterable[Tensor]) -> None:
     _waiting.update((each, True) for each in tensors)
-    _watches[:] = [w for w in _watches if w.table is store._params and w.code is not code]
+    _intercept_if_needed(pyro.get_param_store())
+
+
+def start_watch(code: types.CodeType | None, stale: Collection[str]) -> None:
+    store = pyro.get_param_store()
+    end_watch(code)
     if code is not None:
-        _watches.append(_Watch(code, store._params))
-    if _waiting or _watches:
-        store.setdefault = _setdefault
+        _watches.append(_Watch(code, store._params, stale))
+    _intercept_if_needed(store)
+
+
+def end_watch(code: types.CodeType | None) -> None:
+    store = pyro.get_param_store()
+    _watches[:] = [w for w in _watches if w.table is store._params and w.code is not code]
+    _intercept_if_needed(store)
 
 
 def unsaved(names: list[str]) -> Exception:
     return misfit(
         f"the checkpoint lacks the parameters {quoted(names)}, which would start untrained",
         "Build it as it was saved, and make its first call with the arguments it was fitted to. "
-        "To add a parameter, declare it with pyro.param after loading and before that call.",
+        "To add a parameter, load into an empty store, and declare it with pyro.param before that "
+        "call.",
     )
 
 
-def _setdefault(name: str, initial: Any, constraint: Any = constraints.real) -> Tensor:
-    store = pyro.get_param_store()
-    _watches[:] = [watch for watch in _watches if _goes_on(watch, store, name)]
-    if name in store and store._params[name] in _waiting:
-        with DisableTorchFunction(), outside_inference_mode():
-            _meet(store, name, initial, constraint)
+def _intercept_if_needed(store: Any) -> None:
     if not (_waiting or _watches):
         vars(store).pop("setdefault", None)
-    return type(store).setdefault(store, name, initial, constraint)
+    elif "setdefault" not in vars(store):
+        store.setdefault = _Interceptor(store)
 
 
 def _goes_on(watch: _Watch, store: Any, name: str) -> bool:
@@ -80,9 +110,10 @@ def _goes_on(watch: _Watch, store: Any, name: str) -> bool:
         return True
     if watch.call not in (None, frame):
         return False
-    watch.call = frame if name in store else None
-    if name not in store:
+    if name not in store or name in watch.stale:
+        watch.call = None  # The next call is a first one again.
         raise unsaved([name])
+    watch.call = frame
     return True
 
 

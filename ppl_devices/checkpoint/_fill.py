@@ -11,14 +11,14 @@ from pyro.params.param_store import ParamStoreDict
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
-from ppl_devices.checkpoint._awaited import await_declarations
+from ppl_devices.checkpoint._awaited import await_declarations, end_watch, start_watch
 from ppl_devices.checkpoint._content import field, misfit, require_all, table
 from ppl_devices.checkpoint._encode import is_guide
 from ppl_devices.checkpoint._file import Stored
 from ppl_devices.checkpoint._filling import Filled, Filling, decode_entries
 from ppl_devices.checkpoint._first_call import Pending, arm_guide, arm_svi, disarm, pending_of
 from ppl_devices.checkpoint._optimizers import fill_optimizer, is_torch_optimizer
-from ppl_devices.checkpoint._pyro_optim import fill_pyro_optim, trained_by
+from ppl_devices.checkpoint._pyro_optim import fill_pyro_optim, is_scheduler, trained_by
 from ppl_devices.checkpoint._random import encode_random, restore_random
 from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._placement import Placement
@@ -50,9 +50,7 @@ def fill(stored: Stored, placement: Placement, into: Any) -> Any:
             filling = Filling(decode_entries(content), undo)
             filling.fill_store(into, reused=set(into))
         elif target == "pyro_optimiser":
-            # A scheduler that only waits would miss a tick.
-            is_scheduler = hasattr(into, "pt_scheduler_constructor")
-            settled = pyro.get_param_store()._params if is_scheduler else trained_by(into)
+            settled = pyro.get_param_store()._params if is_scheduler(into) else trained_by(into)
             saved = field(content, "optim", dict)
             require_all(
                 "state of", trained_by(into), field(saved, "states", dict), "the checkpoint"
@@ -63,7 +61,7 @@ def fill(stored: Stored, placement: Placement, into: Any) -> Any:
         move(into, placement)
         undo.pop_all()
     if into is pyro.get_param_store():
-        await_declarations(filling.unowned, None)
+        await_declarations(filling.unowned)
     return into
 
 
@@ -125,9 +123,14 @@ def fill_roles(
     arm_guide(pending.of_guide())
     if svi is not None and has_run:
         arm_svi(svi, pending)
+    await_declarations(filling.unowned)
     # An autoguide runs its model, whose parameters are not the guide's.
-    is_watched = svi is None and has_run and not content["guide"]["autoguides"]
-    await_declarations(filling.unowned, roles["guide"].reach.code if is_watched else None)
+    is_watched = has_run and ("model" in roles or not content["guide"]["autoguides"])
+    for role in roles.values():
+        if is_watched:
+            start_watch(role.reach.code, pending.stale)
+        else:
+            end_watch(role.reach.code)
     return moved, parameters
 
 
@@ -157,11 +160,11 @@ def _fill_optim(
         for path, tensor in role.late["tensors"].items()
         if path.endswith("_unconstrained")
     }
+    if is_scheduler(svi.optim):
+        taken |= {id(each) for each in trained.values()}
     unsettled = {id(each) for each in filling.unowned if isinstance(each, nn.Parameter)} - taken
     settled = {
-        name: each
-        for name, each in (by_path | store._params).items()
-        if id(each) not in unsettled or each in svi.optim.optim_objs
+        k: each for k, each in (by_path | store._params).items() if id(each) not in unsettled
     }
     fill_pyro_optim(svi.optim, saved, settled, filling.undo)
     return names

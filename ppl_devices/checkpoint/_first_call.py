@@ -18,7 +18,7 @@ from torch._C import DisableTorchFunction
 from torch.nn.parameter import is_lazy
 
 from ppl_devices.checkpoint._autoguides import check_model, restore_sites
-from ppl_devices.checkpoint._awaited import unsaved
+from ppl_devices.checkpoint._awaited import end_watch, unsaved
 from ppl_devices.checkpoint._content import require_all
 from ppl_devices.checkpoint._filling import Filled, Filling
 from ppl_devices.checkpoint._reach import Reach, is_direct
@@ -53,9 +53,17 @@ class _Hook:
 
     def __init__(self, call: Callable[..., Any], pending: Pending | None, original: Any = None):
         self._call, self.pending, self.original = Held(call), Held(pending), original
+        roles = pending.roles.values() if pending else ()
+        self._has_late = any(part for role in roles for part in role.late.values())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = self._call.get()  # A pickled guide has none.
+        call = self._call.get()  # A pickle has none.
+        if call is None and self._has_late:
+            raise InvalidValueError(
+                "This object was pickled between policy.load and its first call, and lacks what "
+                "that call would have filled in. Build it again, and load the checkpoint into it."
+            )
+        call = call or self.original
         return None if call is None else call(*args, **kwargs)
 
 
@@ -159,6 +167,15 @@ def _arm_messenger(guide: Any, pending: Pending) -> None:
                 delattr(guide.get_submodule(holder), name)
         if extra:
             raise unsaved([path.removesuffix("_unconstrained") for path in extra])
+        late = pending.roles["guide"].late["tensors"]
+        if lost := [path for path in own if path in late and own[path] is not late[path]]:
+            if not all(isinstance(late[path], nn.Parameter) for path in lost):
+                raise InvalidValueError(
+                    f"The tensors {quoted(lost)} are not in the parameter store, so a messenger "
+                    "guide cannot take them by itself. Load it as part of an SVI, and call "
+                    "svi.evaluate_loss once, or call the guide once before loading."
+                )
+            raise _lost([path.removesuffix("_unconstrained") for path in lost])
         if torch.is_grad_enabled():  # A prediction need not visit every site.
             require_all("tensors", pending.required["guide"], Reach(guide).tensors(), "the guide")
             disarm(guide)
@@ -180,6 +197,8 @@ def _rehearse(armed: Any, pending: Pending, call: Callable[[], Any]) -> None:
         for each in (armed, store, *holders):
             filling.remember_module(each)
         disarm(armed)
+        if isinstance(guide := pending.roles["guide"].reach.holders.get(""), AutoMessenger):
+            disarm(guide)  # It is checked and filled below.
         before = set(store)
         with _leaving_no_mark(store, holders), poutine.trace(param_only=True) as seen:
             call()
@@ -187,18 +206,24 @@ def _rehearse(armed: Any, pending: Pending, call: Callable[[], Any]) -> None:
         if new := sorted((used | (store.keys() - before) if pending.trained else used) - known):
             raise unsaved(new)
         if lost := [name for name in lost if name in store and id(store._params[name]) not in own]:
-            raise InvalidValueError(
-                f"The loaded parameters {quoted(lost)} are no longer in the parameter store, and "
-                "would start untrained. Clear the store before loading, not after."
-            )
+            raise _lost(lost)
         with DisableTorchFunction():
             for role in pending.roles:
                 _fill_late(role, pending, filling)
         undo.pop_all()
+    for filled in pending.roles.values():
+        end_watch(filled.reach.code)
     if unused := [name for name in pending.trained if name in before and name not in used]:
         warn(
             f"The checkpoint has the parameters {quoted(unused)}, which the first step left unused."
         )
+
+
+def _lost(names: list[str]) -> Exception:
+    return InvalidValueError(
+        f"The loaded parameters {quoted(names)} are no longer in the parameter store, and would "
+        "start untrained. Clear the store before loading, not after."
+    )
 
 
 @contextlib.contextmanager

@@ -1,17 +1,19 @@
 """A saved fit as a `FitResult` again, with as much of its code as the caller can give."""
 
 import contextlib
+import functools
 from typing import Any, get_args
 
 import pyro
 from pyro.params.param_store import ParamStoreDict
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
 from ppl_devices.checkpoint._autoguides import standard_guide
+from ppl_devices.checkpoint._awaited import await_declarations
 from ppl_devices.checkpoint._constraints import UsersConstraint
 from ppl_devices.checkpoint._content import field, require, table
-from ppl_devices.checkpoint._describe import declared_by
+from ppl_devices.checkpoint._describe import Declared, declared_by, declared_in
 from ppl_devices.checkpoint._errors import CheckpointError
 from ppl_devices.checkpoint._file import Stored
 from ppl_devices.checkpoint._fill import checked_target, fill, fill_roles
@@ -107,16 +109,27 @@ def _without_code(content: Any, placement: Placement) -> tuple[Any, dict[str, Te
             filling.fill_role("guide", guide, role)
             live = filling.fill_store(store := ParamStoreDict(), reused=set())
             move((guide, store), placement)
-            guide.register_forward_pre_hook(_refuse_namesakes)
+            others = declared_in(store, store.keys() - declared_by(Reach(guide)).keys())
+            guide.register_forward_pre_hook(functools.partial(_enter_store, Held(others)))
             return guide, live
     return None, {}
 
 
-def _refuse_namesakes(guide: Any, args: Any) -> None:
-    """Pyro would put them in place of the guide's own parameters, without a word."""
-    stored, own = pyro.get_param_store()._params, declared_by(Reach(guide))
-    if others := [k for k, (tensor, _) in own.items() if stored.get(k, tensor) is not tensor]:
+def _enter_store(of_model: Held[Declared], guide: Any, args: Any) -> None:
+    """A call puts a guide's parameters into the store. The model's must go with them.
+
+    Pyro would put namesakes in their place without a word.
+    """
+    store, others = pyro.get_param_store(), of_model.get() or {}
+    # A module of the model replaces the loaded tensor with its own.
+    kept = {k: each for k, each in others.items() if not isinstance(each[0], nn.Parameter)}
+    kept |= declared_by(Reach(guide))
+    if foreign := [k for k, (each, _) in kept.items() if store._params.get(k, each) is not each]:
         raise InvalidValueError(
-            f"The parameter store holds {quoted(others)} of another fit, which would replace those "
-            "of this loaded guide. Call pyro.clear_param_store() first, or use policy.predict."
+            f"The parameter store holds {quoted(foreign)} of another fit, which would replace "
+            "those of this loaded one. Call pyro.clear_param_store() first, or use policy.predict."
         )
+    for name, (tensor, constraint) in others.items():
+        if name not in store:
+            store.set_state({"params": {name: tensor}, "constraints": {name: constraint}})
+            await_declarations([tensor])

@@ -27,14 +27,14 @@ class _Waiting(dict[str, Any]):
     def pop(self, name: str, default: Any = None) -> Any:
         store = pyro.get_param_store()
         try:
-            if name in self and self.shapes[name] and name in store:
+            if name in self and self.shapes.get(name) and name in store:
                 require_same_shape(name, self.shapes[name][0], store._params[name].shape)
             if name not in self and len(self) and not any(each in store for each in self.shapes):
                 raise misfit(f'the optimiser has state for {quoted(self)}, and met "{name}"')
         except BaseException:
             self.optim.optim_objs.popitem()  # Or the next step would pass.
             raise
-        if name not in self.shapes and self.shapes:
+        if self.shapes and name not in self.shapes and name not in self:
             warn(f'The loaded optimiser has no state for "{name}", for which it starts afresh.')
         return super().pop(name, default)
 
@@ -88,6 +88,11 @@ def trained_by(optim: Any) -> dict[str, Tensor]:
     """The parameters in the store that `optim` has met."""
     named = pyro.get_param_store().named_parameters()
     return {name: each for name, each in named if each in optim.optim_objs}
+
+
+def is_scheduler(optim: Any) -> bool:
+    """Its state should not be left to wait, as it would miss a tick."""
+    return hasattr(optim, "pt_scheduler_constructor")
 
 
 def _class_of(optim: Any) -> str:
