@@ -6,10 +6,12 @@ import pyro
 import torch
 from pyro.distributions import constraints
 from pyro.infer import ELBO, SVI, Predictive, TracePosterior
+from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from pyro.optim import PyroOptim
 from pyro.params.param_store import ParamStoreDict
 from torch import nn
 from torch._C import DisableTorchFunction
+from torch.distributions import Distribution
 
 from ppl_devices.checkpoint._describe import (
     Declared,
@@ -31,7 +33,7 @@ from ppl_devices.results._fit import FitResult
 from ppl_devices.transfer._store import BASELINE_PREFIX
 from ppl_devices.transfer._wrap import placement_of, unwrap
 
-_NOT_GUIDES = (type, Predictive, PyroOptim, ELBO, TracePosterior, torch.distributions.Distribution)
+_NOT_GUIDES = (type, Predictive, PyroOptim, ELBO, TracePosterior, MCMCKernel, Distribution)
 
 
 def encode_stateful(obj: Any) -> Stored:

@@ -9,13 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pyro.distributions import constraints
-from pyro.infer import Predictive
+from pyro.infer import NUTS, Predictive
 from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroModule, PyroParam
 from pyro.params.param_store import ParamStoreDict
 from torch.distributions import transform_to
 
-from ppl_devices import DevicePolicy, PplDevicesError
+from ppl_devices import DevicePolicy, PplDevicesError, to_cpu
 from tests.checkpoint import subjects
 from tests.checkpoint.subjects import SUBJECTS, X, Y, assert_equal, new_svi, steps, store_values
 from tests.support import assert_all_on
@@ -177,7 +177,10 @@ def test_an_autoguide_works_at_once_without_its_data(name, path, policy):
     assert_equal(guide.median(), median)
     assert Predictive(second.model, guide=guide, num_samples=2)(X[:4])["y"].shape == (2, 4)
     assert_equal(guide.median(), median)
-    assert_equal(policy.load(path, into=new_svi(SUBJECTS[name], 3).guide).median(), median)
+    moved = policy.load(path, into=new_svi(SUBJECTS[name], 3).guide)
+    # A GPU's exp rounds otherwise, so the exact comparison is made on the host.
+    torch.testing.assert_close(to_cpu(moved.median()), to_cpu(median))
+    assert_equal(to_cpu(moved).median(), median)
 
 
 def test_a_guide_that_needs_its_model_says_so(path):
@@ -237,7 +240,8 @@ def test_sparse_momentum_comes_back(path):
 
 
 def test_what_cannot_be_saved_or_filled_is_named(path):
-    for obj in (3, [torch.ones(1)], AutoNormal, Predictive(subjects.regression, num_samples=1)):
+    kernel, predictive = NUTS(subjects.regression), Predictive(subjects.regression, num_samples=1)
+    for obj in (3, [torch.ones(1)], AutoNormal, predictive, kernel):
         with pytest.raises(TypeError, match="Cannot save"):
             HOST.save(obj, path)
     svi = new_svi(SUBJECTS["AutoNormal"], 0)
@@ -247,7 +251,7 @@ def test_what_cannot_be_saved_or_filled_is_named(path):
     assert not path.exists()
     steps(svi, 1)
     HOST.save(svi.guide, path)
-    for into in (None, svi, svi.optim, {}):
+    for into in (None, svi, svi.optim, {}, kernel):
         with pytest.raises(PplDevicesError, match="into=guide"):
             HOST.load(path, into=into)
     HOST.save({"a": torch.ones(1)}, path)
