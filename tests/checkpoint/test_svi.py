@@ -1,5 +1,6 @@
 """An SVI that is saved and loaded takes the steps of one that was never stopped."""
 
+import gc
 import random
 import subprocess
 import sys
@@ -225,6 +226,7 @@ def test_a_load_that_runs_out_of_memory_changes_nothing(has_stepped, path, polic
     expected = steps(new_svi(large, 1), 2 + has_stepped)[-2:]
     svi = new_svi(large, 1)
     steps(svi, has_stepped)
+    gc.collect()  # An earlier test's tensors, freed during the load, would make room for it.
     with (
         sim.memory_limit(torch.accelerator.memory_allocated() + 5 * 2**18),
         pytest.raises(torch.OutOfMemoryError),
