@@ -88,6 +88,10 @@ def require_density(model: Model, points: Tensor, recorded: Tensor) -> None:
     allowed = (1e-6 if in_float64 else 1e-3) * (10 + recorded.abs())
     if in_float64:
         allowed = allowed.minimum(rounding_allowance(recorded))
+    elif recorded.dtype is log_density.dtype:
+        # Moving a point by its last bits shows how much this model magnifies rounding.
+        nudged = torch.stack([evaluate(points * (1 + nudge))[0] for nudge in (-(2**-22), 2**-22)])
+        allowed = allowed.fmin(allowed / 100 + 100 * (nudged - log_density).abs().max())
     is_same = (log_density - recorded).abs() <= allowed + 1e3 * noise
     if len(off := (~is_same).nonzero()):
         raise InvalidValueError(

@@ -149,6 +149,15 @@ def test_another_model_or_other_data_is_refused():
         resume(COMPILED, run.samples, 5)
 
 
+def test_one_changed_row_among_thousands_is_refused_in_float32():
+    policy, y = DevicePolicy("cpu", torch.float32, compile=True), torch.randn(5000)
+    run = sample(policy, normal_mean, y, draws=5, **BRIEF)
+    assert resume(policy, run, 1, args=(y.clone(),)).samples["mu"].shape == (2, 6)
+    changed = y.index_fill(0, y.abs().argmin(), 2.0)
+    with pytest.raises(PplDevicesError, match="model or its data has changed"):
+        resume(policy, run, 1, args=(changed,))
+
+
 @pytest.mark.parametrize("full_mass", [False, True])
 def test_a_stock_mcmc_continues_with_its_adaptation(full_mass):
     kernel = NUTS(regression, full_mass=full_mass, max_tree_depth=3, target_accept_prob=0.9)
