@@ -1,6 +1,5 @@
 """An SVI that is saved and loaded takes the steps of one that was never stopped."""
 
-import gc
 import random
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from pyro.infer.autoguide import AutoNormal
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning
 from tests.checkpoint import subjects
 from tests.checkpoint.subjects import SUBJECTS, X, Y, assert_equal, new_svi, steps, store_values
-from tests.support import assert_all_on
+from tests.support import assert_all_on, memory_in_use
 
 HOST = DevicePolicy("cpu")
 
@@ -212,7 +211,7 @@ def test_saving_changes_nothing_and_takes_no_device_memory(path, policy, sim):
     svi = policy.move(new_svi(large, 0))
     losses = steps(svi)
     sim.reset_stats()
-    with sim.memory_limit(torch.accelerator.memory_allocated() + 4096):
+    with sim.memory_limit(memory_in_use() + 4096):
         policy.save(svi, path)
     assert sim.stats().h2d_bytes == 0
     assert losses + steps(svi, 1) == expected
@@ -226,9 +225,8 @@ def test_a_load_that_runs_out_of_memory_changes_nothing(has_stepped, path, polic
     expected = steps(new_svi(large, 1), 2 + has_stepped)[-2:]
     svi = new_svi(large, 1)
     steps(svi, has_stepped)
-    gc.collect()  # An earlier test's tensors, freed during the load, would make room for it.
     with (
-        sim.memory_limit(torch.accelerator.memory_allocated() + 5 * 2**18),
+        sim.memory_limit(memory_in_use() + 5 * 2**18),
         pytest.raises(torch.OutOfMemoryError),
     ):
         policy.load(path, into=svi)

@@ -21,7 +21,7 @@ from ppl_devices.diagnose.profiling._advice import recommendation
 from ppl_devices.diagnose.profiling._report import Timing
 from ppl_devices.guards._available import Room
 from tests.rounds import changed, global_state
-from tests.support import CPU
+from tests.support import CPU, memory_in_use
 
 Y = torch.linspace(-1, 2, 5000, dtype=torch.float64)
 GPU = torch.device("cuda", 0)
@@ -97,7 +97,7 @@ def test_peak_memory_is_what_the_devices_allocator_sees(sim, device):
         return second.new_zeros(3 * size), torch.ones(10 * size)
 
     torch.accelerator.reset_peak_memory_stats(device)
-    before = torch.accelerator.memory_allocated(device)
+    before = memory_in_use(device)
     found = _measure.peak_bytes(work, device, ())
     assert found == 4 * size
     assert found == pytest.approx(torch.accelerator.max_memory_allocated(device) - before, abs=64)
@@ -194,7 +194,7 @@ def test_an_accelerators_code_is_timed_if_it_is_right_and_there_is_time_to_build
 
 
 def test_chains_that_do_not_fit_the_device_are_marked(sim, device, clock):
-    with sim.memory_limit(torch.accelerator.memory_allocated(device) + 50 * Y.nbytes):
+    with sim.memory_limit(memory_in_use(device) + 50 * Y.nbytes):
         report = traced(device).profile(normal, (Y,), chains=(2, 64))
     assert [t.obstacle for t in rows(report, device)] == [None, "out of memory"]
     assert f"64 chains (out of memory on {device})" in report.recommendation

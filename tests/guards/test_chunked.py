@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning
+from tests.support import memory_in_use
 
 INDEX_ERROR = "input tensor must fit into 32-bit index math"
 
@@ -105,7 +106,7 @@ def test_training_fits_where_the_unsplit_activations_do_not(policy, device, sim)
     net, x = torch.nn.Sequential(*layers).to(device), torch.randn(500, 2, device=device)
     expected = torch.autograd.grad(net(x).sum(), list(net.parameters()))
     chunked = policy.chunked(net)
-    with sim.memory_limit(torch.accelerator.memory_allocated() + 2_000_000):
+    with sim.memory_limit(memory_in_use() + 2_000_000):
         with pytest.raises(torch.OutOfMemoryError):
             net(x)
         chunked(x).sum().backward()

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppl_devices import DevicePolicy, PplDevicesError
+from tests.support import memory_in_use
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -160,7 +161,7 @@ def test_a_tall_matrix_stays_within_the_limit_forward_and_backward(device, call,
             2**27
         )  # cuBLAS's and cuSOLVER's workspaces. tests/gpu has a limit that dwarfs them.
     torch.accelerator.reset_peak_memory_stats()
-    before = torch.accelerator.memory_allocated()
+    before = memory_in_use()
     result = policy.lstsq(a, b) if call == "lstsq" else policy.pinv(a)
     assert torch.accelerator.max_memory_allocated() - before <= limit
     result.backward(incoming)
@@ -175,7 +176,7 @@ def test_a_tall_matrix_stays_within_the_limit_forward_and_backward(device, call,
 
 def test_blocks_shrink_on_a_device_that_has_less_than_it_says(policy, sim):
     a, b = torch.randn(20_000, 8), torch.randn(20_000)
-    with sim.memory_limit(torch.accelerator.memory_allocated() + 100_000):
+    with sim.memory_limit(memory_in_use() + 100_000):
         found = policy.lstsq(a, b)
         with pytest.raises(PplDevicesError, match=r"needs about [\d,]+ bytes"):
             policy.pinv(a)

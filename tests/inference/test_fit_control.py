@@ -36,6 +36,7 @@ from tests.inference.fitting import (
     stock_steps,
     stored,
 )
+from tests.support import memory_in_use
 
 # The last is smaller.
 BATCHES = list(DataLoader(TensorDataset(X, Y), batch_size=8))
@@ -82,7 +83,7 @@ def test_no_more_batches_are_read_than_there_are_steps():
 def test_data_larger_than_the_device_streams_through_it(device, sim):
     x = torch.randn(60_000, 2)
     batches = list(zip(x.split(1000), x.sum(1).split(1000), strict=True))
-    with sim.memory_limit(x.nbytes // 2):
+    with sim.memory_limit(memory_in_use(device) + x.nbytes // 2):
         result = fit(DevicePolicy(device), *pair(), batches=batches, steps=60)
     assert result.engine.kind == "traced" and len(result.losses) == 60
 

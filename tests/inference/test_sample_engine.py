@@ -20,6 +20,7 @@ from tests.inference.sampling import (
     sample,
     short_runs,
 )
+from tests.support import memory_in_use
 
 pytestmark = short_runs
 BRIEF = {"warmup": 5, "draws": 5, "chains": 2}
@@ -150,7 +151,7 @@ def wide():
 def test_draws_larger_than_the_device_go_to_the_host_in_blocks(sim, device):
     limit = 4 * 2**20
     policy = DevicePolicy(device, memory_limit=limit)
-    with sim.memory_limit(torch.accelerator.memory_allocated(device) + limit):
+    with sim.memory_limit(memory_in_use(device) + limit):
         run = sample(policy, wide, chains=1, warmup=0, draws=270, max_depth=1)
     assert run.samples["x"].nbytes > limit
 
@@ -158,7 +159,7 @@ def test_draws_larger_than_the_device_go_to_the_host_in_blocks(sim, device):
 def test_too_little_memory_is_an_error_with_a_remedy(sim, device, policy):
     with pytest.raises(PplDevicesError, match="fewer chains"):
         sample(DevicePolicy(device, memory_limit=10_000), wide)
-    used = torch.accelerator.memory_allocated(device)
+    used = memory_in_use(device)
     with (
         sim.memory_limit(used + 2**20),
         pytest.raises(torch.OutOfMemoryError, match="fewer chains"),

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from ppl_devices import PplDevicesError
 from ppl_devices.predictive._blocks import map_draws
+from tests.support import memory_in_use
 
 CPU = torch.device("cpu")
 
@@ -47,7 +48,7 @@ def test_blocks_shrink_until_they_fit_the_device(device, sim):
         return {"b": (draw["a"].to(device) * torch.ones(1000, device=device)).sum()}
 
     draws = {"a": torch.arange(1000.0)}
-    with sim.memory_limit(torch.accelerator.memory_allocated(device) + 500_000):
+    with sim.memory_limit(memory_in_use(device) + 500_000):
         result = map_draws(fn, draws, 1000, device)
 
     assert torch.equal(result["b"], 1000 * draws["a"])

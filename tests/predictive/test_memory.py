@@ -16,13 +16,14 @@ from tests.export.support import (
     regression_draws,
     regression_log_likelihood,
 )
+from tests.support import memory_in_use
 
 ROWS, DRAWS = 1000, 400
 OUTPUT = ROWS * DRAWS * 8
 
 
 def peak_of(work, device):
-    before = torch.accelerator.memory_allocated(device)
+    before = memory_in_use(device)
     torch.accelerator.reset_peak_memory_stats(device)
     return work(), torch.accelerator.max_memory_allocated(device) - before
 
@@ -32,7 +33,7 @@ def test_it_completes_in_a_tenth_of_its_output(told, device, sim):
     call = regression, regression_draws(DRAWS), regression_data(ROWS)
     expected = DevicePolicy(device).predict(*call, sites="y", seed=0)["y"]
     policy = DevicePolicy(device, memory_limit=OUTPUT // 10 if told else None)
-    cap = 100 * OUTPUT if told else torch.accelerator.memory_allocated(device) + OUTPUT // 10
+    cap = 100 * OUTPUT if told else memory_in_use(device) + OUTPUT // 10
 
     sim.reset_stats()
     with sim.memory_limit(cap):
@@ -49,7 +50,7 @@ def test_a_posterior_larger_than_the_device_stays_on_the_host(policy, device, si
         pyro.deterministic("total", z.sum())
 
     z = torch.randn(DRAWS, ROWS, dtype=torch.float64)
-    with sim.memory_limit(torch.accelerator.memory_allocated(device) + OUTPUT // 10):
+    with sim.memory_limit(memory_in_use(device) + OUTPUT // 10):
         assert_close(policy.predict(model, {"z": z})["total"][0], z.sum(1))
 
 
@@ -68,7 +69,7 @@ def test_a_draw_that_cannot_fit_is_refused(device, sim):
         DevicePolicy(device, memory_limit=1000).predict(*call)
     for room in (1000, 36_000):  # less than the arguments, and little more than them
         with (
-            sim.memory_limit(torch.accelerator.memory_allocated(device) + room),
+            sim.memory_limit(memory_in_use(device) + room),
             pytest.raises(torch.OutOfMemoryError, match="fewer rows"),
         ):
             DevicePolicy(device).predict(*call)

@@ -1,7 +1,6 @@
 """A captured tensor is copied once, and again when it changes."""
 
 import contextlib
-import gc
 
 import pyro
 import pyro.distributions as dist
@@ -15,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ppl_devices import DevicePolicy
 from ppl_devices.transfer._captured import _sample_positions
-from tests.support import CPU, HostNoise, assert_all_on
+from tests.support import CPU, HostNoise, assert_all_on, memory_in_use
 
 LARGE = 2**19  # float32 elements: too many to compare in full
 
@@ -174,8 +173,7 @@ def test_a_narrower_copy_does_not_round_the_original(device):
 def test_a_copy_is_freed_with_its_original_or_its_wrap(policy):
     held = [torch.ones(1000), torch.ones(1000)]
     model = policy.wrap(lambda: sum(each.sum() for each in held))
-    gc.collect()
-    before = torch.accelerator.memory_allocated()
+    before = memory_in_use()
     model()
     both = torch.accelerator.memory_allocated() - before
     held.pop()

@@ -11,7 +11,7 @@ from torch import nn
 
 from ppl_devices import DevicePolicy, PplDevicesError, register_type, to_cpu
 from ppl_devices.core._adapters import adapted_names, qualified_name
-from tests.support import CPU, assert_all_on
+from tests.support import CPU, assert_all_on, memory_in_use
 
 
 class Net(nn.Module):
@@ -161,7 +161,7 @@ def test_a_users_object_moves_in_place_and_the_values_it_was_given_do_not(policy
 
 def test_running_out_of_memory_halfway_changes_nothing_and_leaks_nothing(policy, sim):
     net = nn.Sequential(*(nn.Linear(100, 100) for _ in range(5)))
-    before, in_use = copy.deepcopy(net.state_dict()), torch.accelerator.memory_allocated()
+    before, in_use = copy.deepcopy(net.state_dict()), memory_in_use()
     with sim.memory_limit(in_use + 100_000), pytest.raises(torch.OutOfMemoryError) as caught:
         policy.move(net)
     assert isinstance(caught.value, PplDevicesError)

@@ -1,7 +1,6 @@
 """The store, guides, Pyro's optimisers and SVI, against runs that never moved."""
 
 import contextlib
-import gc
 import pickle
 
 import pyro
@@ -15,7 +14,7 @@ from pyro.infer import SVI, Predictive, Trace_ELBO, autoguide
 from pyro.nn import PyroModule, PyroParam, PyroSample
 
 from ppl_devices import DevicePolicy, PplDevicesError, to_cpu
-from tests.support import CPU, HostNoise, assert_all_on
+from tests.support import CPU, HostNoise, assert_all_on, memory_in_use
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"
@@ -265,7 +264,7 @@ def test_what_is_bound_to_the_store_cannot_be_copied(policy):
 
 def test_svi_carries_on_after_running_out_of_memory(policy, sim):
     def fail(svi):
-        limit = torch.accelerator.memory_allocated() + 60
+        limit = memory_in_use() + 60
         with sim.memory_limit(limit), pytest.raises(PplDevicesError, match="nothing was moved"):
             policy.move(svi)
         assert svi.model is model
@@ -382,8 +381,7 @@ def test_a_parameter_that_did_not_fit_is_named_and_moves_at_the_next_step(policy
         pyro.factor("sum", pyro.param("wide").sum())
 
     svi = policy.move(SVI(wide_model, lambda: None, optim.Adam({}), Trace_ELBO()))
-    gc.collect()
-    limit = sim.memory_limit(torch.accelerator.memory_allocated() + 1000)
+    limit = sim.memory_limit(memory_in_use() + 1000)
     with limit, pytest.raises(PplDevicesError, match='parameter "wide"'):
         svi.step()
     svi.step()
