@@ -15,7 +15,7 @@ from unittest import mock
 
 from harness import print_hardware, print_table, seconds
 from ppl_devices import DevicePolicy
-from ppl_devices.inference._fit_checkpoint import Checkpoint
+from ppl_devices.inference.fitting._checkpoint import Checkpoint
 from svi import pyro_problem
 
 DEFAULT_EVERY = 30.0

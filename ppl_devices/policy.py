@@ -167,8 +167,8 @@ class DevicePolicy:
             shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
             progress: whether to show a progress bar.
         """
-        from ppl_devices.inference._fit import fit
-        from ppl_devices.inference._fit_tracing import Options
+        from ppl_devices.inference.fitting._fit import fit
+        from ppl_devices.inference.fitting._tracing import Options
 
         return fit(
             Options(self._placement, self.memory_limit, self.compile),
@@ -229,9 +229,9 @@ class DevicePolicy:
             shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
             progress: whether to show a progress bar.
         """
-        from ppl_devices.inference._sample import sample
-        from ppl_devices.inference._sample_engine import Options
-        from ppl_devices.inference._sample_shards import Shards
+        from ppl_devices.inference.sampling._engine import Options
+        from ppl_devices.inference.sampling._sample import sample
+        from ppl_devices.inference.sampling._shards import Shards
 
         return sample(
             Options(self._placement, self.memory_limit, self.compile, progress),
@@ -273,9 +273,9 @@ class DevicePolicy:
             shard_sites: as for `sample`.
             progress: whether to show a progress bar.
         """
-        from ppl_devices.inference._resume import resume
-        from ppl_devices.inference._sample_engine import Options
-        from ppl_devices.inference._sample_shards import Shards
+        from ppl_devices.inference.sampling._engine import Options
+        from ppl_devices.inference.sampling._resume import resume
+        from ppl_devices.inference.sampling._shards import Shards
 
         options = Options(self._placement, self.memory_limit, self.compile, progress)
         return resume(

@@ -9,9 +9,14 @@ from ppl_devices.core._errors import InvalidValueError, PplDevicesError, PplDevi
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.core._random import seeded
 from ppl_devices.export._read_mcmc import named_draws, recorded_stats
-from ppl_devices.inference._resume_mcmc import adopt, call_of, draws_of, unconstrained_draws
-from ppl_devices.inference._sample_continue import density_for_draws
-from ppl_devices.inference._sample_draw import sampling_context
+from ppl_devices.inference.sampling._continue import density_for_draws
+from ppl_devices.inference.sampling._draw import sampling_context
+from ppl_devices.inference.sampling._resume_mcmc import (
+    adopt,
+    call_of,
+    draws_of,
+    unconstrained_draws,
+)
 from ppl_devices.models._batched import BatchedModel
 from ppl_devices.results._engine import Engine
 from ppl_devices.results._sample import NoState, Origin, SampleResult, SampleState

@@ -56,8 +56,8 @@ def killed_after(step):
 
     with (
         mock.patch.object(Folder, "save", save_and_die),
-        mock.patch("ppl_devices.inference._fit_loop._FIRST_BLOCK", 7),
-        mock.patch("ppl_devices.inference._fit_loop._SECONDS_A_BLOCK", 0.0),
+        mock.patch("ppl_devices.inference.fitting._loop._FIRST_BLOCK", 7),
+        mock.patch("ppl_devices.inference.fitting._loop._SECONDS_A_BLOCK", 0.0),
         pytest.raises(Killed),
     ):
         yield

@@ -7,7 +7,7 @@ import torch
 from pyro.infer import HMC, MCMC, NUTS
 
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning, to_arviz, to_cpu
-from ppl_devices.inference._sample_run import Gathering
+from ppl_devices.inference.sampling._run import Gathering
 from ppl_devices.nuts._block import BlockRun
 from ppl_devices.nuts._metric import velocity, whiten_gradient
 from tests.inference.sampling import (

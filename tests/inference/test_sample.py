@@ -17,7 +17,7 @@ from pyro.infer.autoguide import (
 )
 
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning, to_arviz
-from ppl_devices.inference._sample_warnings import largest_r_hat
+from ppl_devices.inference.sampling._warnings import largest_r_hat
 from tests.inference.sampling import (
     COMPILED,
     TRACED,
@@ -141,7 +141,7 @@ def fitted_guide(kind=AutoNormal):
     ],
 )
 def test_chains_start_near_init_and_apart(make_init, monkeypatch):
-    from ppl_devices.inference import _sample
+    from ppl_devices.inference.sampling import _sample
 
     starts, start_chains = [], _sample.start_chains
 

@@ -7,7 +7,7 @@ import torch
 
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning
 from ppl_devices.core.tracing.native import _pointwise
-from ppl_devices.inference import _sample_engine
+from ppl_devices.inference.sampling import _engine
 from ppl_devices.nuts._stepper import Stepper
 from tests.inference.sampling import (
     COMPILED,
@@ -64,7 +64,7 @@ def test_a_wrongly_compiled_density_is_not_used(monkeypatch):
 
 
 def test_a_wrongly_compiled_tick_is_not_used(monkeypatch):
-    monkeypatch.setattr(_sample_engine, "native_stepper", lambda *_: Stepper(lambda tree, _: tree))
+    monkeypatch.setattr(_engine, "native_stepper", lambda *_: Stepper(lambda tree, _: tree))
     with pytest.warns(PplDevicesWarning, match="plain tick"):
         assert sample(COMPILED, normal_mean, Y, **BRIEF).engine.kind == "traced"
 

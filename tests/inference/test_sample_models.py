@@ -239,7 +239,7 @@ def test_a_branching_model_has_the_right_posterior(policy):
 
 
 def test_a_graph_that_proves_wrong_at_the_last_draw_is_thrown_away(monkeypatch):
-    from ppl_devices.inference import _sample
+    from ppl_devices.inference.sampling import _sample
 
     centre, search = [0.0], _sample.starting_points
 

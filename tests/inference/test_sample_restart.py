@@ -236,7 +236,7 @@ def test_the_saved_draws_of_an_unfaithful_graph_are_dropped(tmp_path, monkeypatc
 
 SCRIPT = """
 import json, os, random, signal, sys, time, warnings
-import ppl_devices.inference._sample
+import ppl_devices.inference.sampling._sample
 from tests.inference.sampling import COMPILED, Y, regression, sample
 
 KILLS = 6

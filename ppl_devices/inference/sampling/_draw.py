@@ -12,10 +12,10 @@ from ppl_devices.core._errors import warn
 from ppl_devices.core._memory import explaining_out_of_memory
 from ppl_devices.core._placement import Placement
 from ppl_devices.core._random import private_randomness
-from ppl_devices.inference._sample_restart import Saver
-from ppl_devices.inference._sample_run import Gathering, Leg, Pause, run_chains
-from ppl_devices.inference._sample_team import Team
-from ppl_devices.inference._sample_warnings import warn_of_trouble
+from ppl_devices.inference.sampling._restart import Saver
+from ppl_devices.inference.sampling._run import Gathering, Leg, Pause, run_chains
+from ppl_devices.inference.sampling._team import Team
+from ppl_devices.inference.sampling._warnings import warn_of_trouble
 from ppl_devices.nuts._block import block_length, new_workspace
 from ppl_devices.nuts._state import ChainState
 from ppl_devices.results._engine import joined_reasons

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from ppl_devices.core._calls import checked_arguments, is_pymc_model, require_values
 from ppl_devices.core._errors import PplDevicesError, UnsupportedTypeError
 from ppl_devices.core._placement import Placement
-from ppl_devices.inference._fit_batches import Call
+from ppl_devices.inference.fitting._batches import Call
 
 
 def checked_call(

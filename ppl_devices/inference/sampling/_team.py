@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 from ppl_devices.core._errors import DisagreementError
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._ranks import Ranks
-from ppl_devices.inference._sample_engine import Options, TickEngine
+from ppl_devices.inference.sampling._engine import Options, TickEngine
 from ppl_devices.models._batched import BatchedModel, Model
 from ppl_devices.models._layout import ModelError
 from ppl_devices.nuts._state import ChainState

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from ppl_devices.core._progress import progress_bar
 from ppl_devices.inference._restart import Restart
-from ppl_devices.inference._sample_team import Team
+from ppl_devices.inference.sampling._team import Team
 from ppl_devices.nuts._chains import Advance, advance
 from ppl_devices.nuts._schedule import Settings
 from ppl_devices.nuts._state import ChainState

@@ -17,10 +17,10 @@ from torch.utils.data import DataLoader
 from ppl_devices.core._errors import DisagreementError, UnsupportedTypeError, warn
 from ppl_devices.core._random import seeded, set_random_states
 from ppl_devices.core._ranks import Ranks
-from ppl_devices.inference._fit_batches import Call
-from ppl_devices.inference._fit_identity import difference, sketches_of
-from ppl_devices.inference._fit_memory import Memory
-from ppl_devices.inference._fit_stock import Site, StockSteps, log_probs
+from ppl_devices.inference.fitting._batches import Call
+from ppl_devices.inference.fitting._identity import difference, sketches_of
+from ppl_devices.inference.fitting._memory import Memory
+from ppl_devices.inference.fitting._stock import Site, StockSteps, log_probs
 from ppl_devices.models._layout import ModelError
 from ppl_devices.models._shards_pyro import check_sharded_sites
 from ppl_devices.models._shards_survey import local_latent, used_by_row

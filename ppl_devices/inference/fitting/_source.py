@@ -10,7 +10,7 @@ from torch.utils import data
 
 from ppl_devices.core._errors import InvalidValueError
 from ppl_devices.core._random import host_states, random_states, set_host_states, set_random_states
-from ppl_devices.inference._fit_random import derived_states, states_from, stored_states
+from ppl_devices.inference.fitting._random import derived_states, states_from, stored_states
 
 _MEMORYLESS_SAMPLERS = (
     data.SequentialSampler,

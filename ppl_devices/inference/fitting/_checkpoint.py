@@ -17,12 +17,12 @@ from ppl_devices.core._errors import warn
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.core._random import host_states, set_host_states, set_random_states
 from ppl_devices.core._ranks import Ranks
-from ppl_devices.inference import _fit_identity as identity
-from ppl_devices.inference._fit_batches import Call
-from ppl_devices.inference._fit_loop import Loop
-from ppl_devices.inference._fit_random import states_from, stored_states
-from ppl_devices.inference._fit_stock import assign
 from ppl_devices.inference._restart import Restart
+from ppl_devices.inference.fitting import _identity as identity
+from ppl_devices.inference.fitting._batches import Call
+from ppl_devices.inference.fitting._loop import Loop
+from ppl_devices.inference.fitting._random import states_from, stored_states
+from ppl_devices.inference.fitting._stock import assign
 from ppl_devices.results._fit import FitResult, Stop
 from ppl_devices.transfer._move import move
 from ppl_devices.transfer._store import StoreEntry

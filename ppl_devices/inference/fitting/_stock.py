@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core._random import RandomStates, random_states, set_random_states
-from ppl_devices.inference._fit_batches import Call
+from ppl_devices.inference.fitting._batches import Call
 
 Noise = Callable[[], AbstractContextManager[Any]]
 Site = dict[str, Any]

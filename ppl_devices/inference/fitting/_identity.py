@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._random import seeded
 from ppl_devices.core.tracing._draws import Draw, Drawing
-from ppl_devices.inference._fit_batches import Call
-from ppl_devices.inference._fit_stock import StockSteps, log_probs
+from ppl_devices.inference.fitting._batches import Call
+from ppl_devices.inference.fitting._stock import StockSteps, log_probs
 
 _PIECE = 2**18
 _MOST_BATCHES = 64

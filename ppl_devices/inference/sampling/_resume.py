@@ -10,18 +10,23 @@ from torch import Tensor
 from ppl_devices.core._calls import checked_arguments
 from ppl_devices.core._checks import whole_number
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
-from ppl_devices.inference._resume_mcmc import adopt, call_of, draws_of, unconstrained_draws
-from ppl_devices.inference._sample_continue import (
+from ppl_devices.inference.sampling._continue import (
     CHECKED_CHAINS,
     density_for_draws,
     require_density,
     restored,
 )
-from ppl_devices.inference._sample_draw import draw, sampling_context
-from ppl_devices.inference._sample_engine import Options
-from ppl_devices.inference._sample_run import Earlier, Leg
-from ppl_devices.inference._sample_shards import Shards
-from ppl_devices.inference._sample_team import Team
+from ppl_devices.inference.sampling._draw import draw, sampling_context
+from ppl_devices.inference.sampling._engine import Options
+from ppl_devices.inference.sampling._resume_mcmc import (
+    adopt,
+    call_of,
+    draws_of,
+    unconstrained_draws,
+)
+from ppl_devices.inference.sampling._run import Earlier, Leg
+from ppl_devices.inference.sampling._shards import Shards
+from ppl_devices.inference.sampling._team import Team
 from ppl_devices.models._batched import BatchedModel
 from ppl_devices.models._precision import working_placement
 from ppl_devices.nuts._state import on_host, reevaluated

@@ -13,9 +13,9 @@ from torch import Tensor
 from ppl_devices.core._interrupts import on_ctrl_c
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._progress import progress_bar
-from ppl_devices.inference._fit_batches import Batch, Batches
-from ppl_devices.inference._fit_stock import Gradient, StockSteps
-from ppl_devices.inference._fit_tracing import Mean, Tracer
+from ppl_devices.inference.fitting._batches import Batch, Batches
+from ppl_devices.inference.fitting._stock import Gradient, StockSteps
+from ppl_devices.inference.fitting._tracing import Mean, Tracer
 from ppl_devices.results._engine import Engine
 from ppl_devices.results._fit import Stop
 from ppl_devices.svi._compiled import CompiledStep

@@ -9,9 +9,9 @@ from ppl_devices.checkpoint._results import decode_run, encode_run
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core._placement import Placement
 from ppl_devices.core._ranks import ALONE, Ranks, join_ranks
-from ppl_devices.inference._sample_engine import Options
-from ppl_devices.inference._sample_sites import SiteTeam
-from ppl_devices.inference._sample_team import Team
+from ppl_devices.inference.sampling._engine import Options
+from ppl_devices.inference.sampling._sites import SiteTeam
+from ppl_devices.inference.sampling._team import Team
 from ppl_devices.models._batched import BatchedModel
 from ppl_devices.models._pyro import PyroDensity
 from ppl_devices.models._shards import checked_sites, share_density

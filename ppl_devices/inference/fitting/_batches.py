@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ppl_devices.core._placement import Placement, check_dtype_fits
-from ppl_devices.inference._fit_source import Source
+from ppl_devices.inference.fitting._source import Source
 from ppl_devices.transfer._activate import default_dtype
 from ppl_devices.transfer._tensor import as_tensor
 

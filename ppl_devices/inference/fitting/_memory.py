@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ppl_devices.checkpoint._reach import Reach
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._random import host_states, random_states, set_host_states, set_random_states
-from ppl_devices.inference._fit_stock import StockSteps, assign
+from ppl_devices.inference.fitting._stock import StockSteps, assign
 from ppl_devices.svi._python_state import PythonState
 from ppl_devices.svi._state import optimizer_of
 

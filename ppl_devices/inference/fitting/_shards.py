@@ -17,12 +17,12 @@ from ppl_devices.core._errors import UnsupportedTypeError
 from ppl_devices.core._placement import CPU, dtype_name
 from ppl_devices.core._random import set_random_states
 from ppl_devices.core._ranks import Ranks
-from ppl_devices.inference._fit_batches import Batch, Batches, Call
-from ppl_devices.inference._fit_identity import parameters_of
-from ppl_devices.inference._fit_loop import Loop
-from ppl_devices.inference._fit_shard_checks import ShardChecks
-from ppl_devices.inference._fit_stock import BadStep, Gradient, StockSteps, assign
-from ppl_devices.inference._fit_tracing import Mean, Tracer
+from ppl_devices.inference.fitting._batches import Batch, Batches, Call
+from ppl_devices.inference.fitting._identity import parameters_of
+from ppl_devices.inference.fitting._loop import Loop
+from ppl_devices.inference.fitting._shard_checks import ShardChecks
+from ppl_devices.inference.fitting._stock import BadStep, Gradient, StockSteps, assign
+from ppl_devices.inference.fitting._tracing import Mean, Tracer
 from ppl_devices.results._engine import Engine
 from ppl_devices.results._fit import Stop
 from ppl_devices.svi._compiled import CompiledStep

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._ranks import ALONE, Ranks
-from ppl_devices.inference._sample_engine import Options
-from ppl_devices.inference._sample_team import Team, slowest
+from ppl_devices.inference.sampling._engine import Options
+from ppl_devices.inference.sampling._team import Team, slowest
 from ppl_devices.models._batched import BatchedModel
 from ppl_devices.models._layout import ModelError
 from ppl_devices.models._shards import confirm_shares

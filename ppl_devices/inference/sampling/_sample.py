@@ -10,12 +10,12 @@ from ppl_devices.core._checks import whole_number
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core._placement import CPU
 from ppl_devices.inference._restart import Restart
-from ppl_devices.inference._sample_draw import draw, finished, sampling_context
-from ppl_devices.inference._sample_engine import Options
-from ppl_devices.inference._sample_restart import Beginning, Request, Saver
-from ppl_devices.inference._sample_run import Leg
-from ppl_devices.inference._sample_shards import Shards
-from ppl_devices.inference._sample_team import Team
+from ppl_devices.inference.sampling._draw import draw, finished, sampling_context
+from ppl_devices.inference.sampling._engine import Options
+from ppl_devices.inference.sampling._restart import Beginning, Request, Saver
+from ppl_devices.inference.sampling._run import Leg
+from ppl_devices.inference.sampling._shards import Shards
+from ppl_devices.inference.sampling._team import Team
 from ppl_devices.models._chain_starts import first_point, starting_points
 from ppl_devices.models._precision import working_placement
 from ppl_devices.models._pyro import PyroDensity

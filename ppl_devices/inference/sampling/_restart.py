@@ -11,9 +11,9 @@ from ppl_devices.checkpoint._objects import decode, encode
 from ppl_devices.core._errors import InvalidValueError, quoted, warn
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.inference._restart import Restart
-from ppl_devices.inference._sample_continue import changed_sites, restored
-from ppl_devices.inference._sample_run import Earlier, Leg
-from ppl_devices.inference._sample_team import Team
+from ppl_devices.inference.sampling._continue import changed_sites, restored
+from ppl_devices.inference.sampling._run import Earlier, Leg
+from ppl_devices.inference.sampling._team import Team
 from ppl_devices.nuts._schedule import Settings
 from ppl_devices.results._sample import SampleResult
 

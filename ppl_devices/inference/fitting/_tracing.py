@@ -21,10 +21,10 @@ from ppl_devices.core._ranks import Ranks
 from ppl_devices.core.tracing._errors import UntraceableError, first_line
 from ppl_devices.core.tracing._fallback import Compile
 from ppl_devices.core.tracing._live import Recording, difference, record_live
-from ppl_devices.inference._fit_batches import Batch, Call
-from ppl_devices.inference._fit_memory import Memory
-from ppl_devices.inference._fit_random import states_from, stored_states
-from ppl_devices.inference._fit_stock import BadStep, Gradient, StockSteps
+from ppl_devices.inference.fitting._batches import Batch, Call
+from ppl_devices.inference.fitting._memory import Memory
+from ppl_devices.inference.fitting._random import states_from, stored_states
+from ppl_devices.inference.fitting._stock import BadStep, Gradient, StockSteps
 from ppl_devices.svi._compiled import CompiledStep
 from ppl_devices.svi._graph import Example
 from ppl_devices.svi._losses import LossAsTensor, widened

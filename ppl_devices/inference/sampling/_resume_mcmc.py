@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ppl_devices.core._errors import InvalidValueError, quoted
 from ppl_devices.core._placement import CPU
-from ppl_devices.inference._sample_run import Group, statistics
+from ppl_devices.inference.sampling._run import Group, statistics
 from ppl_devices.models._batched import Model
 from ppl_devices.models._layout import Layout
 from ppl_devices.nuts._metric import Metric, diagonal_metric, rank_for, strongest_directions

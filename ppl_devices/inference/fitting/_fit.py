@@ -20,18 +20,18 @@ from ppl_devices.core._memory import explaining_out_of_memory
 from ppl_devices.core._placement import CPU, Placement
 from ppl_devices.core._random import next_seed, private_randomness, random_states, set_random_states
 from ppl_devices.core._ranks import ALONE, Ranks, join_ranks
-from ppl_devices.inference._fit_arguments import checked_call, explaining_arrays
-from ppl_devices.inference._fit_batches import Batches
-from ppl_devices.inference._fit_checkpoint import Checkpoint
-from ppl_devices.inference._fit_identity import settings_of
-from ppl_devices.inference._fit_loop import Loop, Patience
-from ppl_devices.inference._fit_random import states_from, stored_states
-from ppl_devices.inference._fit_shard_checks import ShardChecks, Weighted, check_loss
-from ppl_devices.inference._fit_shards import SharedLoop
-from ppl_devices.inference._fit_source import Source
-from ppl_devices.inference._fit_stock import BadStep, StockSteps
-from ppl_devices.inference._fit_tracing import Options, Tracer
 from ppl_devices.inference._restart import Restart
+from ppl_devices.inference.fitting._arguments import checked_call, explaining_arrays
+from ppl_devices.inference.fitting._batches import Batches
+from ppl_devices.inference.fitting._checkpoint import Checkpoint
+from ppl_devices.inference.fitting._identity import settings_of
+from ppl_devices.inference.fitting._loop import Loop, Patience
+from ppl_devices.inference.fitting._random import states_from, stored_states
+from ppl_devices.inference.fitting._shard_checks import ShardChecks, Weighted, check_loss
+from ppl_devices.inference.fitting._shards import SharedLoop
+from ppl_devices.inference.fitting._source import Source
+from ppl_devices.inference.fitting._stock import BadStep, StockSteps
+from ppl_devices.inference.fitting._tracing import Options, Tracer
 from ppl_devices.models._shards import checked_sites
 from ppl_devices.results._fit import FitResult, HeldParameters, NonFiniteLossError, Stop
 from ppl_devices.results._sample import HeldCall, ModelCall

@@ -1,0 +1,1 @@
+"""`fit`: SVI in compiled blocks, with checkpoints and shards. Internal."""
