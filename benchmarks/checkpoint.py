@@ -1,6 +1,6 @@
 """What `checkpoint=` costs `sample`, against the same run without it.
 
-python benchmarks/checkpoint.py [--device cuda] [--draws 100000]
+python benchmarks/checkpoint.py [--device cuda] [--draws 200000]
 
 Two wall times differ by more than the cost on a noisy machine, so the saves are also timed alone.
 """
@@ -43,7 +43,7 @@ def measure(policy: DevicePolicy, draws: int, every: float, rounds: int) -> list
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--draws", type=int, default=100_000, help="of the longest run")
+    parser.add_argument("--draws", type=int, default=200_000, help="of the longest run")
     options = parser.parse_args()
     policy = DevicePolicy(options.device)
     torch.set_num_threads(1)
