@@ -18,7 +18,6 @@ from ppl_devices.core._errors import (
     DisagreementError,
     InvalidValueError,
     UnsupportedTypeError,
-    quoted,
     warn,
 )
 from ppl_devices.core._placement import CPU, dtype_name
@@ -30,7 +29,9 @@ from ppl_devices.models._shards_survey import (
     Surveyor,
     block_lookups,
     local_latent,
+    rounding_slack,
     used_by_row,
+    warn_of_copy,
 )
 
 # At a start of zeros, a term can be equal on ranks on which it is another function.
@@ -196,7 +197,7 @@ def _odd_rank(found: list[Any], kind: str, name: str, dtype: torch.dtype) -> int
 def _agree(one: Any, other: Any, dtype: torch.dtype) -> bool:
     if one is None or other is None:
         return one is other
-    slack = 1e-8 if dtype is torch.float64 else 2e-5
+    slack = rounding_slack(dtype)
     is_close = one[1] == other[1] or abs(one[1] - other[1]) <= slack * max(one[2], other[2])
     return one[0] == other[0] and is_close
 
@@ -208,8 +209,6 @@ def _checksum(tensor: Tensor) -> tuple[tuple[int, ...], int]:
 def _warn_of_copies(
     sites: Sequence[str], data: list[Any], found: list[Any], dtype: torch.dtype
 ) -> None:
-    """Only a warning: small shards of counts can be equal by chance."""
-
     def are_copies(name: str, one: int, other: int) -> bool:
         terms = [(each[one]["terms"].get(name), each[other]["terms"].get(name)) for each in found]
         return (
@@ -220,11 +219,7 @@ def _warn_of_copies(
 
     for rank in range(1, len(data)):
         if names := [name for name in sites if are_copies(name, 0, rank)]:
-            return warn(
-                f"Ranks 0 and {rank} have the same data for {quoted(names)}, and it is counted "
-                f"once for each, which makes the posterior too narrow. With shard_sites, each rank "
-                f"passes only its own rows, such as y[rank::size]."
-            )
+            return warn_of_copy(rank, names)
     return None
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ppl_devices.core._errors import quoted
+from ppl_devices.core._errors import quoted, warn
 from ppl_devices.models._layout import ModelError
 
 _ROWS_PROBED = 5
@@ -104,6 +104,20 @@ def _is_lookup(node: Any, rows: int) -> bool:
     saved = tree_leaves(getattr(node, _INDICES[node.name()]))
     indices = [index for index in saved if index is not None]
     return len(indices) == 1 and indices[0].tolist() == list(range(rows))
+
+
+def rounding_slack(dtype: torch.dtype) -> float:
+    """By what share of its size a value may differ between ranks."""
+    return 1e-8 if dtype is torch.float64 else 2e-5
+
+
+def warn_of_copy(rank: int, sites: Collection[str]) -> None:
+    """Only a warning: small shards of counts can be equal by chance."""
+    warn(
+        f"Ranks 0 and {rank} have the same data for {quoted(sites)}, and it is counted once for "
+        f"each, which makes the posterior too narrow. With shard_sites, each rank passes only its "
+        f"own rows, such as y[rank::size]."
+    )
 
 
 def local_latent(name: str, found: str, otherwise: str = "") -> ModelError:

@@ -23,7 +23,12 @@ from ppl_devices.inference.fitting._memory import Memory
 from ppl_devices.inference.fitting._stock import Site, StockSteps, log_probs
 from ppl_devices.models._layout import ModelError
 from ppl_devices.models._shards_pyro import check_sharded_sites
-from ppl_devices.models._shards_survey import local_latent, used_by_row
+from ppl_devices.models._shards_survey import (
+    local_latent,
+    rounding_slack,
+    used_by_row,
+    warn_of_copy,
+)
 
 # In each, the loss and its gradient are linear in an observed site's log probability.
 _LINEAR_LOSSES = (
@@ -242,15 +247,10 @@ class ShardChecks:
         }
 
     def _warn_of_copies(self, site: Site) -> None:
-        """Only a warning: small shards of counts can be equal by chance."""
         terms = [log_prob.detach() for _, log_prob in log_probs([site])]
         first, *others = self._ranks.gather(sketches_of({"data": [site["value"], *terms]}))
         if first in others and any(each[2] for each in first.values()):
-            warn(
-                f"Ranks 0 and {1 + others.index(first)} have the same data for "
-                f'"{site["name"]}", and it is counted once for each, which makes the posterior too '
-                "narrow. With shard_sites, each rank passes only its own rows."
-            )
+            warn_of_copy(1 + others.index(first), [site["name"]])
 
     @contextmanager
     def _run_apart(self, call: Callable[[], Call]) -> Iterator[list[Site]]:
@@ -285,7 +285,7 @@ class ShardChecks:
 
 def _total_and_slack(log_prob: Tensor) -> tuple[float, float]:
     size = float(log_prob.abs().nan_to_num(0.0, 0.0).sum())
-    return float(log_prob.sum()), (1e-8 if log_prob.dtype is torch.float64 else 2e-5) * (1 + size)
+    return float(log_prob.sum()), rounding_slack(log_prob.dtype) * (1 + size)
 
 
 def _model_sites(sites: Sequence[Site]) -> dict[str, Site]:
