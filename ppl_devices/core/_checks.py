@@ -18,3 +18,7 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
         bounds = f"at least {least}" if most is None else f"from {least} to {most}"
         raise InvalidValueError(f"{name} must be {bounds}; found {value}.")
     return int(value)
+
+
+def checked_seed(seed: object) -> int | None:
+    return None if seed is None else whole_number("seed", seed, 0, 2**64 - 1)

@@ -48,7 +48,7 @@ def as_run(mcmc: Any) -> SampleResult:
         reason = f"Its model could not be run when it was saved: {error}"
         warn(f"Only the draws of the MCMC are saved, so it cannot be resumed. {reason}")
         return _draws_only(mcmc, reason, known)
-    shapes = {block.name: block.shape for block in model.density.layout.blocks}
+    shapes = model.density.layout.shapes
     state = SampleState(chains, settings, shapes)
     return SampleResult(samples=values, stats=stats, state=state, **known)
 

@@ -39,6 +39,7 @@ class Layout:
 
     def __init__(self, blocks: Iterable[Block]) -> None:
         self.blocks = tuple(blocks)
+        self.shapes = {block.name: block.shape for block in self.blocks}
         self.slices: dict[str, slice] = {}
         self.size = 0
         for block in self.blocks:

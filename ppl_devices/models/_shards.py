@@ -69,7 +69,7 @@ def share_density(density: Any, sites: Sequence[str], ranks: Ranks) -> None:
         surveyor = _surveyor(density, sites)
     if ranks.size == 1:
         return
-    require_same_shapes({block.name: block.shape for block in layout.blocks}, ranks)
+    require_same_shapes(layout.shapes, ranks)
     ranks.require_same("the parameters", {"their order": list(layout.slices), **surveyor.labels})
     density.start = ranks.broadcast(density.start.clone())
     steps = _weights(2 * layout.size).view(2, -1).to(dtype).to(density.start.device)

@@ -14,7 +14,7 @@ from torch.distributions import transform_to
 from torch.utils.data import DataLoader
 
 from ppl_devices.core._autograd import differentiating, without_autocast
-from ppl_devices.core._checks import whole_number
+from ppl_devices.core._checks import checked_seed, whole_number
 from ppl_devices.core._errors import InvalidValueError, warn
 from ppl_devices.core._memory import explaining_out_of_memory
 from ppl_devices.core._placement import CPU, Placement
@@ -69,7 +69,7 @@ def fit(
         if batches is None and isinstance(args, DataLoader | Iterator):
             args, batches = (), args
         steps, stopping = whole_number("steps", steps, 1), _patience(patience, min_delta)
-        seed = None if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
+        seed = checked_seed(seed)
         optim = pyro.optim.Adam({"lr": _DEFAULT_RATE}) if optim is None else optim
         loss = without_jit(Trace_ELBO() if loss is None else loss)
         given = checked_call(placement, model, guide, args, kwargs, optim, loss, batches)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 from torch.utils.data import DataLoader, TensorDataset
 
+from ppl_devices.core._checks import is_number
 from ppl_devices.core._placement import CPU
 from ppl_devices.core._random import seeded
 from ppl_devices.core.tracing._draws import Draw, Drawing
@@ -61,7 +62,7 @@ def _text(value: Any) -> str:
         return "{" + ", ".join(sorted(f"{key}: {_text(x)}" for key, x in value.items())) + "}"
     if isinstance(value, tuple | list):
         return "(" + ", ".join(map(_text, value)) + ")"
-    if isinstance(value, Real) and not isinstance(value, bool):
+    if is_number(value):
         return f"{float(value):.12g}"
     if value is None or isinstance(value, bool | str):
         return str(value)

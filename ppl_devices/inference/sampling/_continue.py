@@ -32,7 +32,7 @@ def density_for_draws(
 def restored(run: SampleResult, model: Model) -> ChainState:
     """The run's state in the model's dtype, once the model has proved to be the run's."""
     placement = model.density.placement
-    shapes = {block.name: block.shape for block in model.density.layout.blocks}
+    shapes = model.density.layout.shapes
     if list(shapes.items()) != list(run.state.shapes.items()):
         raise InvalidValueError(
             f"The model has the latent sites {shapes}, but the run has {run.state.shapes}. Resume "

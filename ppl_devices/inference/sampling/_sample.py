@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from ppl_devices.core._calls import checked_arguments, is_pymc_model
-from ppl_devices.core._checks import whole_number
+from ppl_devices.core._checks import checked_seed, whole_number
 from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core._placement import CPU
 from ppl_devices.inference._restart import Restart
@@ -48,7 +48,7 @@ def sample(
     request = Request(
         draws=whole_number("draws", draws, 1),
         chains=whole_number("chains", chains, 1),
-        seed=None if seed is None else whole_number("seed", seed, 0, 2**64 - 1),
+        seed=checked_seed(seed),
         settings=Settings(
             warmup=whole_number("warmup", warmup, 0),
             target_accept=_checked_target(target_accept),

@@ -43,14 +43,10 @@ class Team:
         self.model: Model = model
         self.call, self.options, self.ranks = call, options, ranks
         self.is_trusted, self.has_company = True, ranks.size > 1
-        self._batched = model
+        self._batched, self.shapes = model, model.density.layout.shapes
         first, end = (-(-chains * rank // ranks.size) for rank in (ranks.rank, ranks.rank + 1))
         self._own = slice(first, end)
         ranks.require_same("the model's latent sites", list(self.shapes.items()))
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {block.name: block.shape for block in self.model.density.layout.blocks}
 
     def own(self, tree: T) -> T:
         """This rank's part of tensors with a leading chain axis."""
