@@ -16,7 +16,7 @@ import torch
 
 from harness import best_of, print_hardware, print_table, seconds
 from ppl_devices import DevicePolicy
-from ppl_devices.checkpoint._folder import Folder
+from ppl_devices.checkpoint.folder import Folder
 from problems.posteriors import load
 
 

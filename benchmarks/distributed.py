@@ -54,7 +54,7 @@ def exchange_seconds(length):
     """The time for which an evaluation waits for the network: an order out, an answer back."""
     import torch
 
-    from ppl_devices.core._ranks import join_ranks
+    from ppl_devices.ranks.collectives import join_ranks
 
     header, vector = torch.zeros(8, dtype=torch.int64), torch.zeros(length, dtype=torch.float64)
     with join_ranks(torch.device("cpu"), "the benchmark") as ranks:
@@ -72,7 +72,7 @@ def work(folder):
     from ppl_devices import DevicePolicy
     from ppl_devices.inference import _find_map, _map_problem  # noqa: F401
     from ppl_devices.models import _pymc  # noqa: F401  (imports are not part of the figures)
-    from ppl_devices.optimize._derivatives import Autograd
+    from ppl_devices.optimize.derivatives import Autograd
 
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     figures = {"exchanges": 0}

@@ -11,7 +11,7 @@ import torch
 
 import harness
 from ppl_devices import DevicePolicy, PplDevicesWarning
-from ppl_devices.nuts._block import BlockRun
+from ppl_devices.nuts.block import BlockRun
 from problems.posteriors import load
 
 

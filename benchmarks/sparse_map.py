@@ -84,8 +84,10 @@ def fit_ours(matrix, y, is_logistic, device):
     from ppl_devices import DevicePolicy
 
     # Imports, and starting the device, are not part of the time or the memory.
-    import_module("ppl_devices.inference._find_map")
-    import_module("ppl_devices.models._pymc" if HAS_PYMC else "ppl_devices.models._pyro")
+    import_module("ppl_devices.inference.mode.find_map")
+    import_module(
+        "ppl_devices.models.pymc.density" if HAS_PYMC else "ppl_devices.models.pyro.density"
+    )
     policy, host = DevicePolicy(device), DevicePolicy("cpu")
     policy.tensor(0.0)
     before = harness.peak_memory()
@@ -210,7 +212,7 @@ def compare(name, caps, device):
 def products():
     import torch
 
-    from ppl_devices.models.products._kernels import Csr, HostKernel
+    from ppl_devices.models.products.kernels import Csr, HostKernel
 
     matrix, cores = problems.clicks()[0], torch.get_num_threads()
     kernels = []

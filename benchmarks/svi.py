@@ -76,7 +76,7 @@ def pyro_problem(name: str) -> tuple[Any, Any, list[Any], Any]:
 
 
 def run_ours(name: str, device: str, _: bool) -> dict[str, Any]:
-    import ppl_devices.inference.fitting._fit  # noqa: F401
+    import ppl_devices.inference.fitting.fit  # noqa: F401
     from ppl_devices import DevicePolicy
 
     results = []

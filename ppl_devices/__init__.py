@@ -3,19 +3,21 @@
 The names in `__all__`, here and in `ppl_devices.sparse`, are the public interface.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ppl_devices.core._errors import PplDevicesError, PplDevicesWarning
+from ppl_devices._former_names import FormerNames
+from ppl_devices.core.errors import PplDevicesError, PplDevicesWarning
 
 if TYPE_CHECKING:
-    from ppl_devices.export._to_arviz import to_arviz
+    from ppl_devices.export.to_arviz import to_arviz
     from ppl_devices.policy import DevicePolicy
-    from ppl_devices.results._fit import FitResult, NonFiniteLossError
-    from ppl_devices.results._map import MapResult
-    from ppl_devices.results._sample import SampleResult
-    from ppl_devices.transfer._move import to_cpu
-    from ppl_devices.transfer._register import register_type
+    from ppl_devices.results.fit import FitResult, NonFiniteLossError
+    from ppl_devices.results.map import MapResult
+    from ppl_devices.results.sample import SampleResult
+    from ppl_devices.transfer.move import to_cpu
+    from ppl_devices.transfer.register import register_type
 
 __all__ = [
     "DevicePolicy",
@@ -33,14 +35,16 @@ __all__ = [
 # Loaded at first use: torch, Pyro, PyMC and ArviZ take seconds to import, and Pyro patches torch.
 _HOMES = {
     "DevicePolicy": "ppl_devices.policy",
-    "FitResult": "ppl_devices.results._fit",
-    "MapResult": "ppl_devices.results._map",
-    "NonFiniteLossError": "ppl_devices.results._fit",
-    "SampleResult": "ppl_devices.results._sample",
-    "register_type": "ppl_devices.transfer._register",
-    "to_arviz": "ppl_devices.export._to_arviz",
-    "to_cpu": "ppl_devices.transfer._move",
+    "FitResult": "ppl_devices.results.fit",
+    "MapResult": "ppl_devices.results.map",
+    "NonFiniteLossError": "ppl_devices.results.fit",
+    "SampleResult": "ppl_devices.results.sample",
+    "register_type": "ppl_devices.transfer.register",
+    "to_arviz": "ppl_devices.export.to_arviz",
+    "to_cpu": "ppl_devices.transfer.move",
 }
+
+sys.meta_path.append(FormerNames())
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ppl_devices.diagnose._environment import describe_environment
+from ppl_devices.diagnose.environment import describe_environment
 
 if __name__ == "__main__":
     argparse.ArgumentParser(

@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError
-from ppl_devices.core._memory import checked_memory_limit
-from ppl_devices.core._placement import Placement, dtype_name, has_float64, resolve_placement
-from ppl_devices.guards import _linalg
-from ppl_devices.guards._chunked import chunked
-from ppl_devices.guards._precision import full_precision
-from ppl_devices.transfer._activate import activate
-from ppl_devices.transfer._move import move
-from ppl_devices.transfer._tensor import as_tensor
-from ppl_devices.transfer._wrap import wrap
+from ppl_devices.core.errors import InvalidValueError
+from ppl_devices.core.memory import checked_memory_limit
+from ppl_devices.core.placement import Placement, dtype_name, has_float64, resolve_placement
+from ppl_devices.guards import linalg
+from ppl_devices.guards.chunked import chunked
+from ppl_devices.guards.precision import full_precision
+from ppl_devices.transfer.activate import activate
+from ppl_devices.transfer.move import move
+from ppl_devices.transfer.tensor import as_tensor
+from ppl_devices.transfer.wrap import wrap
 
 if TYPE_CHECKING:
-    from ppl_devices.diagnose._report import AuditReport
-    from ppl_devices.diagnose.comparing._report import ComparisonReport
-    from ppl_devices.diagnose.profiling._report import ProfileReport
-    from ppl_devices.results._fit import FitResult
-    from ppl_devices.results._map import MapResult
-    from ppl_devices.results._sample import SampleResult
+    from ppl_devices.diagnose.comparing.report import ComparisonReport
+    from ppl_devices.diagnose.profiling.report import ProfileReport
+    from ppl_devices.diagnose.report import AuditReport
+    from ppl_devices.results.fit import FitResult
+    from ppl_devices.results.map import MapResult
+    from ppl_devices.results.sample import SampleResult
     from ppl_devices.sparse._matrix import SparseMatrix
 
 T = TypeVar("T")
@@ -119,7 +119,7 @@ class DevicePolicy:
         An object is inspected. A function is run once with `args` and `kwargs`, and so is a
         module, a guide or an `SVI` if either is given.
         """
-        from ppl_devices.diagnose._audit import audit
+        from ppl_devices.diagnose.audit import audit
 
         return audit(obj, self._placement, args, kwargs)
 
@@ -167,8 +167,8 @@ class DevicePolicy:
             shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
             progress: whether to show a progress bar.
         """
-        from ppl_devices.inference.fitting._fit import fit
-        from ppl_devices.inference.fitting._tracing import Options
+        from ppl_devices.inference.fitting.fit import fit
+        from ppl_devices.inference.fitting.tracing import Options
 
         return fit(
             Options(self._placement, self.memory_limit, self.compile),
@@ -229,9 +229,9 @@ class DevicePolicy:
             shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
             progress: whether to show a progress bar.
         """
-        from ppl_devices.inference.sampling._engine import Options
-        from ppl_devices.inference.sampling._sample import sample
-        from ppl_devices.inference.sampling._shards import Shards
+        from ppl_devices.inference.sampling.engine import Options
+        from ppl_devices.inference.sampling.sample import sample
+        from ppl_devices.inference.sampling.shards import Shards
 
         return sample(
             Options(self._placement, self.memory_limit, self.compile, progress),
@@ -273,9 +273,9 @@ class DevicePolicy:
             shard_sites: as for `sample`.
             progress: whether to show a progress bar.
         """
-        from ppl_devices.inference.sampling._engine import Options
-        from ppl_devices.inference.sampling._resume import resume
-        from ppl_devices.inference.sampling._shards import Shards
+        from ppl_devices.inference.sampling.engine import Options
+        from ppl_devices.inference.sampling.resume import resume
+        from ppl_devices.inference.sampling.shards import Shards
 
         options = Options(self._placement, self.memory_limit, self.compile, progress)
         return resume(
@@ -290,7 +290,7 @@ class DevicePolicy:
 
     def to_arviz(self, obj: Any, **options: Any) -> Any:
         """`ppl_devices.to_arviz`, with the model run on this device and within `memory_limit`."""
-        from ppl_devices.export._to_arviz import to_arviz
+        from ppl_devices.export.to_arviz import to_arviz
 
         device = self.device if has_float64(self.device) else None  # Draws may be float64.
         return to_arviz(obj, **{"device": device, "memory_limit": self.memory_limit, **options})
@@ -328,7 +328,7 @@ class DevicePolicy:
             group_by_chain: whether a dict's tensors start with (chain, draw) or with (draw). By
                 default the model decides.
         """
-        from ppl_devices.inference._predict import predict
+        from ppl_devices.inference.prediction.predict import predict
 
         return predict(
             self._placement,
@@ -353,7 +353,7 @@ class DevicePolicy:
                 a guide, an optimiser, an `SVI` or an `MCMC`. Models and their data are not stored.
             path: the file.
         """
-        from ppl_devices.inference._save import save
+        from ppl_devices.inference.save import save
 
         save(obj, path)
 
@@ -367,7 +367,7 @@ class DevicePolicy:
                 `FitResult`. Loading a saved `SVI` into one also restores the global random state.
                 If the file does not fit, nothing changes.
         """
-        from ppl_devices.checkpoint._objects import load
+        from ppl_devices.checkpoint.objects import load
 
         return load(path, self._placement, into)
 
@@ -405,7 +405,7 @@ class DevicePolicy:
                 They are summed over ranks, and every other term is counted once. Every rank gets
                 the same result, and all must call its `standard_errors` together.
         """
-        from ppl_devices.inference._find_map import find_map
+        from ppl_devices.inference.mode.find_map import find_map
 
         return find_map(
             self._placement,
@@ -433,15 +433,15 @@ class DevicePolicy:
             rtol: singular values up to this share of the largest count as zero, once the columns
                 of `a` have unit norm. By default, the epsilon of its dtype.
         """
-        return _linalg.lstsq(a, b, rtol, self.device, self.memory_limit)
+        return linalg.lstsq(a, b, rtol, self.device, self.memory_limit)
 
     def pinv(self, a: Tensor, *, rtol: float | None = None) -> Tensor:
         """The pseudoinverse of a matrix or a batch of them; see `lstsq`."""
-        return _linalg.pinv(a, rtol, self.device, self.memory_limit)
+        return linalg.pinv(a, rtol, self.device, self.memory_limit)
 
     def solve(self, a: Tensor, b: Tensor, *, rtol: float | None = None) -> Tensor:
         """The `x` for which `a @ x = b`. A singular `a` is an error; see `lstsq`."""
-        return _linalg.solve(a, b, rtol, self.device, self.memory_limit)
+        return linalg.solve(a, b, rtol, self.device, self.memory_limit)
 
     def full_precision(self, fn: Callable[..., T]) -> Callable[..., T]:
         """A function or module that computes in at least float32, forward and backward.
@@ -486,7 +486,7 @@ class DevicePolicy:
         Outputs, sites and gradients are compared, from the same inputs and sampled values. The
         report's `.verdict` is `"exact"`, `"rounding"` or `"mismatch"`.
         """
-        from ppl_devices.diagnose.comparing._compare import compare
+        from ppl_devices.diagnose.comparing.compare import compare
 
         return compare(fn, self._placement, args, kwargs)
 
@@ -508,7 +508,7 @@ class DevicePolicy:
             chains: the numbers of chains to time.
             seconds: about how long it may take. What does not fit is estimated or left out.
         """
-        from ppl_devices.diagnose.profiling._profile import profile
+        from ppl_devices.diagnose.profiling.profile import profile
 
         return profile(
             model,

@@ -31,6 +31,6 @@ def test_only_the_tests_that_need_a_missing_package_are_skipped(tmp_path):
     assert "skipped: pymc, pytensor, arviz" in done.stdout
     assert " 1 passed" in done.stdout
     skipped = re.findall(r' name="([\w.]+)"[^>]*><skipped', report.read_text())
-    assert {SKIPPED, "tests.inference.test_map_pymc"} <= set(skipped)
+    assert {SKIPPED, "tests.inference.mode.test_pymc"} <= set(skipped)
     of_pyro = [name for name in skipped if re.match(rf"tests\.({PYRO_FOLDERS})\.", name)]
     assert [name for name in of_pyro if not re.search("pymc|arviz", name)] == []

@@ -12,7 +12,7 @@ from pyro.optim import AdagradRMSProp
 
 import demo
 from ppl_devices import to_arviz, to_cpu
-from tests.inference.sampling import short_runs
+from tests.inference.sampling.support import short_runs
 from tests.support import CPU, assert_all_on
 
 

@@ -32,10 +32,10 @@ from ppl_devices.checkpoint._content import (
     sequence,
     table,
 )
-from ppl_devices.checkpoint._reach import Reach, joined
-from ppl_devices.core._placement import Placement
-from ppl_devices.core._random import seeded
-from ppl_devices.transfer._move import move
+from ppl_devices.checkpoint.reach import Reach, joined
+from ppl_devices.core.placement import Placement
+from ppl_devices.core.random import seeded
+from ppl_devices.transfer.move import move
 
 Site = dict[str, Any]
 # Those that need nothing but a model's sites.

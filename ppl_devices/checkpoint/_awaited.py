@@ -23,11 +23,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ppl_devices.checkpoint._constraints import UsersConstraint, outline, reconciled
 from ppl_devices.checkpoint._content import misfit, require_same_shape
-from ppl_devices.core._adapters import as_leaf_like
-from ppl_devices.core._autograd import outside_inference_mode
-from ppl_devices.core._errors import quoted
-from ppl_devices.core._random import seeded
-from ppl_devices.transfer._torch_adapters import swap_contents
+from ppl_devices.core.autograd import outside_inference_mode
+from ppl_devices.core.errors import quoted
+from ppl_devices.core.random import seeded
+from ppl_devices.transfer.adapters import as_leaf_like
+from ppl_devices.transfer.torch_adapters import swap_contents
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ppl_devices.checkpoint._errors import CheckpointError
-from ppl_devices.core._errors import quoted
+from ppl_devices.core.errors import quoted
 
 
 class Malformed(Exception):

@@ -21,17 +21,17 @@ from ppl_devices.checkpoint._describe import (
     describe_parameters,
     describe_role,
 )
-from ppl_devices.checkpoint._file import Stored
-from ppl_devices.checkpoint._first_call import pending_of
-from ppl_devices.checkpoint._optimizers import encode_optimizer, is_torch_optimizer
-from ppl_devices.checkpoint._pyro_optim import encode_pyro_optim, trained_by
 from ppl_devices.checkpoint._random import encode_random
-from ppl_devices.checkpoint._results import encode_engine
-from ppl_devices.core._calls import is_pymc_model
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
-from ppl_devices.results._fit import FitResult
-from ppl_devices.transfer._store import BASELINE_PREFIX
-from ppl_devices.transfer._wrap import placement_of, unwrap
+from ppl_devices.checkpoint.file import Stored
+from ppl_devices.checkpoint.first_call import pending_of
+from ppl_devices.checkpoint.optimizers import encode_optimizer, is_torch_optimizer
+from ppl_devices.checkpoint.pyro_optim import encode_pyro_optim, trained_by
+from ppl_devices.checkpoint.results import encode_engine
+from ppl_devices.core.calls import is_pymc_model
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.results.fit import FitResult
+from ppl_devices.transfer.store import BASELINE_PREFIX
+from ppl_devices.transfer.wrap import placement_of, unwrap
 
 _NOT_GUIDES = (type, Predictive, PyroOptim, ELBO, TracePosterior, MCMCKernel, Distribution)
 

@@ -1,6 +1,6 @@
 """What can go wrong with a checkpoint."""
 
-from ppl_devices.core._errors import PplDevicesError
+from ppl_devices.core.errors import PplDevicesError
 
 
 class CheckpointError(PplDevicesError, ValueError):

@@ -14,16 +14,16 @@ from torch._C import DisableTorchFunction
 from ppl_devices.checkpoint._awaited import await_declarations, end_watch, start_watch
 from ppl_devices.checkpoint._content import field, misfit, require_all, table
 from ppl_devices.checkpoint._encode import is_guide
-from ppl_devices.checkpoint._file import Stored
-from ppl_devices.checkpoint._filling import Filled, Filling, decode_entries
-from ppl_devices.checkpoint._first_call import Pending, arm_guide, arm_svi, disarm, pending_of
-from ppl_devices.checkpoint._optimizers import fill_optimizer, is_torch_optimizer
-from ppl_devices.checkpoint._pyro_optim import fill_pyro_optim, is_scheduler, trained_by
 from ppl_devices.checkpoint._random import encode_random, restore_random
-from ppl_devices.core._errors import InvalidValueError
-from ppl_devices.core._placement import Placement
-from ppl_devices.transfer._move import move
-from ppl_devices.transfer._store import StoreEntry
+from ppl_devices.checkpoint.file import Stored
+from ppl_devices.checkpoint.filling import Filled, Filling, decode_entries
+from ppl_devices.checkpoint.first_call import Pending, arm_guide, arm_svi, disarm, pending_of
+from ppl_devices.checkpoint.optimizers import fill_optimizer, is_torch_optimizer
+from ppl_devices.checkpoint.pyro_optim import fill_pyro_optim, is_scheduler, trained_by
+from ppl_devices.core.errors import InvalidValueError
+from ppl_devices.core.placement import Placement
+from ppl_devices.transfer.move import move
+from ppl_devices.transfer.store import StoreEntry
 
 _STORE = "pyro.get_param_store()"
 # What each kind is called, and what it can go into.

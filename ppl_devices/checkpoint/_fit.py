@@ -15,18 +15,18 @@ from ppl_devices.checkpoint._constraints import UsersConstraint
 from ppl_devices.checkpoint._content import field, require, table
 from ppl_devices.checkpoint._describe import Declared, declared_by, declared_in
 from ppl_devices.checkpoint._errors import CheckpointError
-from ppl_devices.checkpoint._file import Stored
 from ppl_devices.checkpoint._fill import checked_target, fill, fill_roles
-from ppl_devices.checkpoint._filling import Filling, decode_entries
-from ppl_devices.checkpoint._reach import Reach
-from ppl_devices.checkpoint._results import decode_engine
-from ppl_devices.core._errors import InvalidValueError, quoted
-from ppl_devices.core._placement import Placement
-from ppl_devices.results._fit import FitResult, HeldParameters, Stop, Unfilled
-from ppl_devices.results._held import Held
-from ppl_devices.results._sample import HeldCall, ModelCall
-from ppl_devices.transfer._move import move
-from ppl_devices.transfer._wrap import unwrap
+from ppl_devices.checkpoint.file import Stored
+from ppl_devices.checkpoint.filling import Filling, decode_entries
+from ppl_devices.checkpoint.reach import Reach
+from ppl_devices.checkpoint.results import decode_engine
+from ppl_devices.core.errors import InvalidValueError, quoted
+from ppl_devices.core.placement import Placement
+from ppl_devices.results.fit import FitResult, HeldParameters, Stop, Unfilled
+from ppl_devices.results.held import Held
+from ppl_devices.results.sample import HeldCall, ModelCall
+from ppl_devices.transfer.move import move
+from ppl_devices.transfer.wrap import unwrap
 
 _NO_GUIDE = (
     "This fit was loaded without its guide, whose code is not stored. Build the guide again, and "

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ppl_devices.checkpoint._content import field, table
-from ppl_devices.core._errors import warn
-from ppl_devices.core._placement import CPU
-from ppl_devices.core._random import host_states, random_states, set_host_states, set_random_states
+from ppl_devices.core.errors import warn
+from ppl_devices.core.placement import CPU
+from ppl_devices.core.random import host_states, random_states, set_host_states, set_random_states
 
 
 def encode_random(devices: Iterable[torch.device]) -> dict[str, Any]:

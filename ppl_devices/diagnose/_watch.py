@@ -17,14 +17,14 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 
-from ppl_devices.core import _operations as operations
-from ppl_devices.core._mixed_dtypes import retry_in_one_dtype
-from ppl_devices.core._placement import HALF_DTYPES, Placement
-from ppl_devices.core._random import private_randomness, seeded
-from ppl_devices.core._source import location, module_of, user_frames
-from ppl_devices.core._walk import Walk
-from ppl_devices.diagnose._report import Finding
-from ppl_devices.transfer._wrap import placement_of, unwrap
+from ppl_devices.core import operations
+from ppl_devices.core.placement import HALF_DTYPES, Placement
+from ppl_devices.core.random import private_randomness, seeded
+from ppl_devices.core.source import location, module_of, user_frames
+from ppl_devices.diagnose.report import Finding
+from ppl_devices.transfer.mixed_dtypes import retry_in_one_dtype
+from ppl_devices.transfer.walk import Walk
+from ppl_devices.transfer.wrap import placement_of, unwrap
 
 _NEW = "new tensor"
 # A plate's indices and the like: Pyro makes them on the CPU, and they work from there.

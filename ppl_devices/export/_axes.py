@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError, quoted
-from ppl_devices.export._source import Group
-from ppl_devices.predictive._site import Plate, Site
+from ppl_devices.core.errors import InvalidValueError, quoted
+from ppl_devices.models.pyro.forward.site import Plate, Site
+from ppl_devices.posterior.source import Group
 
 SAMPLE_DIMS = ("chain", "draw")
 # ArviZ stacks chains and draws into "sample".

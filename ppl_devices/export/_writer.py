@@ -11,7 +11,7 @@ import torch
 import xarray
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.export._axes import SAMPLE_DIMS, Variable
 
 

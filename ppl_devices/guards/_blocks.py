@@ -9,9 +9,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ppl_devices.core._memory import OutOfMemoryError, format_bytes, is_out_of_memory
-from ppl_devices.core._placement import has_float64
-from ppl_devices.guards._available import room_on
+from ppl_devices.core.available import room_on
+from ppl_devices.core.memory import OutOfMemoryError, format_bytes, is_out_of_memory
+from ppl_devices.core.placement import has_float64
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError
-from ppl_devices.core._placement import dtype_name, has_float64
+from ppl_devices.core.errors import InvalidValueError
+from ppl_devices.core.placement import dtype_name, has_float64
 from ppl_devices.guards._blocks import Blocks
 
 # Below this cut-off, float32's own rounding would decide the rank.

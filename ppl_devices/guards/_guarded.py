@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ppl_devices.core._errors import UnsupportedTypeError
+from ppl_devices.core.errors import UnsupportedTypeError
 
 
 def guarded(fn: Any, guard: Callable[..., Any], name: str) -> Any:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.core._errors import InvalidValueError
-from ppl_devices.core._memory import explaining_out_of_memory
-from ppl_devices.core._rewrite import replace_tensors
-from ppl_devices.core._walk import Walk
+from ppl_devices.core.errors import InvalidValueError
+from ppl_devices.core.memory import explaining_out_of_memory
+from ppl_devices.transfer.rewrite import replace_tensors
+from ppl_devices.transfer.walk import Walk
 
 
 class Joiner:

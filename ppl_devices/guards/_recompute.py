@@ -12,8 +12,8 @@ from torch._C import DisableTorchFunction
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils.checkpoint import checkpoint
 
-from ppl_devices.core._placement import CPU
-from ppl_devices.core._random import random_states, set_random_states
+from ppl_devices.core.placement import CPU
+from ppl_devices.core.random import random_states, set_random_states
 
 
 def recomputed(call: Callable[[], Any], inputs: Sequence[Tensor], device: torch.device) -> Any:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ppl_devices.core._errors import PplDevicesError
-from ppl_devices.core._placement import dtype_name
+from ppl_devices.core.errors import PplDevicesError
+from ppl_devices.core.placement import dtype_name
 from ppl_devices.guards._blocks import Blocks
 from ppl_devices.guards._factor import not_finite, unit_columns
-from ppl_devices.guards._precision import narrowed, shielded
 from ppl_devices.guards._streamed import Job
+from ppl_devices.guards.precision import narrowed, shielded
 
 
 class SingularMatrixError(PplDevicesError, torch.linalg.LinAlgError, ValueError):

@@ -5,21 +5,21 @@ from typing import Any
 
 import torch
 
-from ppl_devices.core._errors import InvalidValueError, PplDevicesError, PplDevicesWarning, warn
-from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.core._random import seeded
-from ppl_devices.export._read_mcmc import named_draws, recorded_stats
-from ppl_devices.inference.sampling._continue import density_for_draws
-from ppl_devices.inference.sampling._draw import sampling_context
-from ppl_devices.inference.sampling._resume_mcmc import (
+from ppl_devices.compiler.engine import Engine
+from ppl_devices.core.errors import InvalidValueError, PplDevicesError, PplDevicesWarning, warn
+from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.random import seeded
+from ppl_devices.inference.sampling.draw import sampling_context
+from ppl_devices.inference.sampling.identity import density_for_draws
+from ppl_devices.inference.sampling.resume_mcmc import (
     adopt,
     call_of,
     draws_of,
     unconstrained_draws,
 )
-from ppl_devices.models._batched import BatchedModel
-from ppl_devices.results._engine import Engine
-from ppl_devices.results._sample import NoState, Origin, SampleResult, SampleState
+from ppl_devices.models.batched import BatchedModel
+from ppl_devices.posterior.mcmc import named_draws, recorded_stats
+from ppl_devices.results.sample import NoState, Origin, SampleResult, SampleState
 
 # On the host, so that saving takes none of the device's memory.
 _PLACEMENT = Placement(CPU, torch.float64)

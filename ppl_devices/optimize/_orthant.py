@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ppl_devices.optimize._conjugate import ConjugateGradients, Stop
-from ppl_devices.optimize._objective import Point
 from ppl_devices.optimize._search import Search
+from ppl_devices.optimize.objective import Point
 
 
 def kinks_at_zero(search: Search, point: Point, scale: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_devices.optimize._objective import Objective, Point
+from ppl_devices.optimize.objective import Objective, Point
 
 # A constrained coordinate is a logarithm or a logit: no quadratic model of it holds further.
 LARGEST_LOG_STEP = 4.0

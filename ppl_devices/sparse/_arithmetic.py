@@ -12,7 +12,7 @@ from pytensor.scalar import upcast
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.type import DenseTensorType
 
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.sparse._expression import BAD_SCALE, Compressed, Expression, Map, Scaled
 from ppl_devices.sparse._formats import is_sparse_data
 from ppl_devices.sparse._graph import evaluate, is_constant, is_known, require, sized

@@ -6,7 +6,7 @@ import numpy as np
 import pytensor.tensor as pt
 import scipy.sparse as sp
 
-from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.sparse._expression import Expression
 from ppl_devices.sparse._graph import evaluate, is_known, require
 from ppl_devices.sparse._selection import is_huge

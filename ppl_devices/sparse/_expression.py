@@ -16,7 +16,7 @@ import pytensor.tensor as pt
 from pytensor.scalar import upcast
 from pytensor.tensor import TensorVariable
 
-from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.sparse._graph import Length, entry_rows, length_of, require, scatter, sized
 from ppl_devices.sparse._ops import Product
 from ppl_devices.sparse._selection import Selection, is_huge

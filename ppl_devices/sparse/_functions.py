@@ -10,7 +10,7 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor import TensorVariable
 
-from ppl_devices.core._errors import UnsupportedTypeError
+from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.sparse._arithmetic import is_sparse
 from ppl_devices.sparse._expression import Compressed, Expression, Shape
 from ppl_devices.sparse._graph import evaluate, is_constant

@@ -13,7 +13,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.type import RandomType
 
-from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.sparse._ops import SampledProduct
 from ppl_devices.sparse.backends._checks import check_length
 

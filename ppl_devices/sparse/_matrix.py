@@ -13,7 +13,7 @@ import pytensor.tensor as pt
 import scipy.sparse as sp
 from pytensor.tensor import TensorVariable
 
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.sparse import _arithmetic, _convert
 from ppl_devices.sparse._expression import Expression, Shape, Stacked
 from ppl_devices.sparse._graph import Length, evaluate, is_constant, is_known

@@ -6,7 +6,7 @@ from pytensor.tensor import _as_tensor_variable
 from pytensor.tensor.sharedvar import TensorSharedVariable
 from pytensor.tensor.variable import TensorConstant
 
-from ppl_devices.core._errors import UnsupportedTypeError
+from ppl_devices.core.errors import UnsupportedTypeError
 
 _ADVICE = (
     "Use the matrix's own operations: X @ b, b @ X, X.T, X[rows], X * scale, X.map(function), "

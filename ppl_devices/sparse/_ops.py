@@ -18,7 +18,7 @@ from pytensor.scalar import upcast
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import Blockwise
 
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.sparse.backends import _c, _scipy
 
 _FLOATS = ("float32", "float64")

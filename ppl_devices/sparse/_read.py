@@ -6,7 +6,7 @@ import numpy as np
 import pytensor
 import scipy.sparse as sp
 
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.sparse._formats import as_scipy, is_sparse_data
 from ppl_devices.sparse._selection import HUGE
 

@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor import TensorVariable
 
-from ppl_devices.core._errors import UnsupportedTypeError
+from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.sparse._graph import Length, length_of, positions, require, sized
 from ppl_devices.sparse.backends._checks import BAD_ROW, SparseIndexError
 

@@ -11,7 +11,7 @@ from pytensor.link.basic import Container
 from pytensor.tensor import TensorType
 from pytensor.tensor.sharedvar import TensorSharedVariable
 
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.sparse._expression import Compressed, Expression, Shape, Spread
 from ppl_devices.sparse._read import Arrays, read
 

@@ -12,18 +12,18 @@ from torch._C._functorch import maybe_current_level
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from ppl_devices.core import _operations as operations
-from ppl_devices.core._memory import explaining_out_of_memory
-from ppl_devices.core._mixed_dtypes import call_in_dtype, common_dtype, retry_in_one_dtype
-from ppl_devices.core._placement import (
+from ppl_devices.core import operations
+from ppl_devices.core.memory import explaining_out_of_memory
+from ppl_devices.core.placement import (
     HALF_DTYPES,
     Placement,
     check_dtype_fits,
     dtype_name,
     has_float64,
 )
-from ppl_devices.transfer._captured import CapturedCopies, Copy, GradientBridge
-from ppl_devices.transfer._copies import copy_data
+from ppl_devices.transfer.captured import CapturedCopies, Copy, GradientBridge
+from ppl_devices.transfer.copies import copy_data
+from ppl_devices.transfer.mixed_dtypes import call_in_dtype, common_dtype, retry_in_one_dtype
 
 _Kwargs = dict[str, Any]
 _SPECIAL = frozenset(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ppl_devices.core._adapters import IMMUTABLE, RECORD, Attributes, adapt, qualified_name
-from ppl_devices.core._errors import warn
-from ppl_devices.core._placement import Placement
-from ppl_devices.transfer._store import (
+from ppl_devices.core.errors import warn
+from ppl_devices.core.placement import Placement
+from ppl_devices.transfer.adapters import IMMUTABLE, RECORD, Attributes, adapt, qualified_name
+from ppl_devices.transfer.store import (
     BASELINE_PREFIX,
     BOUND_TO_STORE,
     StoreEntry,
@@ -17,8 +17,8 @@ from ppl_devices.transfer._store import (
     entries_of,
     global_store,
 )
-from ppl_devices.transfer._torch_adapters import Module
-from ppl_devices.transfer._wrap import rewrap
+from ppl_devices.transfer.torch_adapters import Module
+from ppl_devices.transfer.wrap import rewrap
 
 _POTENTIAL_MAKER = "pyro.infer.mcmc.util._PEMaker"
 

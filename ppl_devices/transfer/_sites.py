@@ -18,11 +18,11 @@ from pyro.poutine.trace_struct import Trace
 from torch._C import DisableTorchFunction
 from torch.distributions import Distribution as TorchDistribution
 
-from ppl_devices.core._placement import HALF_DTYPES
-from ppl_devices.core._rewrite import replace_tensors
-from ppl_devices.core._walk import Walk
+from ppl_devices.core.placement import HALF_DTYPES
 from ppl_devices.transfer._mode import PlacingMode
-from ppl_devices.transfer._tensor import as_tensor
+from ppl_devices.transfer.rewrite import replace_tensors
+from ppl_devices.transfer.tensor import as_tensor
+from ppl_devices.transfer.walk import Walk
 
 _DISTRIBUTIONS = (TorchDistribution, PyroDistribution)
 _FIELDS = ("fn", "value", "mask", "scale", "args", "kwargs")

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from torch.utils._pytree import tree_flatten
 
 from ppl_devices import PplDevicesError
-from ppl_devices.checkpoint import _file
-from ppl_devices.checkpoint._file import write_file
-from ppl_devices.checkpoint._folder import read_checkpoint
+from ppl_devices.checkpoint import file as _file
+from ppl_devices.checkpoint.file import write_file
+from ppl_devices.checkpoint.folder import read_checkpoint
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex128]
 LAYOUTS = [

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppl_devices import PplDevicesError
-from ppl_devices.checkpoint._folder import Folder, Growing, read_checkpoint
+from ppl_devices.checkpoint.folder import Folder, Growing, read_checkpoint
 
 DRAWS = torch.arange(4000.0).view(2, 1000, 2)
 

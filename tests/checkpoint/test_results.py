@@ -7,7 +7,7 @@ import torch
 from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 
 from ppl_devices import DevicePolicy, PplDevicesError, to_arviz
-from ppl_devices.checkpoint._file import read_file, write_file
+from ppl_devices.checkpoint.file import read_file, write_file
 from tests.checkpoint.subjects import SUBJECTS, X, Y, assert_equal, new_svi, regression, steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(divergence|R-hat|depth)")

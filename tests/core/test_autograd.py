@@ -3,7 +3,7 @@ import pyro.distributions as dist
 import torch
 
 from ppl_devices import DevicePolicy
-from tests.inference.sampling import sample, short_runs
+from tests.inference.sampling.support import sample, short_runs
 
 pytestmark = short_runs
 

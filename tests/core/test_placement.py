@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ppl_devices import DevicePolicy, PplDevicesError
-from ppl_devices.core import _placement
+from ppl_devices.core import placement
 
 
 def test_auto_is_the_accelerator(device):
@@ -57,7 +57,7 @@ def test_a_bad_option_is_named(options, built_in, named):
 
 
 def test_float64_on_a_device_without_it_is_refused_with_the_remedy(device, monkeypatch):
-    monkeypatch.setattr(_placement, "_DEVICE_TYPES_WITHOUT_FLOAT64", {device.type})
+    monkeypatch.setattr(placement, "_DEVICE_TYPES_WITHOUT_FLOAT64", {device.type})
     policy, double = DevicePolicy(device), torch.ones(2, dtype=torch.float64)
     module = torch.nn.Linear(2, 2)
     module.register_buffer("scale", double)

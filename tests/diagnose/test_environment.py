@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ppl_devices.diagnose import _environment
+from ppl_devices.diagnose import environment as _environment
 
 ROOT = Path(__file__).parents[2]
 

@@ -13,13 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppl_devices import DevicePolicy, PplDevicesError
-from ppl_devices.core import _placement
-from ppl_devices.core.tracing._replay import replay
-from ppl_devices.core.tracing.native._program import Program
-from ppl_devices.diagnose.profiling import _bench, _engines, _measure, _profile
+from ppl_devices.compiler.backends.cpp.program import Program
+from ppl_devices.compiler.backends.replay import replay
+from ppl_devices.core import placement
+from ppl_devices.core.available import Room
+from ppl_devices.diagnose.profiling import _bench, _engines, _measure, profile
 from ppl_devices.diagnose.profiling._advice import recommendation
-from ppl_devices.diagnose.profiling._report import Timing
-from ppl_devices.guards._available import Room
+from ppl_devices.diagnose.profiling.report import Timing
 from tests.rounds import changed, global_state
 from tests.support import CPU, memory_in_use
 
@@ -57,7 +57,7 @@ def clock(monkeypatch):
             return time.perf_counter() / 1000 + self.skipped
 
     clock = Clock()
-    for module in (_bench, _measure, _profile):
+    for module in (_bench, _measure, profile):
         monkeypatch.setattr(module, "perf_counter", clock)
     monkeypatch.setattr(_bench, "_LONGEST_TIMING", 2e-6)
     return clock
@@ -229,7 +229,7 @@ def test_a_model_that_only_the_device_cannot_run_stays_on_the_cpu(device):
 
 
 def test_a_device_without_float64_is_weighed_in_float32(device, monkeypatch):
-    monkeypatch.setattr(_placement, "_DEVICE_TYPES_WITHOUT_FLOAT64", {device.type})
+    monkeypatch.setattr(placement, "_DEVICE_TYPES_WITHOUT_FLOAT64", {device.type})
     report = traced(device).profile(normal, (Y[:5],), chains=2)
     assert report.dtype is torch.float32 and "only with dtype=torch.float32" in repr(report)
     assert all(t.seconds > 0 for t in rows(report, device))

@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ppl_devices import DevicePolicy, NonFiniteLossError, PplDevicesError
-from ppl_devices.checkpoint._folder import Folder
+from ppl_devices.checkpoint.folder import Folder
 from tests.distributed.launch import die, launch
-from tests.inference.fitting import COMPILED, TRACED, X, Y, fit, no_guide, point, regression
+from tests.inference.fitting.support import COMPILED, TRACED, X, Y, fit, no_guide, point, regression
 
 X, Y = X.double(), Y.double()
 IN_DOUBLE = DevicePolicy("cpu", torch.float64, compile=False)

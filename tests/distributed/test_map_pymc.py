@@ -6,7 +6,7 @@ import pytest
 
 from ppl_devices import DevicePolicy, PplDevicesError, to_arviz
 from tests.distributed.launch import launch
-from tests.inference.map_support import assert_close, design, fit, logistic_mode
+from tests.inference.mode.support import assert_close, design, fit, logistic_mode
 
 MATRIX, PREDICTOR, RNG = design(rows=120, columns=8)
 CLICKS = (RNG.logistic(size=120) < PREDICTOR).astype(int)

@@ -12,12 +12,12 @@ from pyro.nn import PyroModule, PyroParam
 from torch.distributions import constraints
 
 from ppl_devices import DevicePolicy, PplDevicesError
-from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.core._ranks import join_ranks
-from ppl_devices.models._pyro import PyroDensity
-from ppl_devices.models._shards import share_density
+from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.models.pyro.density import PyroDensity
+from ppl_devices.models.shards import share_density
+from ppl_devices.ranks.collectives import join_ranks
 from tests.distributed.launch import die, launch
-from tests.inference.map_support import assert_close, design, fit, logistic_mode
+from tests.inference.mode.support import assert_close, design, fit, logistic_mode
 
 MATRIX, PREDICTOR, RNG = design(rows=120, columns=8)
 X = torch.tensor(MATRIX.toarray())

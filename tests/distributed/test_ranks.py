@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning
-from ppl_devices.core._errors import warn
-from ppl_devices.core._ranks import ALONE, join_ranks
+from ppl_devices.core.errors import warn
+from ppl_devices.ranks.collectives import ALONE, join_ranks
 from tests.distributed.launch import die, launch
 
 CPU = torch.device("cpu")
@@ -269,7 +269,7 @@ def test_a_rank_that_never_comes_is_given_up(tmp_path, monkeypatch):
     for name, value in (launched | {"PPL_DEVICES_START_TIMEOUT": "2"}).items():
         monkeypatch.setenv(name, value)
     watches = {}
-    monkeypatch.setattr("ppl_devices.core._ranks_group._watches", watches)
+    monkeypatch.setattr("ppl_devices.ranks._group._watches", watches)
     with pytest.raises(PplDevicesError, match="Rank 1 did not make this call within 2"), joined():
         pass
     for watch in watches.values():

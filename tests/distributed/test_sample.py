@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from ppl_devices import DevicePolicy, PplDevicesError
-from ppl_devices.nuts._block import BlockRun
+from ppl_devices.nuts.block import BlockRun
 from tests.distributed.launch import die, launch
-from tests.inference.sampling import (
+from tests.inference.sampling.support import (
     COMPILED,
     Y,
     assert_moments,

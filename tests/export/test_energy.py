@@ -9,7 +9,7 @@ import torch
 from pyro.infer import NUTS
 
 from ppl_devices import to_arviz
-from ppl_devices.export._energy import imputed_energy
+from ppl_devices.posterior.energy import imputed_energy
 from tests.export.support import assert_close, run
 
 

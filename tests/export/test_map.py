@@ -11,7 +11,7 @@ import torch
 from scipy import stats
 
 from ppl_devices import PplDevicesWarning, to_arviz
-from tests.inference.map_support import assert_close, design, fit
+from tests.inference.mode.support import assert_close, design, fit
 
 X, ETA, RNG = design(30, 4)
 Y = ETA + RNG.normal(size=30)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ppl_devices import DevicePolicy
-from tests.inference.fitting import fit, point
-from tests.inference.sampling import sample, short_runs
+from tests.inference.fitting.support import fit, point
+from tests.inference.sampling.support import sample, short_runs
 
 _generator = torch.Generator().manual_seed(0)
 A, B = (torch.randn(200, columns, generator=_generator) for columns in (8, 2))

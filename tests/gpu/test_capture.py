@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from ppl_devices.core.tracing._capture import capture
+from ppl_devices.compiler.backends.capture import capture
 
 
 def adding(total, amount):

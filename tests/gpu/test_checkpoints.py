@@ -8,9 +8,9 @@ from pyro.infer.autoguide import AutoNormal
 
 from ppl_devices import DevicePolicy
 from problems import posteriors
-from tests.inference.fitting import X, Y, adam, fit, regression
-from tests.inference.sampling import assert_same_draws, sample, short_runs
-from tests.inference.test_sample_restart import killed_after
+from tests.inference.fitting.support import X, Y, adam, fit, regression
+from tests.inference.sampling.support import assert_same_draws, sample, short_runs
+from tests.inference.sampling.test_restart import killed_after
 
 
 def test_saving_waits_for_the_stream_and_makes_no_second_copy(policy, device, keep_busy, tmp_path):

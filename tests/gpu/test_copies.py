@@ -7,7 +7,16 @@ import pytest
 import torch
 
 from ppl_devices import DevicePolicy, to_cpu
-from tests.inference.fitting import X, Y, adam, assert_near, fit, point, regression, stock_steps
+from tests.inference.fitting.support import (
+    X,
+    Y,
+    adam,
+    assert_near,
+    fit,
+    point,
+    regression,
+    stock_steps,
+)
 
 SIZE = 2**20
 TO_DEVICE = {

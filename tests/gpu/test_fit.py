@@ -9,7 +9,16 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ppl_devices import DevicePolicy, NonFiniteLossError
-from tests.inference.fitting import X, Y, adam, beside_stock, fit, no_guide, point, regression
+from tests.inference.fitting.support import (
+    X,
+    Y,
+    adam,
+    beside_stock,
+    fit,
+    no_guide,
+    point,
+    regression,
+)
 
 
 @pytest.mark.parametrize("guide", [point, AutoNormal, AutoMultivariateNormal])

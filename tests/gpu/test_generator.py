@@ -8,9 +8,9 @@ from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 from ppl_devices import DevicePolicy
-from ppl_devices.core.tracing._draws import Drawing
+from ppl_devices.compiler.trace.draws import Drawing
 from problems import posteriors
-from tests.inference.fitting import fit
+from tests.inference.fitting.support import fit
 
 
 def test_a_seed_repeats_a_compiled_fit_and_leaves_the_generator_alone(compiled, device):

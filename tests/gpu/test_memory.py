@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ppl_devices import DevicePolicy, PplDevicesError, to_cpu
-from tests.inference.sampling import Y, normal_mean, sample, short_runs
+from tests.inference.sampling.support import Y, normal_mean, sample, short_runs
 from tests.support import CPU, assert_all_on
 
 MIB = 2**20

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ppl_devices.core._ranks import _Joined
-from ppl_devices.core._ranks_group import Group
-from ppl_devices.core._ranks_watch import Watch
+from ppl_devices.ranks._group import Group
+from ppl_devices.ranks._liveness import Watch
+from ppl_devices.ranks.collectives import _Joined
 
 
 @pytest.mark.parametrize("is_clean", [True, False])

@@ -10,7 +10,7 @@ from pyro.infer.mcmc.util import initialize_model
 
 from ppl_devices import DevicePolicy
 from problems import posteriors
-from tests.inference.sampling import (
+from tests.inference.sampling.support import (
     TRACED,
     Y,
     assert_moments,

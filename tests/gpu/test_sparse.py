@@ -7,11 +7,11 @@ import pytest
 import scipy.sparse as sp
 import torch
 
-from ppl_devices.core._placement import Placement
-from ppl_devices.models.products._kernels import Csr, make_kernel
+from ppl_devices.core.placement import Placement
+from ppl_devices.models.products.kernels import Csr, make_kernel
 from problems.sparse import clicks
-from tests.inference.map_support import design, logistic_mode
-from tests.inference.sampling import assert_moments, sample, short_runs
+from tests.inference.mode.support import design, logistic_mode
+from tests.inference.sampling.support import assert_moments, sample, short_runs
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CS. tensor support")
 

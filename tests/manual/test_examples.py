@@ -12,7 +12,7 @@ from scipy.special import expit
 from problems import sparse
 from scripts import run_readme
 from tests.distributed.launch import launch
-from tests.inference.sampling import short_runs
+from tests.inference.sampling.support import short_runs
 
 ROOT = Path(__file__).parents[2]
 SIGMA = 18.28  # The published posterior mean in `kid_score`.

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyro.ops.dual_averaging import DualAveraging
 
-from ppl_devices.nuts._metric import restore_gradients, velocity, whiten_gradient
-from ppl_devices.nuts._random import chain_keys, fold, normal, uniform
-from ppl_devices.nuts._schedule import Settings, warmup_stages
 from ppl_devices.nuts._step_size import start_step_size, update_step_size
 from ppl_devices.nuts._turning import Checkpoints, find_turns, leaf_plan
-from ppl_devices.nuts._window import empty_window, extend_window, fit_metric
+from ppl_devices.nuts.metric import restore_gradients, velocity, whiten_gradient
+from ppl_devices.nuts.random import chain_keys, fold, normal, uniform
+from ppl_devices.nuts.schedule import Settings, warmup_stages
+from ppl_devices.nuts.window import empty_window, extend_window, fit_metric
 from tests.support import CPU
 
 F64 = torch.float64

@@ -3,17 +3,17 @@
 import pytest
 import torch
 
-from ppl_devices.core.tracing._pure import trace_pure
-from ppl_devices.core.tracing._replay import replay
-from ppl_devices.core.tracing.native._program import Program
-from ppl_devices.nuts._block import new_workspace, trial_run
-from ppl_devices.nuts._chains import advance
-from ppl_devices.nuts._metric import strongest_directions
-from ppl_devices.nuts._native import native_stepper
-from ppl_devices.nuts._random import chain_keys
-from ppl_devices.nuts._schedule import Settings
-from ppl_devices.nuts._state import start_chains
-from ppl_devices.nuts._stepper import eager_stepper, graph_stepper, trace_tick
+from ppl_devices.compiler.backends.cpp.program import Program
+from ppl_devices.compiler.backends.replay import replay
+from ppl_devices.compiler.trace.functionalize import trace_pure
+from ppl_devices.nuts.block import new_workspace, trial_run
+from ppl_devices.nuts.chains import advance
+from ppl_devices.nuts.metric import strongest_directions
+from ppl_devices.nuts.native import native_stepper
+from ppl_devices.nuts.random import chain_keys
+from ppl_devices.nuts.schedule import Settings
+from ppl_devices.nuts.state import start_chains
+from ppl_devices.nuts.stepper import eager_stepper, graph_stepper, trace_tick
 from tests.support import CPU
 
 F64 = torch.float64

@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppl_devices.optimize._derivatives import Autograd, Evaluation
-from ppl_devices.optimize._newton import maximize
-from ppl_devices.optimize._objective import Objective
-from ppl_devices.optimize._variance import variances
-from ppl_devices.optimize._verdict import Status
+from ppl_devices.optimize.derivatives import Autograd, Evaluation
+from ppl_devices.optimize.newton import maximize
+from ppl_devices.optimize.objective import Objective
+from ppl_devices.optimize.variance import variances
+from ppl_devices.optimize.verdict import Status
 
 
 def objective_of(log_prob, size):

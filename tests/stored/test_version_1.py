@@ -16,7 +16,7 @@ from pyro.infer.autoguide import AutoIAFNormal, AutoNormal
 from pyro.params.param_store import ParamStoreDict
 
 from ppl_devices import DevicePolicy, PplDevicesError
-from ppl_devices.checkpoint._file import read_file, write_file
+from ppl_devices.checkpoint.file import read_file, write_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(divergence|R-hat|depth)")
 FOLDER = Path(__file__).with_name("v1")

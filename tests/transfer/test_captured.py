@@ -13,7 +13,7 @@ from pyro.optim import ClippedAdam
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ppl_devices import DevicePolicy
-from ppl_devices.transfer._captured import _sample_positions
+from ppl_devices.transfer.captured import _sample_positions
 from tests.support import CPU, HostNoise, assert_all_on, memory_in_use
 
 LARGE = 2**19  # float32 elements: too many to compare in full

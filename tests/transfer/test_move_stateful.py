@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ppl_devices import DevicePolicy, PplDevicesError, register_type, to_cpu
-from ppl_devices.core._adapters import adapted_names, qualified_name
+from ppl_devices.transfer.adapters import adapted_names, qualified_name
 from tests.support import CPU, assert_all_on, memory_in_use
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ppl_devices.core._operations import converted, tensors_in
+from ppl_devices.core.operations import converted, tensors_in
 from ppl_devices.diagnose.comparing._operators import coarsest_dtype, is_random, operation_name
 
 _Outcome = tuple[Any, dict[int, Tensor]]  # An operation's result, and its outputs' likely errors.

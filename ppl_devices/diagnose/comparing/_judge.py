@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from ppl_devices.diagnose.comparing._report import Difference
 from ppl_devices.diagnose.comparing._rounding import Results, tolerances
+from ppl_devices.diagnose.comparing.report import Difference
 
 
 def are_identical(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:

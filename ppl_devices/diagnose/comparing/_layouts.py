@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.guards._pieces import memory_span
+from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.guards.pieces import memory_span
 
 
 def with_same_layout(tensor: Tensor, placement: Placement) -> Tensor:

@@ -16,9 +16,9 @@ from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ppl_devices.core._operations import converted, reads_no_values, tensors_in
-from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.core._source import location, user_frames
+from ppl_devices.core.operations import converted, reads_no_values, tensors_in
+from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.source import location, user_frames
 from ppl_devices.diagnose.comparing._judge import are_identical, judged
 from ppl_devices.diagnose.comparing._layouts import in_float64, on_host, with_same_layout
 from ppl_devices.diagnose.comparing._operators import coarsest_dtype, is_random, operation_name

@@ -15,7 +15,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
-from ppl_devices.core._walk import Walk
+from ppl_devices.transfer.walk import Walk
 
 
 class SharedSites(Messenger):

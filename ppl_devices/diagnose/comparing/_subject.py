@@ -13,18 +13,18 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
-from ppl_devices.core._autograd import differentiating
-from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.core._rewrite import replace_tensors
-from ppl_devices.core._walk import Walk
-from ppl_devices.core.tracing._errors import first_line
+from ppl_devices.core.autograd import differentiating
+from ppl_devices.core.errors import first_line
+from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.diagnose.comparing._draws import SharedDraws
 from ppl_devices.diagnose.comparing._layouts import on_host, with_same_layout
 from ppl_devices.diagnose.comparing._operators import coarsest_dtype
 from ppl_devices.diagnose.comparing._rounding import Results
 from ppl_devices.diagnose.comparing._sites import SharedSites
-from ppl_devices.predictive._isolation import isolated
-from ppl_devices.transfer._wrap import wrap
+from ppl_devices.models.pyro.forward.isolation import isolated
+from ppl_devices.transfer.rewrite import replace_tensors
+from ppl_devices.transfer.walk import Walk
+from ppl_devices.transfer.wrap import wrap
 
 Layout = Callable[[Tensor], Tensor]
 _HOST_DATA = (Real, np.ndarray, np.generic)

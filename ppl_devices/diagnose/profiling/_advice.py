@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from ppl_devices.core._placement import CPU
-from ppl_devices.diagnose.profiling._report import Timing, chains_text, rounded
+from ppl_devices.core.placement import CPU
+from ppl_devices.diagnose.profiling.report import Timing, chains_text, rounded
 
 _CLEAR_GAIN = 1.25  # Timings on a busy machine differ by nearly this much.
 _GRADIENTS_PER_DRAW = 12

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ppl_devices.core._memory import is_out_of_memory
-from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.core.tracing._errors import first_line
+from ppl_devices.core.available import room_on
+from ppl_devices.core.errors import first_line
+from ppl_devices.core.memory import is_out_of_memory
+from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.diagnose.profiling import _engines
 from ppl_devices.diagnose.profiling._measure import peak_bytes, seconds_for
-from ppl_devices.diagnose.profiling._report import Kind, Obstacle, Timing
-from ppl_devices.guards._available import room_on
-from ppl_devices.models._batched import BatchedModel
+from ppl_devices.diagnose.profiling.report import Kind, Obstacle, Timing
+from ppl_devices.models.batched import BatchedModel
 
 _SHARE_FOR_A_CALL = 1 / 60  # of the whole profile's time
 _LONGEST_TIMING = 0.25  # seconds, unless one call takes more

@@ -8,19 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_devices.core._placement import CPU
-from ppl_devices.core._walk import Walk
-from ppl_devices.core.tracing._capture import capture
-from ppl_devices.core.tracing._errors import CompileError, NoCompilerError
-from ppl_devices.core.tracing._fallback import reason_to_replay
-from ppl_devices.core.tracing._inductor import compile_with_inductor, require_inductor
-from ppl_devices.core.tracing._payoff import inductor_seconds
-from ppl_devices.core.tracing._record import Function, Trace, record
-from ppl_devices.core.tracing._verify import agree
-from ppl_devices.core.tracing.native._program import Program
+from ppl_devices.compiler.backends.capture import capture
+from ppl_devices.compiler.backends.cpp.program import Program
+from ppl_devices.compiler.backends.inductor import compile_with_inductor, require_inductor
+from ppl_devices.compiler.errors import CompileError, NoCompilerError
+from ppl_devices.compiler.fallback import reason_to_replay
+from ppl_devices.compiler.payoff import inductor_seconds
+from ppl_devices.compiler.trace.record import Function, Trace, record
+from ppl_devices.compiler.verify import agree
+from ppl_devices.core.placement import CPU
 from ppl_devices.diagnose.profiling._measure import peak_bytes
-from ppl_devices.diagnose.profiling._report import Kind
-from ppl_devices.models._batched import BatchedModel
+from ppl_devices.diagnose.profiling.report import Kind
+from ppl_devices.models.batched import BatchedModel
+from ppl_devices.transfer.walk import Walk
 
 _UNFAITHFUL = "the compiled code does not give the model's values"
 

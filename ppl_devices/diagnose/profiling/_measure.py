@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
-from ppl_devices.core._dispatch import DispatchMode
-from ppl_devices.core._operations import tensors_in
-from ppl_devices.core._placement import CPU
-from ppl_devices.predictive._meter import Meter
-from ppl_devices.transfer._captured import dense_parts
+from ppl_devices.core.dispatch import DispatchMode
+from ppl_devices.core.operations import tensors_in
+from ppl_devices.core.placement import CPU
+from ppl_devices.models.pyro.forward.meter import Meter
+from ppl_devices.transfer.captured import dense_parts
 
 _BATCHES = 5
 

@@ -11,9 +11,9 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ppl_devices.core._calls import checked_arguments, is_pymc_model, require_values
-from ppl_devices.core._errors import PplDevicesError, UnsupportedTypeError
-from ppl_devices.core._placement import Placement
+from ppl_devices.core.calls import checked_arguments, is_pymc_model, require_values
+from ppl_devices.core.errors import PplDevicesError, UnsupportedTypeError
+from ppl_devices.core.placement import Placement
 from ppl_devices.inference.fitting._batches import Call
 
 

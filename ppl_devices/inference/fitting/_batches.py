@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ppl_devices.core._placement import Placement, check_dtype_fits
+from ppl_devices.core.placement import Placement, check_dtype_fits
 from ppl_devices.inference.fitting._source import Source
-from ppl_devices.transfer._activate import default_dtype
-from ppl_devices.transfer._tensor import as_tensor
+from ppl_devices.transfer.activate import default_dtype
+from ppl_devices.transfer.tensor import as_tensor
 
 _MOST_AHEAD = 64
 _MOST_BYTES_AHEAD = 2**25

@@ -9,23 +9,23 @@ import torch
 from pyro.infer.util import zero_grads
 from torch import Tensor
 
-from ppl_devices.checkpoint._filling import decode_entries
-from ppl_devices.checkpoint._folder import Growing
-from ppl_devices.checkpoint._objects import encode
-from ppl_devices.checkpoint._optimizers import encode_optimizer, fill_optimizer
-from ppl_devices.core._errors import warn
-from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.core._random import host_states, set_host_states, set_random_states
-from ppl_devices.core._ranks import Ranks
-from ppl_devices.inference._restart import Restart
+from ppl_devices.checkpoint.filling import decode_entries
+from ppl_devices.checkpoint.folder import Growing
+from ppl_devices.checkpoint.objects import encode
+from ppl_devices.checkpoint.optimizers import encode_optimizer, fill_optimizer
+from ppl_devices.checkpoint.restart import Restart
+from ppl_devices.core.errors import warn
+from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.random import host_states, set_host_states, set_random_states
 from ppl_devices.inference.fitting import _identity as identity
 from ppl_devices.inference.fitting._batches import Call
 from ppl_devices.inference.fitting._loop import Loop
 from ppl_devices.inference.fitting._random import states_from, stored_states
 from ppl_devices.inference.fitting._stock import assign
-from ppl_devices.results._fit import FitResult, Stop
-from ppl_devices.transfer._move import move
-from ppl_devices.transfer._store import StoreEntry
+from ppl_devices.ranks.collectives import Ranks
+from ppl_devices.results.fit import FitResult, Stop
+from ppl_devices.transfer.move import move
+from ppl_devices.transfer.store import StoreEntry
 
 _KIND = "FitResult"
 

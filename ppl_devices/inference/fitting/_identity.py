@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 from torch.utils.data import DataLoader, TensorDataset
 
-from ppl_devices.core._checks import is_number
-from ppl_devices.core._placement import CPU
-from ppl_devices.core._random import seeded
-from ppl_devices.core.tracing._draws import Draw, Drawing
+from ppl_devices.compiler.trace.draws import Draw, Drawing
+from ppl_devices.core.checks import is_number
+from ppl_devices.core.placement import CPU
+from ppl_devices.core.random import seeded
 from ppl_devices.inference.fitting._batches import Call
 from ppl_devices.inference.fitting._stock import StockSteps, log_probs
 

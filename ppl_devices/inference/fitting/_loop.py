@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.core._interrupts import on_ctrl_c
-from ppl_devices.core._placement import CPU
-from ppl_devices.core._progress import progress_bar
+from ppl_devices.compiler.engine import Engine
+from ppl_devices.core.interrupts import on_ctrl_c
+from ppl_devices.core.placement import CPU
+from ppl_devices.core.progress import progress_bar
 from ppl_devices.inference.fitting._batches import Batch, Batches
 from ppl_devices.inference.fitting._stock import Gradient, StockSteps
-from ppl_devices.inference.fitting._tracing import Mean, Tracer
-from ppl_devices.results._engine import Engine
-from ppl_devices.results._fit import Stop
-from ppl_devices.svi._compiled import CompiledStep
+from ppl_devices.inference.fitting.step.compiled import CompiledStep
+from ppl_devices.inference.fitting.tracing import Mean, Tracer
+from ppl_devices.results.fit import Stop
 
 _FIRST_BLOCK = 32
 _SECONDS_A_BLOCK = 0.2  # how long Ctrl-C and the progress bar may have to wait

@@ -10,12 +10,12 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
-from ppl_devices.checkpoint._reach import Reach
-from ppl_devices.core._placement import CPU
-from ppl_devices.core._random import host_states, random_states, set_host_states, set_random_states
+from ppl_devices.checkpoint.reach import Reach
+from ppl_devices.core.placement import CPU
+from ppl_devices.core.random import host_states, random_states, set_host_states, set_random_states
 from ppl_devices.inference.fitting._stock import StockSteps, assign
-from ppl_devices.svi._python_state import PythonState
-from ppl_devices.svi._state import optimizer_of
+from ppl_devices.inference.fitting.step.state import optimizer_of
+from ppl_devices.transfer.python_state import PythonState
 
 _MOST_REPORTED = 16
 

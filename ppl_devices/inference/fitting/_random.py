@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.core._placement import CPU
-from ppl_devices.core._random import RandomStates, random_states
+from ppl_devices.core.placement import CPU
+from ppl_devices.core.random import RandomStates, random_states
 
 
 def stored_states(states: RandomStates) -> dict[str, Tensor]:

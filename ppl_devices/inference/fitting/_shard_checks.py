@@ -14,21 +14,21 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
-from ppl_devices.core._errors import DisagreementError, UnsupportedTypeError, warn
-from ppl_devices.core._random import seeded, set_random_states
-from ppl_devices.core._ranks import Ranks
+from ppl_devices.core.errors import DisagreementError, UnsupportedTypeError, warn
+from ppl_devices.core.random import seeded, set_random_states
 from ppl_devices.inference.fitting._batches import Call
 from ppl_devices.inference.fitting._identity import difference, sketches_of
 from ppl_devices.inference.fitting._memory import Memory
 from ppl_devices.inference.fitting._stock import Site, StockSteps, log_probs
-from ppl_devices.models._layout import ModelError
-from ppl_devices.models._shards_pyro import check_sharded_sites
-from ppl_devices.models._shards_survey import (
+from ppl_devices.models.layout import ModelError
+from ppl_devices.models.pyro.shards import check_sharded_sites
+from ppl_devices.models.shards_survey import (
     local_latent,
     rounding_slack,
     used_by_row,
     warn_of_copy,
 )
+from ppl_devices.ranks.collectives import Ranks
 
 # In each, the loss and its gradient are linear in an observed site's log probability.
 _LINEAR_LOSSES = (

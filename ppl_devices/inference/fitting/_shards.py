@@ -13,20 +13,20 @@ import torch
 from pyro.infer.util import zero_grads
 from torch import Tensor
 
-from ppl_devices.core._errors import UnsupportedTypeError
-from ppl_devices.core._placement import CPU, dtype_name
-from ppl_devices.core._random import set_random_states
-from ppl_devices.core._ranks import Ranks
+from ppl_devices.compiler.engine import Engine
+from ppl_devices.core.errors import UnsupportedTypeError
+from ppl_devices.core.placement import CPU, dtype_name
+from ppl_devices.core.random import set_random_states
 from ppl_devices.inference.fitting._batches import Batch, Batches, Call
 from ppl_devices.inference.fitting._identity import parameters_of
 from ppl_devices.inference.fitting._loop import Loop
 from ppl_devices.inference.fitting._shard_checks import ShardChecks
 from ppl_devices.inference.fitting._stock import BadStep, Gradient, StockSteps, assign
-from ppl_devices.inference.fitting._tracing import Mean, Tracer
-from ppl_devices.results._engine import Engine
-from ppl_devices.results._fit import Stop
-from ppl_devices.svi._compiled import CompiledStep
-from ppl_devices.svi._graph import packed
+from ppl_devices.inference.fitting.step.compiled import CompiledStep
+from ppl_devices.inference.fitting.step.graph import packed
+from ppl_devices.inference.fitting.tracing import Mean, Tracer
+from ppl_devices.ranks.collectives import Ranks
+from ppl_devices.results.fit import Stop
 
 _CHECKED_STEPS = 3
 _SECONDS_BETWEEN_ALIGNMENTS = 1.0

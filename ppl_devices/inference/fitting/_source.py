@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from ppl_devices.core._errors import InvalidValueError
-from ppl_devices.core._random import host_states, random_states, set_host_states, set_random_states
+from ppl_devices.core.errors import InvalidValueError
+from ppl_devices.core.random import host_states, random_states, set_host_states, set_random_states
 from ppl_devices.inference.fitting._random import derived_states, states_from, stored_states
 
 _MEMORYLESS_SAMPLERS = (

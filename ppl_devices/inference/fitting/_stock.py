@@ -16,8 +16,8 @@ from pyro.optim.clipped_adam import ClippedAdam
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
-from ppl_devices.core._errors import InvalidValueError, UnsupportedTypeError
-from ppl_devices.core._random import RandomStates, random_states, set_random_states
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core.random import RandomStates, random_states, set_random_states
 from ppl_devices.inference.fitting._batches import Call
 
 Noise = Callable[[], AbstractContextManager[Any]]

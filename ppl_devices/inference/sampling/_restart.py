@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_devices.checkpoint._file import Stored
-from ppl_devices.checkpoint._folder import Growing
-from ppl_devices.checkpoint._objects import decode, encode
-from ppl_devices.core._errors import InvalidValueError, quoted, warn
-from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.inference._restart import Restart
-from ppl_devices.inference.sampling._continue import changed_sites, restored
+from ppl_devices.checkpoint.file import Stored
+from ppl_devices.checkpoint.folder import Growing
+from ppl_devices.checkpoint.objects import decode, encode
+from ppl_devices.checkpoint.restart import Restart
+from ppl_devices.core.errors import InvalidValueError, quoted, warn
+from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.inference.sampling._run import Earlier, Leg
 from ppl_devices.inference.sampling._team import Team
-from ppl_devices.nuts._schedule import Settings
-from ppl_devices.results._sample import SampleResult
+from ppl_devices.inference.sampling.identity import changed_sites, restored
+from ppl_devices.nuts.schedule import Settings
+from ppl_devices.results.sample import SampleResult
 
 _KIND = "SampleResult"
 

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 from tqdm.auto import tqdm
 
-from ppl_devices.core._progress import progress_bar
-from ppl_devices.inference._restart import Restart
+from ppl_devices.checkpoint.restart import Restart
+from ppl_devices.core.progress import progress_bar
 from ppl_devices.inference.sampling._team import Team
-from ppl_devices.nuts._chains import Advance, advance
-from ppl_devices.nuts._schedule import Settings
-from ppl_devices.nuts._state import ChainState
-from ppl_devices.nuts._stepper import Stepper
-from ppl_devices.nuts._tick import Summary, Workspace
+from ppl_devices.nuts.chains import Advance, advance
+from ppl_devices.nuts.schedule import Settings
+from ppl_devices.nuts.state import ChainState
+from ppl_devices.nuts.stepper import Stepper
+from ppl_devices.nuts.tick import Summary, Workspace
 
 Group = dict[str, Tensor]
 

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.core._placement import CPU
-from ppl_devices.core._ranks import ALONE, Ranks
-from ppl_devices.inference.sampling._engine import Options
+from ppl_devices.compiler.engine import Engine
+from ppl_devices.core.placement import CPU
 from ppl_devices.inference.sampling._team import Team, slowest
-from ppl_devices.models._batched import BatchedModel
-from ppl_devices.models._layout import ModelError
-from ppl_devices.models._shards import confirm_shares
-from ppl_devices.nuts._state import ChainState, on_host
-from ppl_devices.nuts._stepper import Stepper, eager_stepper
-from ppl_devices.nuts._tick import Workspace
-from ppl_devices.results._engine import Engine
+from ppl_devices.inference.sampling.engine import Options
+from ppl_devices.models.batched import BatchedModel
+from ppl_devices.models.layout import ModelError
+from ppl_devices.models.shards import confirm_shares
+from ppl_devices.nuts.state import ChainState, on_host
+from ppl_devices.nuts.stepper import Stepper, eager_stepper
+from ppl_devices.nuts.tick import Workspace
+from ppl_devices.ranks.collectives import ALONE, Ranks
 
 
 class SiteTeam(Team):

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from ppl_devices.core._errors import DisagreementError
-from ppl_devices.core._placement import CPU
-from ppl_devices.core._ranks import Ranks
-from ppl_devices.inference.sampling._engine import Options, TickEngine
-from ppl_devices.models._batched import BatchedModel, Model
-from ppl_devices.models._layout import ModelError
-from ppl_devices.nuts._state import ChainState
-from ppl_devices.nuts._stepper import Stepper
-from ppl_devices.nuts._tick import Workspace
-from ppl_devices.results._engine import Engine
-from ppl_devices.results._sample import ModelCall
+from ppl_devices.compiler.engine import Engine
+from ppl_devices.core.errors import DisagreementError
+from ppl_devices.core.placement import CPU
+from ppl_devices.inference.sampling.engine import Options, TickEngine
+from ppl_devices.models.batched import BatchedModel, Model
+from ppl_devices.models.layout import ModelError
+from ppl_devices.nuts.state import ChainState
+from ppl_devices.nuts.stepper import Stepper
+from ppl_devices.nuts.tick import Workspace
+from ppl_devices.ranks.collectives import Ranks
+from ppl_devices.results.sample import ModelCall
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ppl_devices.core._errors import quoted, warn
-from ppl_devices.results._sample import SampleResult
+from ppl_devices.core.errors import quoted, warn
+from ppl_devices.results.sample import SampleResult
 
 _HIGH_R_HAT = 1.05
 _STUCK_ACCEPTANCE = 0.1

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core.errors import InvalidValueError
 
 
 class SparseIndexError(InvalidValueError, IndexError):

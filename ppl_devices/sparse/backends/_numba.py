@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
-from ppl_devices.core._errors import InvalidValueError
+from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.sparse._ops import Product, SampledProduct
 from ppl_devices.sparse.backends import _checks
 from ppl_devices.sparse.backends._checks import (

@@ -7,15 +7,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppl_devices.core._placement import CPU, Placement
-from ppl_devices.models._layout import ModelError
-from ppl_devices.models.products import _kernels
-from ppl_devices.models.products._product import Tape
+from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.models.layout import ModelError
+from ppl_devices.models.products import kernels
+from ppl_devices.models.products.product import Tape
 
 
 def kernel_of(matrix, device=CPU):
-    parts = _kernels.Csr(matrix.data, matrix.indices, matrix.indptr, matrix.shape[1])
-    return _kernels.make_kernel(parts, Placement(device, torch.float64))
+    parts = kernels.Csr(matrix.data, matrix.indices, matrix.indptr, matrix.shape[1])
+    return kernels.make_kernel(parts, Placement(device, torch.float64))
 
 
 def assert_matches_dense_twin(kernel, matrix, device=CPU):
@@ -38,9 +38,9 @@ def test_products_match_a_dense_twin(device, rows, columns, density, seed):
 @pytest.mark.parametrize("density", [0.05, 0.6])
 def test_threads_pieces_and_the_transposed_copy_change_no_product(density, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    monkeypatch.setattr(_kernels, "ENTRIES_PER_THREAD", 10)
-    monkeypatch.setattr(_kernels, "_ENTRIES_PER_PIECE", 10)
-    monkeypatch.setattr(_kernels, "_PASSES_BEFORE_TRANSPOSING", 9)
+    monkeypatch.setattr(kernels, "ENTRIES_PER_THREAD", 10)
+    monkeypatch.setattr(kernels, "_ENTRIES_PER_PIECE", 10)
+    monkeypatch.setattr(kernels, "_PASSES_BEFORE_TRANSPOSING", 9)
     matrix = sp.random(3000, 7, density, format="csr", random_state=0)
     kernel = kernel_of(matrix)
     assert kernel.threads == 3

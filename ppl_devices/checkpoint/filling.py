@@ -1,0 +1,219 @@
+"""Putting saved tensors into modules and the store, on the host, in a way that can be undone."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from pyro.distributions.transforms import Permute
+from pyro.infer.autoguide import AutoGuide
+from pyro.nn import PyroModule
+from torch import Tensor, nn
+from torch.jit import ScriptModule
+from torch.nn.parameter import is_lazy
+
+from ppl_devices.checkpoint._autoguides import can_set_up, check_form, restore_sites, set_up
+from ppl_devices.checkpoint._constraints import UsersConstraint, decode_constraint, reconciled
+from ppl_devices.checkpoint._content import (
+    field,
+    misfit,
+    require,
+    require_all,
+    require_same,
+    require_same_shape,
+    table,
+)
+from ppl_devices.checkpoint._describe import classes_in
+from ppl_devices.checkpoint.reach import Reach, is_direct
+from ppl_devices.core.placement import CPU
+from ppl_devices.core.undo import remember
+from ppl_devices.transfer.adapters import as_leaf_like
+from ppl_devices.transfer.torch_adapters import swap_contents
+
+
+class Entry(NamedTuple):
+    """A saved parameter of the store."""
+
+    value: Tensor
+    constraint: Any
+    in_module: bool
+    gradient: Tensor | str | None
+
+
+class Filled(NamedTuple):
+    """A guide or a model that has been filled as far as it can be before it is called."""
+
+    root: Any
+    reach: Reach
+    set_up: list[AutoGuide]  # from the saved sites, which have yet to be compared with the model's
+    late: dict[str, dict[str, Any]]  # the `tensors` and `autoguides` that have no place yet
+
+
+def decode_entries(content: Any) -> dict[str, Entry]:
+    entries = {}
+    for name, saved in table(content, "parameters", dict).items():
+        entry = entries[name] = Entry(
+            field(saved, "value", Tensor),
+            decode_constraint(field(saved, "constraint", dict)),
+            field(saved, "in_module", bool),
+            field(saved, "gradient", Tensor | str | None),
+        )
+        require(entry.value.is_floating_point() or entry.value.is_complex(), f'"{name}" is whole')
+    return entries
+
+
+class Filling:
+    """One load. Whatever it changes, `undo` changes back.
+
+    Attributes:
+        holders: the modules that were filled.
+        unowned: the tensors in the store that no module was found for.
+    """
+
+    def __init__(self, entries: Mapping[str, Entry], undo: ExitStack) -> None:
+        self.entries, self.undo = dict(entries), undo
+        self.holders: list[Any] = []
+        self.unowned: list[Tensor] = []
+        self._names = {id(entry.value): name for name, entry in entries.items()}
+        self._scripted: set[int] = set()
+        self._live: dict[int, Tensor] = {}  # by the saved tensor
+        self._saved: dict[int, Tensor] = {}  # by the live one
+
+    def live(self, saved: Tensor) -> Tensor | None:
+        return self._live.get(id(saved))
+
+    def fill_role(self, role: str, root: Any, content: Any) -> Filled:
+        tensors, guides = table(content, "tensors"), table(content, "autoguides", dict)
+        reach, classes = Reach(root), table(content, "classes", str)
+        for path, name in classes_in(reach).items():
+            require_same(f"{role}{path and '.'}{path}", classes.get(path, name), name)
+        for saved in guides.values():
+            check_form(saved)
+        served = []
+        for path, holder in reach.holders.items():
+            is_top = isinstance(holder, AutoGuide) and holder.master is None
+            if is_top and can_set_up(holder, path, guides):
+                for module in holder.modules():
+                    self.remember_module(module)
+                set_up(holder, path, guides)
+                served.append(holder)
+        reach = Reach(root) if served else reach
+        own = reach.tensors()
+        direct = [path for path, each in own.items() if is_direct(path) and not is_lazy(each)]
+        require_all(f"{role}'s tensors", direct, tensors, "the checkpoint")
+        late = {
+            "tensors": {path: each for path, each in tensors.items() if path not in own},
+            "autoguides": dict(guides),
+        }
+        growing = [path for path, each in reach.holders.items() if _may_grow(each, served)]
+        overdue = [path for path in self.required(late) if not path.startswith(tuple(growing))]
+        require_all("tensors", overdue, (), f"the {role}")
+        scripts = [each for each in reach.holders.values() if isinstance(each, ScriptModule)]
+        self._scripted |= {id(x) for m in scripts for x in (*m.parameters(), *m.buffers())}
+        for path in own.keys() & tensors.keys():
+            self.assign(path, own[path], tensors[path])
+        for path, holder in reach.holders.items():
+            if path in guides and getattr(holder, "prototype_trace", None) is not None:
+                restore_sites(holder, late["autoguides"].pop(path), self.remember)
+            self._settle(holder)
+        self.holders += reach.holders.values()
+        return Filled(root, reach, served, late)
+
+    def required(self, late: Mapping[str, Any]) -> list[str]:
+        """A function's variable may have been renamed, and the store knows its weights by name."""
+        tensors = late["tensors"].items()
+        return [path for path, each in tensors if is_direct(path) or id(each) not in self._names]
+
+    def fill_store(self, store: Any, reused: set[str]) -> dict[str, Tensor]:
+        """A module's tensor that the store has is filled only if its name is to be `reused`."""
+        for each in (store._params, store._constraints, store._param_to_name):
+            self.remember(each)
+        for name, entry in self.entries.items():
+            present, constraint = store._params.get(name), entry.constraint
+            if (tensor := self.live(entry.value)) is None:
+                is_own = name in reused or not (
+                    entry.in_module or isinstance(present, nn.Parameter)
+                )
+                if present is not None and is_own:
+                    tensor = present
+                    constraint = self._fit_present(name, store)
+                else:
+                    tensor = torch.empty_like(entry.value, device=CPU)
+                    tensor = nn.Parameter(tensor) if entry.in_module else tensor.requires_grad_()
+                self.assign(name, tensor, entry.value)
+                self.unowned.append(tensor)
+            if present is not None and present is not tensor:
+                store._param_to_name.pop(present, None)
+            store._params[name], store._constraints[name] = tensor, constraint
+            store._param_to_name[tensor] = name
+        return {name: store._params[name] for name in self.entries}
+
+    def assign(self, name: str, tensor: Tensor, saved: Tensor, device: Any = CPU) -> None:
+        """`tensor` keeps its identity and its layout, and takes the saved dtype."""
+        if self._saved.get(id(tensor)) is saved:
+            return
+        is_taken = id(saved) in self._live and isinstance(tensor, nn.Parameter)
+        if is_taken or id(tensor) in self._saved:
+            raise misfit(f'"{name}" is tied to another tensor in only one of them')
+        if is_lazy(tensor):
+            self.undo.callback(setattr, tensor, "__class__", type(tensor))
+            lazy: Any = tensor
+            lazy.__class__ = lazy.cls_to_become
+            like = saved
+        else:
+            require_same_shape(name, saved.shape, tensor.shape)
+            like = tensor
+        self._live[id(saved)], self._saved[id(tensor)] = tensor, saved
+        if id(tensor) in self._scripted:  # TorchScript would not see a swap.
+            self.undo.callback(tensor.detach().copy_, tensor.detach().to(CPU, copy=True))
+            tensor.detach().copy_(saved)
+            return
+        data = torch.empty_like(like, device=device, dtype=saved.dtype).copy_(saved.detach())
+        twin = as_leaf_like(data, tensor)
+        name_in_store = self._names.get(id(saved))
+        gradient = None if name_in_store is None else self.entries[name_in_store].gradient
+        if gradient is not None:
+            twin.grad = gradient if isinstance(gradient, Tensor) else torch.zeros_like(twin)
+        swap_contents(tensor, twin)
+        self.undo.callback(swap_contents, tensor, twin)
+
+    def remember(self, table: dict[Any, Any]) -> None:
+        remember(self.undo, table)
+
+    def remember_module(self, module: Any) -> None:
+        for each in (vars(module), *vars(module).values()):
+            if isinstance(each, dict):
+                self.remember(each)
+
+    def _fit_present(self, name: str, store: Any) -> Any:
+        entry, found = self.entries[name], store._params[name]
+        if found.shape != entry.value.shape:
+            raise misfit(
+                f'the shape of "{name}" is {tuple(entry.value.shape)} in the checkpoint, and '
+                f"{tuple(found.shape)} in the parameter store",
+                "If that is left from another fit, call pyro.clear_param_store() first.",
+            )
+        declared = store._constraints[name]
+        if isinstance(declared, UsersConstraint):
+            return entry.constraint
+        return reconciled(name, entry.constraint, declared)
+
+    def _settle(self, holder: Any) -> None:
+        """Bring up to date what a holder keeps beside its tensors."""
+        if isinstance(holder, Permute):
+            vars(holder).pop("inv_permutation", None)
+        declared = holder._pyro_params if isinstance(holder, PyroModule) else {}
+        self.remember(declared)
+        for key, (constraint, event_dim) in list(declared.items()):
+            saved = self._saved.get(id(holder._parameters.get(f"{key}_unconstrained")))
+            if (name := self._names.get(id(saved))) is not None:
+                constraint = reconciled(name, self.entries[name].constraint, constraint)
+                self.entries[name] = self.entries[name]._replace(constraint=constraint)
+                declared[key] = constraint, event_dim
+
+
+def _may_grow(holder: Any, served: list[AutoGuide]) -> bool:
+    """Whether a first call is still to come, at which `holder` may make tensors."""
+    if not isinstance(holder, PyroModule) or holder._pyro_context.used:
+        return False
+    return all(holder._pyro_context is not guide._pyro_context for guide in served)

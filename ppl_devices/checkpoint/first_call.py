@@ -1,0 +1,275 @@
+"""Finishing a load at the first call, when the code at last shows what it needs.
+
+The call is rehearsed, out of sight of handlers and without using up random numbers. That makes
+what is made lazily, which is then checked and filled, so the call itself is like any later one.
+If the check fails, the rehearsal is undone, and the next call fails in the same way.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoGuide, AutoMessenger
+from torch import nn
+from torch._C import DisableTorchFunction
+from torch.nn.parameter import is_lazy
+
+from ppl_devices.checkpoint._autoguides import check_model, restore_sites
+from ppl_devices.checkpoint._awaited import end_watch, unsaved
+from ppl_devices.checkpoint._content import require_all
+from ppl_devices.checkpoint.filling import Filled, Filling
+from ppl_devices.checkpoint.reach import Reach, is_direct
+from ppl_devices.core.autograd import differentiating
+from ppl_devices.core.errors import InvalidValueError, quoted, warn
+from ppl_devices.core.placement import CPU
+from ppl_devices.core.random import seeded
+from ppl_devices.results.held import Held
+from ppl_devices.transfer.wrap import unwrap
+
+_HOOK = "ppl_devices.load"
+_LOSSES = ("loss", "loss_and_grads")
+_SUMMARIES = ("median", "quantiles")
+
+
+class Pending(NamedTuple):
+    """What a load has left to do."""
+
+    roles: dict[str, Filled]
+    paths: dict[str, set[str]]  # of each role's saved tensors
+    required: dict[str, list[str]]  # of its late ones that must appear
+    names: list[str]  # of the saved parameters
+    trained: list[str]  # those that the optimiser has state for
+    stale: set[str]  # what else the store had
+
+    def of_guide(self) -> "Pending":
+        return self._replace(roles={"guide": self.roles["guide"]}, trained=[])
+
+
+class _Hook:
+    """Stands in for a method until the first call. A move follows only `original`."""
+
+    def __init__(self, call: Callable[..., Any], pending: Pending | None, original: Any = None):
+        self._call, self.pending, self.original = Held(call), Held(pending), original
+        roles = pending.roles.values() if pending else ()
+        self._has_late = any(part for role in roles for part in role.late.values())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self._call.get()  # A pickle has none.
+        if call is None and self._has_late:
+            raise InvalidValueError(
+                "This object was pickled between policy.load and its first call, and lacks what "
+                "that call would have filled in. Build it again, and load the checkpoint into it."
+            )
+        call = call or self.original
+        return None if call is None else call(*args, **kwargs)
+
+
+def pending_of(obj: Any) -> Pending | None:
+    attributes = getattr(unwrap(obj), "__dict__", {})
+    hooks = (*attributes.values(), *attributes.get("_forward_pre_hooks", {}).values())
+    found = (each.pending.get() for each in hooks if type(each) is _Hook)
+    return next((each for each in found if each is not None), None)
+
+
+def disarm(obj: Any) -> None:
+    attributes = getattr(unwrap(obj), "__dict__", {})
+    for name, hook in list(attributes.items()):
+        if type(hook) is _Hook and hook.original is None:
+            del attributes[name]
+        elif type(hook) is _Hook:
+            attributes[name] = hook.original
+    for name in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
+        attributes.get(name, {}).pop(_HOOK, None)
+
+
+def arm_svi(svi: Any, pending: Pending) -> None:
+    def before(name: str) -> Callable[..., Any]:
+        def call(model: Any, guide: Any, /, *args: Any, **kwargs: Any) -> Any:
+            finish_loading(svi, args, kwargs)
+            return getattr(svi, name)(model, guide, *args, **kwargs)
+
+        return call
+
+    disarm(svi)
+    for name in _LOSSES:
+        setattr(svi, name, _Hook(before(name), pending, getattr(svi, name)))
+
+
+def finish_loading(svi: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Do now what a loaded `svi` would do at its first step, if anything."""
+    if (pending := pending_of(svi)) is not None:
+        # The loss itself, as it too has first-call work: guessing the plates, or compiling.
+        _rehearse(svi, pending, lambda: svi.loss_and_grads(svi.model, svi.guide, *args, **kwargs))
+
+
+def arm_guide(pending: Pending) -> None:
+    filled = pending.roles["guide"]
+    guide = filled.reach.holders.get("")
+    if any(filled.late.values()) and isinstance(guide, AutoMessenger):
+        _arm_messenger(guide, pending)
+    elif any(filled.late.values()) and isinstance(guide, nn.Module):
+        _arm_module(guide, pending)
+    for each in filled.set_up:
+        if _HOOK not in each._forward_pre_hooks:
+            _before_forward(each, _Hook(_compare_with_model, None))
+
+
+def _compare_with_model(guide: Any, args: Any, kwargs: Any) -> None:
+    if check_model(guide, args, kwargs):
+        disarm(guide)
+
+
+def _before_forward(module: Any, hook: _Hook) -> None:
+    # Under a key of our own, since a handle would not survive a move.
+    module._forward_pre_hooks[_HOOK] = hook
+    module._forward_pre_hooks_with_kwargs[_HOOK] = True
+
+
+def _arm_module(guide: Any, pending: Pending) -> None:
+    def finish(_: Any, args: Any, kwargs: Any) -> None:
+        _rehearse(guide, pending, lambda: guide(*args, **kwargs))
+        if hasattr(guide, "_pyro_context"):
+            guide._pyro_context.cache.clear()  # It has the rehearsal's draws.
+
+    def summary(name: str, own_arguments: int) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                finish(guide, args[own_arguments:], kwargs)
+            except TypeError as error:
+                raise InvalidValueError(
+                    f"A loaded {type(guide).__name__} must see its model run before {name}() "
+                    "works. Call it once with the arguments that it was fitted to."
+                ) from error
+            return getattr(guide, name)(*args, **kwargs)
+
+        return call
+
+    _before_forward(guide, _Hook(finish, pending))
+    if isinstance(guide, AutoGuide):
+        for own_arguments, name in enumerate(_SUMMARIES):
+            if hasattr(guide, name):
+                original = vars(guide).get(name)
+                vars(guide)[name] = _Hook(summary(name, own_arguments), pending, original)
+
+
+def _arm_messenger(guide: Any, pending: Pending) -> None:
+    """It has no hook before its call, and takes its parameters from the store as it runs."""
+
+    def get_traces() -> Any:
+        own = dict(guide.named_parameters(remove_duplicate=False))
+        extra = [path for path in own if path not in pending.paths["guide"]]
+        for path in extra:
+            holder, _, name = path.removesuffix("_unconstrained").rpartition(".")
+            with contextlib.suppress(AttributeError):
+                delattr(guide.get_submodule(holder), name)
+        if extra:
+            raise unsaved([path.removesuffix("_unconstrained") for path in extra])
+        late = pending.roles["guide"].late["tensors"]
+        if lost := [path for path in own if path in late and own[path] is not late[path]]:
+            if not all(isinstance(late[path], nn.Parameter) for path in lost):
+                raise InvalidValueError(
+                    f"The tensors {quoted(lost)} are not in the parameter store, so a messenger "
+                    "guide cannot take them by itself. Load it as part of an SVI, and call "
+                    "svi.evaluate_loss once, or call the guide once before loading."
+                )
+            raise _lost([path.removesuffix("_unconstrained") for path in lost])
+        if torch.is_grad_enabled():  # A prediction need not visit every site.
+            require_all("tensors", pending.required["guide"], Reach(guide).tensors(), "the guide")
+            disarm(guide)
+        return type(guide).get_traces(guide)
+
+    vars(guide)["get_traces"] = _Hook(get_traces, pending)
+
+
+def _rehearse(armed: Any, pending: Pending, call: Callable[[], Any]) -> None:
+    store = pyro.get_param_store()
+    own = {id(x) for filled in pending.roles.values() for x in filled.reach.tensors().values()}
+    lost = [name for name in pending.names if name not in store]
+    known = {*pending.names, *(store.keys() - pending.stale)}
+    holders = [
+        each for filled in pending.roles.values() for each in Reach(filled.root).holders.values()
+    ]
+    with contextlib.ExitStack() as undo:
+        filling = Filling({}, undo)
+        for each in (armed, store, *holders):
+            filling.remember_module(each)
+        disarm(armed)
+        if isinstance(guide := pending.roles["guide"].reach.holders.get(""), AutoMessenger):
+            disarm(guide)  # It is checked and filled below.
+        before = set(store)
+        with _leaving_no_mark(store, holders), poutine.trace(param_only=True) as seen:
+            call()
+        used = seen.trace.nodes.keys() & store.keys()
+        if new := sorted((used | (store.keys() - before) if pending.trained else used) - known):
+            raise unsaved(new)
+        if lost := [name for name in lost if name in store and id(store._params[name]) not in own]:
+            raise _lost(lost)
+        with DisableTorchFunction():
+            for role in pending.roles:
+                _fill_late(role, pending, filling)
+        undo.pop_all()
+    for filled in pending.roles.values():
+        end_watch(filled.reach.code)
+    if unused := [name for name in pending.trained if name in before and name not in used]:
+        warn(
+            f"The checkpoint has the parameters {quoted(unused)}, which the first step left unused."
+        )
+
+
+def _lost(names: list[str]) -> Exception:
+    return InvalidValueError(
+        f"The loaded parameters {quoted(names)} are no longer in the parameter store, and would "
+        "start untrained. Clear the store before loading, not after."
+    )
+
+
+@contextlib.contextmanager
+def _leaving_no_mark(store: Any, holders: Sequence[Any]) -> Iterator[None]:
+    modules = [each for each in holders if isinstance(each, nn.Module)]
+    with DisableTorchFunction(), torch.no_grad():
+        buffers = [
+            (each, name, tensor, tensor.to(CPU, copy=True))
+            for each in modules
+            for name, tensor in each._buffers.items()
+            if tensor is not None and tensor.layout is torch.strided and not is_lazy(tensor)
+        ]
+    entries = dict(store._params)
+    tensors = [*entries.values(), *(x for each in modules for x in each.parameters(recurse=False))]
+    gradients = {each: each.grad for each in tensors if not is_lazy(each)}
+    for each in gradients:
+        each.grad = None
+    try:
+        with seeded(0), differentiating(), poutine.block():
+            yield
+    finally:
+        with DisableTorchFunction(), torch.no_grad():
+            for name, was in entries.items():
+                if isinstance(now := store._params.get(name), nn.Parameter):
+                    gradients[now] = gradients.get(was)
+                else:  # A running baseline is replaced at each call.
+                    store._params[name], store._param_to_name[was] = was, name
+            for each in {*gradients, *store._params.values()}:
+                each.grad = gradients.get(each)
+            for module, name, tensor, value in buffers:
+                module._buffers[name] = tensor
+                if not torch.equal(tensor.to(CPU), value):
+                    tensor.copy_(value)
+
+
+def _fill_late(role: str, pending: Pending, filling: Filling) -> None:
+    filled, store = pending.roles[role], pyro.get_param_store()
+    reach = Reach(filled.root)
+    own = reach.tensors()
+    direct = [path for path, each in own.items() if is_direct(path) and not is_lazy(each)]
+    require_all(f"{role}'s tensors", direct, pending.paths[role], "the checkpoint")
+    require_all("tensors", pending.required[role], own, f"the {role}")
+    for path, saved in filled.late["tensors"].items():
+        # Those in the store have by now been given to their modules.
+        if path in own and own[path] not in store._param_to_name:
+            filling.assign(path, own[path], saved, own[path].device)
+    for path, saved in filled.late["autoguides"].items():
+        if getattr(reach.holders.get(path), "prototype_trace", None) is not None:
+            restore_sites(reach.holders[path], saved, filling.remember)

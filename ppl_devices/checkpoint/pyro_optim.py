@@ -1,0 +1,106 @@
+"""A Pyro optimiser, which keeps one torch optimiser for each parameter, as plain data and back."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import pyro
+from torch import Tensor
+
+from ppl_devices.checkpoint._content import field, misfit, require_same, require_same_shape, table
+from ppl_devices.checkpoint.optimizers import (
+    encode_optimizer,
+    fill_optimizer,
+    packed,
+    unpacked,
+)
+from ppl_devices.core.errors import InvalidValueError, quoted, warn
+from ppl_devices.core.undo import remember
+
+
+class _Waiting(dict[str, Any]):
+    """Pyro asks this for the state of each parameter that it meets, and minds no miss."""
+
+    optim: Any
+    shapes: dict[str, Any]
+
+    def pop(self, name: str, default: Any = None) -> Any:
+        store = pyro.get_param_store()
+        try:
+            if name in self and self.shapes.get(name) and name in store:
+                require_same_shape(name, self.shapes[name][0], store._params[name].shape)
+            if name not in self and len(self) and not any(each in store for each in self.shapes):
+                raise misfit(f'the optimiser has state for {quoted(self)}, and met "{name}"')
+        except BaseException:
+            self.optim.optim_objs.popitem()  # Or the next step would pass.
+            raise
+        if self.shapes and name not in self.shapes and name not in self:
+            warn(f'The loaded optimiser has no state for "{name}", for which it starts afresh.')
+        return super().pop(name, default)
+
+
+def encode_pyro_optim(optim: Any, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The state of those `parameters` that `optim` has met, and any state that still waits."""
+    names = {id(each): name for name, each in parameters.items()}
+    waiting = optim._state_waiting_to_be_consumed
+    shapes = getattr(waiting, "shapes", {})
+    states = {
+        name: {"class": None, "shapes": shapes.get(name), "state": packed(state)}
+        for name, state in waiting.items()
+    }
+    live = {names[id(k)]: held for k, held in optim.optim_objs.items() if id(k) in names}
+    if optim.optim_objs and not live:
+        raise InvalidValueError(
+            "None of the optimiser's parameters is in Pyro's parameter store, so their names are "
+            "lost. Save before the store is cleared, or save the result of policy.fit."
+        )
+    states |= {name: encode_optimizer(live[name]) for name in sorted(live)}
+    return {"class": _class_of(optim), "states": states}
+
+
+def fill_pyro_optim(
+    optim: Any, content: Any, settled: Mapping[str, Tensor], undo: ExitStack
+) -> None:
+    """The state of a parameter that is not `settled`, and may yet be replaced, waits by name."""
+    require_same("the optimiser", field(content, "class", str), _class_of(optim))
+    states, store = table(content, "states", dict), pyro.get_param_store()
+    remember(undo, vars(optim))
+    optim.optim_objs, optim.grad_clip = {}, {}
+    waiting = optim._state_waiting_to_be_consumed = _Waiting()
+    waiting.optim = optim
+    waiting.shapes = {name: field(state, "shapes", list | None) for name, state in states.items()}
+    for name, state in states.items():
+        parameter = settled.get(name, store._params.get(name))
+        if parameter is not None and waiting.shapes[name]:
+            require_same_shape(name, waiting.shapes[name][0], parameter.shape)
+        if name in settled:
+            held = optim.optim_objs[parameter] = optim._get_optim(parameter)
+            optim.grad_clip[parameter] = optim._get_grad_clip(parameter)
+            fill_optimizer(held, state)
+        else:
+            waiting[name] = unpacked(field(state, "state", dict))
+            field(waiting[name].get("optimizer", waiting[name]), "param_groups", list)
+    if not waiting:
+        optim._state_waiting_to_be_consumed = {}
+
+
+def trained_by(optim: Any) -> dict[str, Tensor]:
+    """The parameters in the store that `optim` has met."""
+    named = pyro.get_param_store().named_parameters()
+    return {name: each for name, each in named if each in optim.optim_objs}
+
+
+def is_scheduler(optim: Any) -> bool:
+    """Its state should not be left to wait, as it would miss a tick."""
+    return hasattr(optim, "pt_scheduler_constructor")
+
+
+def _class_of(optim: Any) -> str:
+    name = _name_of(optim.pt_optim_constructor)
+    scheduler = getattr(optim, "pt_scheduler_constructor", None)
+    return name if scheduler is None else f"{_name_of(scheduler)}({name})"
+
+
+def _name_of(constructor: Any) -> str:
+    constructor = getattr(constructor, "func", constructor)
+    return str(getattr(constructor, "__name__", type(constructor).__name__))

@@ -1,0 +1,183 @@
+"""The modules that a model or a guide can reach, under paths that hold in another process.
+
+A move must not look into closures and globals. A checkpoint must: `pyro.module("net", net)` tells
+the store of a net's weights, but not of its running statistics or its masks.
+"""
+
+import dis
+import functools
+import re
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from pyro.distributions.transforms import Permute
+from pyro.infer.autoguide import AutoCallable, AutoGuide
+from pyro.poutine.messenger import Messenger
+from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
+
+from ppl_devices.transfer.adapters import adapter_for, attributes_of
+from ppl_devices.transfer.python_state import is_library
+from ppl_devices.transfer.store import entries_of
+from ppl_devices.transfer.wrap import unwrap
+
+_Parts = Iterable[tuple[str, Any]]
+_CONTAINERS = (dict, list, tuple)
+_LOOKED_INTO = (nn.Module, Messenger, Distribution, Transform, types.SimpleNamespace)
+_DATA = (int, float, Tensor)
+_MOST_ITEMS = 10_000  # A longer container holds data.
+# What torch and Pyro keep in a module, and what a call leaves there.
+_PASSED_OVER = frozenset(vars(nn.Module())) | {
+    *("_pyro_context", "_pyro_params", "_factors", "_sorted_sites", "_discrete_sites"),
+    *("_original_model", "plates", "args_kwargs", "_cached_x_y", "_inv"),
+}
+
+
+class Reach:
+    """What `root` can reach. A path that begins with "<" leads through a function's variable.
+
+    Attributes:
+        holders: modules, and permutations (which are random, and are no modules), by path.
+        code: that of the first function on the way that is the user's.
+    """
+
+    def __init__(self, root: Any, *, trained_only: bool = False) -> None:
+        self.holders: dict[str, Any] = {}
+        self.code: types.CodeType | None = None
+        self._strings: set[str] = set()
+        seen: dict[int, Any] = {}
+        waiting = deque([("", root, False)])
+        while waiting:
+            path, value, is_inner = waiting.popleft()
+            value = unwrap(value)
+            if isinstance(value, str):
+                self._strings.add(value)
+            if isinstance(value, (str, *_DATA)) or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            is_module = isinstance(value, nn.Module)
+            if is_module and trained_only and not (is_inner or _matters(path, value)):
+                continue
+            if is_module or isinstance(value, Permute):
+                while path in self.holders:
+                    path += "'"
+                self.holders[path] = value
+            for inner, part in self._parts(path, value):
+                waiting.append((inner, part, (is_inner or is_module) and inner.startswith(path)))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Parameters, and the buffers that a `state_dict` would have."""
+        return {
+            joined(path, name): tensor
+            for path, holder in self.holders.items()
+            for name, tensor in _own_tensors(holder).items()
+            if tensor is not None and tensor.layout is torch.strided
+        }
+
+    def mentioned(self, names: Iterable[str]) -> list[str]:
+        """Those that the code spells out, or builds as in `f"w_{i}"`."""
+        stems = {re.split("[{%]", each, maxsplit=1)[0] for each in self._strings}
+
+        def is_mentioned(name: str) -> bool:
+            cuts = (i for i in range(1, len(name)) if not name[i - 1 : i + 1].isalpha())
+            return name in self._strings or any(name[:cut] in stems for cut in cuts)
+
+        return [name for name in names if is_mentioned(name)]
+
+    def _parts(self, path: str, value: Any) -> _Parts:
+        kind: Any = type(value)
+        if kind is types.FunctionType:
+            return self._of_function(path, value)
+        # Handlers, partials and methods add nothing to a path, so they may come and go.
+        if kind is types.MethodType:
+            return [(path, value.__func__), (path, value.__self__)]
+        if issubclass(kind, functools.partial):
+            return [(path, each) for each in (value.func, *value.args, *value.keywords.values())]
+        is_container = issubclass(kind, _CONTAINERS) and not issubclass(kind, nn.Module)
+        if is_container and (adapter := adapter_for(kind)) is not None:
+            pairs = zip(*adapter.parts(value), strict=True) if len(value) <= _MOST_ITEMS else ()
+            return [(path + adapter.label(k), x) for k, x in pairs if not isinstance(x, _DATA)]
+        own_classes = [each for each in kind.__mro__ if not is_library(each.__module__)]
+        if issubclass(kind, type) or not (own_classes or issubclass(kind, _LOOKED_INTO)):
+            return ()
+        return _of_instance(path, value, own_classes)
+
+    def _of_function(self, path: str, function: types.FunctionType) -> _Parts:
+        code = function.__code__
+        variables = dict(_closure(function))
+        if is_library(str(function.__globals__.get("__name__"))):
+            return [(path, each) for each in variables.values() if callable(each)]
+        self.code = self.code or code
+        instructions = [each for inner in _codes(code) for each in dis.get_instructions(inner)]
+        names = [each.argval for each in instructions if each.opname == "LOAD_GLOBAL"]
+        variables |= {k: function.__globals__[k] for k in names if k in function.__globals__}
+        for module in [each for each in variables.values() if type(each) is types.ModuleType]:
+            if not is_library(module.__name__):
+                variables |= {k: vars(module)[k] for k in code.co_names if k in vars(module)}
+        defaults = function.__defaults__ or ()
+        variables |= zip(code.co_varnames[: code.co_argcount][::-1], defaults[::-1], strict=False)
+        variables |= function.__kwdefaults__ or {}
+        constants = [("<>", each) for inner in _codes(code) for each in inner.co_consts]
+        return [*constants, *((f"<{name}>", each) for name, each in variables.items())]
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def is_direct(path: str) -> bool:
+    return not path.startswith("<")
+
+
+def _of_instance(path: str, value: Any, own_classes: list[type]) -> _Parts:
+    attributes = attributes_of(value)
+    modules = value._modules.items() if isinstance(value, nn.Module) else ()
+    parts = [(joined(path, name), each) for name, each in modules]
+    methods = {k: each for cls in own_classes[::-1] for k, each in vars(cls).items()}
+    entry_first = sorted(methods, key=lambda name: name not in ("forward", "__call__"))
+    parts += [(path, methods[k]) for k in entry_first if type(methods[k]) is types.FunctionType]
+    if isinstance(value, AutoGuide):
+        attributes.pop("_model", None)  # It is run once, for its structure.
+        if not (own_classes or isinstance(value, AutoCallable)):
+            return parts
+    for name, part in attributes.items():
+        if name not in _PASSED_OVER:
+            parts.append((joined(path, name), part))
+    return parts
+
+
+def _own_tensors(holder: Any) -> dict[str, Any]:
+    if isinstance(holder, Permute):
+        return {"permutation": holder.permutation}
+    fleeting = getattr(holder, "_non_persistent_buffers_set", ())
+    buffers = {name: each for name, each in holder._buffers.items() if name not in fleeting}
+    return dict(holder._parameters.items()) | buffers
+
+
+def _matters(path: str, module: nn.Module) -> bool:
+    """A function may name modules that take no part in a fit."""
+    parameters = list(module.parameters())
+    return (
+        is_direct(path)
+        or bool(entries_of(parameters))
+        or any(each.grad is not None for each in parameters)
+        or any(vars(each).get("track_running_stats") for each in module.modules())
+    )
+
+
+def _closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # It is not assigned yet.
+            continue
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)

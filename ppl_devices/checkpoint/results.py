@@ -1,0 +1,113 @@
+"""The results of `sample` and `find_map`, as plain data and back."""
+
+import dataclasses
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ppl_devices.checkpoint._content import field, require, sequence, table
+from ppl_devices.compiler.engine import Engine, joined_reasons
+from ppl_devices.nuts.schedule import Settings
+from ppl_devices.nuts.state import ChainState
+from ppl_devices.results.map import MapResult
+from ppl_devices.results.sample import NoState, Origin, SampleResult, SampleState
+
+
+def encode_run(run: SampleResult) -> dict[str, Any]:
+    content = {
+        "samples": dict(run.samples),
+        "stats": dict(run.stats),
+        "state": _as_dict(run.state),
+        "engine": encode_engine(run.engine),
+    }
+    return content if run._origin is None else content | {"origin": _as_dict(run._origin)}
+
+
+def decode_run(content: Any) -> SampleResult:
+    samples, stats = table(content, "samples"), table(content, "stats")
+    shape = field(stats, "diverging", Tensor).shape
+    for name, value in (*samples.items(), *stats.items()):
+        require(value.dim() >= 2 and value.shape[:2] == shape, f'"{name}" has other draws')
+    return SampleResult(
+        samples=samples,
+        stats=stats,
+        state=_decode_state(field(content, "state", dict), shape[0]),
+        engine=decode_engine(content),
+        _origin=_from_dict(Origin, content["origin"]) if "origin" in content else None,
+    )
+
+
+def _decode_state(state: Any, count: int) -> Any:
+    if "reason" in state:
+        return NoState(field(state, "reason", str))
+    chains = _from_dict(ChainState, field(state, "chains", dict))
+    listed = field(state, "shapes", dict)
+    shapes = {name: sequence(listed, name, int) for name in listed}
+    size = (count, sum(torch.Size(shape).numel() for shape in shapes.values()))
+    vectors = (chains.position, chains.gradient, chains.metric.scale)
+    require(all(each.shape == size for each in vectors), "the state does not fit the sites")
+    require(all(each.shape[:1] == (count,) for each in tree_leaves(chains)), "a chain has no state")
+    return SampleState(chains, _from_dict(Settings, field(state, "settings", dict)), shapes)
+
+
+def encode_mode(mode: MapResult) -> dict[str, Any]:
+    return {
+        "values": dict(mode.values),
+        "converged": bool(mode.converged),
+        "at_boundary": list(mode.at_boundary),
+        "message": mode.message,
+        "logp": float(mode.logp),
+        "evaluations": int(mode.evaluations),
+        "engine": encode_engine(mode.engine),
+        "params": list(mode._params),
+    }
+
+
+def decode_mode(content: Any) -> MapResult:
+    values, params = table(content, "values"), sequence(content, "params", str)
+    require(values and set(params) <= values.keys(), "values are missing")
+    return MapResult(
+        values=values,
+        converged=field(content, "converged", bool),
+        at_boundary=sequence(content, "at_boundary", str),
+        message=field(content, "message", str),
+        logp=field(content, "logp", float),
+        evaluations=field(content, "evaluations", int),
+        engine=decode_engine(content),
+        _params=params,
+    )
+
+
+def encode_engine(engine: Engine) -> dict[str, Any]:
+    return dataclasses.asdict(engine) | {"device": str(engine.device)}
+
+
+def decode_engine(content: Any) -> Engine:
+    engine = field(content, "engine", dict)
+    kind, name = field(engine, "kind", str), field(engine, "device", str)
+    require(kind in ("compiled", "traced", "eager"), f'the engine "{kind}" is unknown')
+    reason = field(engine, "reason", str | None)
+    try:
+        device = torch.device(name)
+    except RuntimeError:  # torch knows an extension's device by name only once that is imported.
+        device = torch.device("privateuseone")
+        reason = joined_reasons(f"the device was called {name}", reason)
+    return Engine(kind=kind, device=device, reason=reason)
+
+
+def _as_dict(value: Any) -> Any:
+    if not hasattr(value, "_fields"):
+        return value
+    return {name: _as_dict(item) for name, item in value._asdict().items()}
+
+
+def _from_dict(cls: Any, content: Any) -> Any:
+    """A named tuple, each field checked against its annotation."""
+    return cls._make(
+        _from_dict(hint, field(content, name, dict))
+        if hasattr(hint, "_fields")
+        else field(content, name, hint)
+        for name, hint in get_type_hints(cls).items()
+    )

@@ -1,0 +1,1 @@
+"""The ways to run a graph: C++, CUDA, Inductor, or a replay from Python. Internal."""

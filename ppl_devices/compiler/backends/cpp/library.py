@@ -1,0 +1,72 @@
+"""Building C++ source into a loaded library, through the cache on disk."""
+
+import _ctypes
+import contextlib
+import ctypes
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+from ppl_devices.compiler.backends import cache
+from ppl_devices.compiler.errors import CompileError, NoCompilerError
+
+# Not -ffast-math: NaN and infinity must mean what they do in torch.
+_FLAGS = (
+    *("-std=c++17", "-O2", "-shared", "-fPIC", "-pipe", "-w", "-fopenmp-simd", "-fwrapv"),
+    *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fno-exceptions"),
+    *(["-march=native"] if platform.machine() == "x86_64" else []),
+)
+_USUAL_COMPILERS = ("g++", "clang++", "c++")
+
+
+def load_library(source: str, libraries: Sequence[str] = ("-lm",)) -> ctypes.CDLL:
+    """Needs no compiler if any process on a machine like this one has built `source` before."""
+    key = cache.cache_key(f"{_FLAGS} {tuple(libraries)}\n{source}")
+    if (cached := cache.find(key)) is not None:
+        with contextlib.suppress(OSError):
+            return _loaded(cached)
+    compiler = find_compiler()
+    try:
+        with tempfile.TemporaryDirectory(prefix="ppl_devices-") as folder:
+            text, built = Path(folder, "source.cpp"), Path(folder, f"{key}.so")
+            text.write_text(source)
+            command = [*compiler, *_FLAGS, str(text), "-o", str(built), *libraries]
+            outcome = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if outcome.returncode:
+                lines = outcome.stderr.splitlines()
+                said = next((line for line in lines if "error" in line), "".join(lines[:1]))
+                ending = f"{compiler[0]} ended with status {outcome.returncode}"
+                raise CompileError(f"{ending}: {said}" if said else ending)
+            stored = cache.store(key, built.read_bytes())
+            # Either folder may be on a file system that forbids running code.
+            with contextlib.suppress(OSError):
+                return _loaded(stored or built)
+            return _loaded(built)
+    except OSError as error:
+        raise CompileError(str(error)) from error
+
+
+def _loaded(path: Path) -> ctypes.CDLL:
+    """Unloaded with its last function, since each new shape of data has a library of its own."""
+    library = ctypes.CDLL(str(path))
+    if sys.platform != "win32":
+        weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    return library
+
+
+def find_compiler() -> list[str]:
+    if sys.platform == "win32":
+        raise NoCompilerError("compiling for the CPU is not supported on Windows")
+    named = shlex.split(os.environ.get("CXX", ""))
+    for command in [named] if named else [[name] for name in _USUAL_COMPILERS]:
+        if shutil.which(command[0]):
+            return command
+    tried = named[0] if named else ", ".join(_USUAL_COMPILERS)
+    raise NoCompilerError(f"no C++ compiler was found (tried {tried}; set CXX to name one)")

@@ -1,0 +1,1 @@
+"""Lowering a graph to kernels over buffers, and planning their memory. Internal."""

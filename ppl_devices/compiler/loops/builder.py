@@ -1,0 +1,153 @@
+"""Collecting the steps of a program: loops in C++, and calls back to torch."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl_devices.compiler.loops.loops import (
+    Loop,
+    Reduction,
+    assigning_loop,
+    ordered_loop,
+    reducing_loop,
+)
+from ppl_devices.compiler.loops.values import (
+    C_TYPES,
+    Address,
+    Formula,
+    NoRule,
+    Value,
+    places,
+    storage_of,
+    viewed,
+)
+from ppl_devices.core.placement import CPU
+
+_LONGEST_FORMULA = 24
+
+
+class TorchCall(NamedTuple):
+    """A step that torch runs, for all rows at once.
+
+    `function` maps one row's inputs to its outputs or, if `writes_rows`, takes the inputs and then
+    the outputs of all rows.
+    """
+
+    function: Callable[..., Any]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    writes_rows: bool = False
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.inputs + self.outputs
+
+
+class Builder:
+    """Buffers are written only while they are being made, so a formula may wait for its reader."""
+
+    def __init__(self) -> None:
+        self.steps: list[Loop | TorchCall] = []
+        self.buffers: dict[int, Tensor] = {}  # by storage; any other tensor is a constant
+        self.copies: dict[Any, Tensor] = {}  # constants that rules have made, for reuse
+
+    def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Never touched: it stands for a place that is chosen later."""
+        size = math.prod(shape)
+        flat = torch.empty(max(1, size), dtype=dtype, device=CPU)
+        self.buffers[storage_of(flat)] = flat
+        return (flat if size else flat[:0]).view(tuple(shape))
+
+    def is_constant(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and storage_of(value) not in self.buffers
+
+    def cast(self, value: Value | float, dtype: torch.dtype) -> Value:
+        """Python numbers become data too, so that other numbers need no other code."""
+        if dtype not in C_TYPES:
+            raise NoRule
+        if not isinstance(value, Tensor | Formula):
+            key = (repr(value), dtype)
+            if key not in self.copies:
+                wide = torch.float64 if isinstance(value, float) else None
+                self.copies[key] = torch.tensor(value, dtype=wide, device=CPU).to(dtype)
+            return self.copies[key]
+        if value.dtype is dtype:
+            return value
+        return self.apply("{0} != 0" if dtype is torch.bool else "{0}", [value], dtype)
+
+    def apply(
+        self, template: str, operands: Sequence[Value | Address], dtype: torch.dtype
+    ) -> Value:
+        """An elementwise operation, with broadcasting."""
+        shapes = {x.shape for x in operands if not isinstance(x, Address)}
+        shape = shapes.pop() if len(shapes) == 1 else torch.Size(np.broadcast_shapes(*shapes))
+        spread = [x if isinstance(x, Address) else self.expand(x, shape) for x in operands]
+        formula = Formula(template, spread, dtype)
+        if shape.numel() > 1:
+            # Distributions broadcast their parameters first: take log(scale) once, not n times.
+            strides = zip(*(place.stride() for place in places(formula)), strict=True)
+            needed = tuple(slice(None if any(along) else 1) for along in strides)
+            if any(part.stop and size > 1 for part, size in zip(needed, shape, strict=True)):
+                return self.stored(viewed(formula, lambda x: x[needed])).expand(shape)
+        return self.stored(formula) if formula.length > _LONGEST_FORMULA else formula
+
+    def expand(self, value: Value, shape: Sequence[int]) -> Value:
+        if value.shape == shape:
+            return value
+        if math.prod(shape) > value.shape.numel():
+            value = self.stored(value)
+        return viewed(value, lambda x: x.expand(shape))
+
+    def reshape(self, value: Value, shape: Sequence[int]) -> Value:
+        try:
+            return viewed(value, lambda x: x.view(shape))
+        except RuntimeError:
+            return self.contiguous(value).view(shape)
+
+    def stored(self, value: Value) -> Tensor:
+        return value if isinstance(value, Tensor) else self.copy(value)
+
+    def contiguous(self, value: Value) -> Tensor:
+        if isinstance(value, Tensor) and (value.is_contiguous() or self.is_constant(value)):
+            return value.contiguous()
+        return self.copy(value)
+
+    def copy(self, value: Value) -> Tensor:
+        target = self.buffer(value.shape, value.dtype)
+        self.assign(target, value)
+        return target
+
+    def assign(self, target: Tensor, value: Value | float) -> None:
+        if not target.numel():
+            return
+        if target.dtype in C_TYPES:
+            value = self.expand(self.cast(value, target.dtype), target.shape)
+            self.steps.append(assigning_loop(target, value))
+        elif isinstance(value, Tensor) and not self.is_constant(value):
+            self.steps.append(TorchCall(lambda x: [x], [value.expand(target.shape)], [target]))
+        else:
+            raise NoRule
+
+    def in_order(self, statement: str, operands: list[Value | Address]) -> None:
+        """Run a C++ statement for each element of operands of one shape."""
+        formula = Formula(statement, operands, torch.bool)
+        if formula.shape.numel():
+            self.steps.append(ordered_loop(formula))
+
+    def reduce(self, value: Value, dims: Sequence[int], how: Reduction) -> Tensor:
+        """The reduced axes are kept, with length 1."""
+        shape = [1 if dim in dims else size for dim, size in enumerate(value.shape)]
+        target = self.buffer(shape, value.dtype)
+        start = self.stored(self.cast(how.start, value.dtype))
+        if not value.shape.numel():
+            self.assign(target, start)
+            return target
+        loop, in_place = reducing_loop(target.expand(value.shape), value, how, start)
+        if in_place:
+            self.assign(target, start)
+        self.steps.append(loop)
+        return target

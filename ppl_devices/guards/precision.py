@@ -1,0 +1,118 @@
+"""Keeping work out of half precision, in the backward pass too."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ppl_devices.core import operations
+from ppl_devices.core.autograd import (
+    autocasting_device_types,
+    outside_inference_mode,
+    without_autocast,
+)
+from ppl_devices.core.errors import PplDevicesError
+from ppl_devices.core.placement import HALF_DTYPES, dtype_name
+from ppl_devices.guards._guarded import guarded
+from ppl_devices.transfer.mixed_dtypes import call_in_dtype
+from ppl_devices.transfer.rewrite import replace_tensors
+from ppl_devices.transfer.walk import Walk
+
+T = TypeVar("T")
+
+# A write through a view must reach the original, so it is widened only when it is computed with.
+_VIEWS = frozenset({"__get__", "__getitem__", "detach", "narrow", "select", "view"})
+
+
+class ResultOverflowError(PplDevicesError, OverflowError, ValueError):
+    """A result is too large for the dtype in which it is to be returned."""
+
+
+def full_precision(fn: Callable[..., T]) -> Callable[..., T]:
+    return guarded(fn, _call_in_full_precision, "full_precision")
+
+
+def narrowed(result: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    narrow = result.to(dtype)
+    if not narrow.isfinite().all():
+        largest = float(result.detach().abs().nan_to_num(torch.inf, torch.inf).max())
+        raise ResultOverflowError(
+            f"The result of {name} reaches {largest:.3g}, which overflows {dtype_name(dtype)} "
+            f"(at most {torch.finfo(dtype).max:.5g}). Rescale the data, or use a wider dtype."
+        )
+    return narrow
+
+
+def shielded(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call `fn` with autocast off, now and in a backward pass that starts under autocast."""
+    first = torch.autograd._get_sequence_nr()
+    with without_autocast():
+        result = fn(*args, **kwargs)
+    made = range(first, torch.autograd._get_sequence_nr())
+    pending = [node.value.grad_fn for node in Walk(result, shallow=True).tensors]
+    seen = set()
+    while pending:
+        step = pending.pop()
+        if step is not None and step not in seen and step._sequence_nr() in made:
+            seen.add(step)
+            step.register_prehook(_stop_autocast)
+            pending += [earlier for earlier, _ in step.next_functions]
+    return result
+
+
+def _stop_autocast(_: Any) -> None:
+    # Autograd puts the thread's state back after each step.
+    for kind in autocasting_device_types():
+        torch.set_autocast_enabled(kind, False)
+
+
+def _call_in_full_precision(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    twins: list[tuple[Tensor, Tensor]] = []
+
+    def widened(tensor: Tensor) -> Tensor:
+        if tensor.dtype not in HALF_DTYPES:
+            return tensor
+        twins.append((tensor, tensor.float()))
+        return twins[-1][1]
+
+    with outside_inference_mode():
+        # An inference tensor would not count the writes to it.
+        args, kwargs = replace_tensors(Walk((args, kwargs), shallow=True), widened)
+    versions = [twin._version for _, twin in twins]
+    result = shielded(_call_widening, fn, *args, **kwargs)
+    for (original, twin), version in zip(twins, versions, strict=True):
+        if twin._version != version:
+            original.copy_(twin)
+    return result
+
+
+def _call_widening(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    with _Widening():
+        return fn(*args, **kwargs)
+
+
+class _Widening(TorchFunctionMode):
+    """Widens what the arguments do not cover: a module's weights, and captured tensors."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        tensors = list(operations.tensors_in((*args, *kwargs.values())))
+        if (
+            all(tensor.dtype not in HALF_DTYPES for tensor in tensors)
+            or operations.reads_no_values(function)
+            or getattr(function, "__name__", "") in _VIEWS
+            or kwargs.get("out") is not None
+        ):
+            return function(*args, **kwargs)
+        if operations.writes_first_argument(function) and tensors[0].dtype in HALF_DTYPES:
+            return function(*args, **kwargs)
+        dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+        wide = functools.reduce(torch.promote_types, dtypes, torch.float32)
+        return call_in_dtype(function, args, kwargs, wide)

@@ -1,0 +1,1 @@
+"""`find_map`: the mode of a model, and its standard errors. Internal."""

@@ -1,0 +1,179 @@
+"""`find_map`: the mode of a Pyro or PyMC model."""
+
+import math
+from contextlib import nullcontext
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppl_devices.compiler.engine import Engine, joined_reasons
+from ppl_devices.core.autograd import differentiating, without_autocast
+from ppl_devices.core.checks import is_number
+from ppl_devices.core.errors import InvalidValueError, quoted, warn
+from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.progress import progress_bar
+from ppl_devices.inference.mode._problem import Problem, make_problem, prepare
+from ppl_devices.models.precision import working_placement
+from ppl_devices.models.shards import checked_sites, confirm_shares
+from ppl_devices.optimize.newton import Optimum, maximize
+from ppl_devices.optimize.objective import Objective
+from ppl_devices.optimize.verdict import Status
+from ppl_devices.ranks.collectives import ALONE, join_ranks
+from ppl_devices.results.map import Held, MapResult
+
+_DEFAULT_TOL = {torch.float64: 1e-6, torch.float32: 1e-3}
+_FAILURES = {
+    Status.UNBOUNDED: (
+        "The density is unbounded: it grows without limit towards the edge of the support of "
+        "{names}, so it has no maximum. Write a hierarchy in non-centred form, use a prior that "
+        "vanishes at the edge, or draw from the posterior instead."
+    ),
+    Status.DIVERGING: (
+        "The density has no maximum at a finite value of {names}: it keeps rising, or levels off, "
+        "as with separable data under a flat prior. Use a proper prior."
+    ),
+    Status.KINK: (
+        "The search ended on a kink of the density in {names}, such as a Laplace prior has at its "
+        "centre. Use a smooth stand-in, such as a Student-t prior or sqrt(x**2 + small)."
+    ),
+    Status.WALL: (
+        "The search ended where a small change of {names} makes the density or its derivatives "
+        "not finite. If that is a bound, make it the support of the prior."
+    ),
+    Status.SADDLE: (
+        "The search ended on a saddle point in {names} and could not leave it. Pass another init."
+    ),
+    Status.ROUNDING: (
+        "Rounding error in the gradient of {names} keeps the Newton step above tol={tol:g}. "
+        "Compute in float64, centre and scale the data, or raise tol."
+    ),
+    Status.OUT_OF_STEPS: (
+        "The budget of max_steps={steps} ran out with {names} still moving. Raise it, or go on "
+        "with init=result."
+    ),
+    Status.OUT_OF_EVALUATIONS: (
+        "The budget of max_evaluations={evaluations} ran out with {names} still moving. Raise it, "
+        "or go on with init=result."
+    ),
+    Status.INTERRUPTED: (
+        "Interrupted after {steps} steps; this is the best point so far. Go on with init=result."
+    ),
+}
+
+
+class _Limits(NamedTuple):
+    tol: float
+    max_steps: int
+    max_evaluations: int
+
+
+def find_map(
+    placement: Placement,
+    model: Any,
+    args: Any = (),
+    kwargs: Any = None,
+    *,
+    init: Any = None,
+    progress: bool = True,
+    tol: float | None = None,
+    max_steps: int = 500,
+    max_evaluations: int = 100_000,
+    shard_sites: Any = None,
+) -> MapResult:
+    """See `DevicePolicy.find_map`."""
+    sites = checked_sites(shard_sites)
+    joined = join_ranks(placement.device, "find_map") if sites else nullcontext(ALONE)
+    with joined as ranks, differentiating(), without_autocast():
+        placement, moved_because = working_placement(placement, "find_map")
+        limits = _checked_limits(placement, tol, max_steps, max_evaluations)
+        ranks.require_same("the arguments of find_map", limits._asdict())
+        problem = make_problem(placement, model, args, kwargs, init)
+        prepare(problem, sites, ranks)
+        found = problem.solve(ranks, lambda whole: _search(problem, whole, limits, progress))
+        position = found.pop("position").to(problem.placement.device)
+        confirm_shares(problem.density, ranks, position)
+        complaints = ranks.gather(problem.complaint(position) if found["converged"] else None)
+        if complaint := next(filter(None, complaints), None):
+            message = f"The model is not valid at the point found. {complaint}"
+            found |= {"converged": False, "at_boundary": (), "message": message}
+        if not found["converged"]:
+            warn(f"find_map did not converge. {found['message']}")
+    problem.settle(position, found["logp"])
+    reason = joined_reasons(moved_because, problem.reason)
+    return MapResult(
+        **found,
+        engine=Engine(kind=problem.kind, device=problem.placement.device, reason=reason),
+        _params=problem.param_names,
+        _fit=Held(problem if ranks.size == 1 else _SharedFit(problem)),
+    )
+
+
+class _SharedFit:
+    """Shows no model or data, lest one rank's rows be exported as the whole."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self.position = problem, problem.position
+        self.model: Any = None
+        self.density: Any = None
+        self.args: tuple[Any, ...] = ()
+        self.kwargs: dict[str, Any] = {}
+
+    def standard_errors(self, name: str, index: Any) -> Tensor:
+        with join_ranks(self.position.device, "standard_errors") as ranks:
+            return self._problem.standard_errors(name, index, ranks)
+
+
+def _search(
+    problem: Problem, objective: Objective, limits: _Limits, progress: bool
+) -> dict[str, Any]:
+    """The optimum's position, and the fields of its result, as plain data."""
+    objective.max_evaluations = limits.max_evaluations
+    bar = progress_bar(shown=progress, desc="find_map", unit=" steps")
+
+    def report(log_prob: float) -> None:
+        status = f"logp={log_prob:.10g}, evaluations={objective.evaluations}"
+        bar.set_postfix_str(status, refresh=False)
+        bar.update()
+
+    with bar:
+        optimum = maximize(
+            objective, problem.start, tol=limits.tol, max_steps=limits.max_steps, report=report
+        )
+    values = problem.constrain(optimum.position, deterministic=True)
+    converged = optimum.verdict.status is Status.CONVERGED
+    return {
+        "position": optimum.position,
+        "values": {name: value.detach().to(CPU, copy=True) for name, value in values.items()},
+        "converged": converged,
+        "at_boundary": optimum.verdict.at_boundary if converged else (),
+        "message": _message(optimum, limits.tol, objective.evaluations),
+        "logp": optimum.log_prob,
+        "evaluations": objective.evaluations,
+    }
+
+
+def _message(optimum: Optimum, tol: float, evaluations: int) -> str:
+    status, names, at_boundary = optimum.verdict
+    if status is not Status.CONVERGED:
+        return _FAILURES[status].format(
+            names=quoted(names), tol=tol, steps=optimum.steps, evaluations=evaluations
+        )
+    message = f"Converged in {optimum.steps} steps: the Newton step is below tol={tol:g}."
+    if at_boundary:
+        message += f" The maximum is on the boundary of {quoted(at_boundary)}."
+    if names:
+        message += f" It is not unique: other values of {quoted(names)} are as good."
+    return message
+
+
+def _checked_limits(placement: Placement, tol: Any, max_steps: Any, evaluations: Any) -> _Limits:
+    if tol is not None and not (is_number(tol) and 0 < tol < math.inf):
+        raise InvalidValueError(f"tol must be a positive number, or None; found {tol!r}.")
+    for name, budget in {"max_steps": max_steps, "max_evaluations": evaluations}.items():
+        if isinstance(budget, bool) or not isinstance(budget, Integral) or budget < 1:
+            raise InvalidValueError(f"{name} must be a positive integer; found {budget!r}.")
+    assert placement.dtype is not None
+    tol = _DEFAULT_TOL[placement.dtype] if tol is None else float(tol)
+    return _Limits(tol, int(max_steps), int(evaluations))

@@ -1,0 +1,1 @@
+"""`predict`: a model run forward over the draws of a posterior. Internal."""

@@ -1,0 +1,271 @@
+"""A Pyro model evaluated at many points at once: through its graph if that is faithful."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import pyro
+import torch
+from torch import Tensor
+
+from ppl_devices.compiler.backends.cpp.program import Program
+from ppl_devices.compiler.backends.replay import replay
+from ppl_devices.compiler.errors import UntraceableError
+from ppl_devices.compiler.trace.batch import batched, map_over_rows
+from ppl_devices.compiler.trace.functionalize import trace_pure
+from ppl_devices.compiler.trace.record import Function, Trace
+from ppl_devices.compiler.verify import agree
+from ppl_devices.core.errors import warn
+from ppl_devices.core.placement import CPU
+from ppl_devices.models.layout import ModelError
+from ppl_devices.models.pyro.density import PyroDensity
+
+_UNFAITHFUL = "its graph gives other values than it does at new points"
+_CHECKED_POINTS = 3
+_MOST_DRAWS_AT_ONCE = 125
+_CHUNK_NUMBERS = 2**21
+
+
+def is_rejection(error: Exception) -> bool:
+    """Whether an error says only that the model has no density at this point."""
+    refused = ("Expected parameter", "Expected value argument", "math domain error")
+    return isinstance(error, torch.linalg.LinAlgError | ArithmeticError) or (
+        isinstance(error, ValueError) and any(text in str(error) for text in refused)
+    )
+
+
+class Model(Protocol):
+    """What the sampler asks of a `BatchedModel`, or of the sum of several ranks' shares of one."""
+
+    density: PyroDensity
+
+    def __call__(self, points: Tensor) -> Sequence[Tensor]: ...
+
+    def check(self, point: Tensor, where: str) -> Tensor: ...
+
+    def site_values(
+        self, draws: Tensor, first: int, memory_limit: int | None
+    ) -> dict[str, Tensor]: ...
+
+
+class BatchedModel:
+    """The log density, gradient and site values at rows of points. It begins eager.
+
+    Attributes:
+        graph: that of one point's log density and gradient, once `trace` has succeeded.
+        reason: why there is none.
+    """
+
+    def __init__(self, density: PyroDensity) -> None:
+        self.density = density
+        self.graph: Trace | None = None
+        self.reason: str | None = None
+        self._evaluate: Function = self._evaluate_each
+        self._site_values: Function = self._site_values_of_each
+        self._names: list[str] = []
+        self._examples: tuple[Tensor, ...] = ()  # points, and the eager results there
+        self._numbers_per_point = density.layout.size
+
+    def __call__(self, points: Tensor) -> Sequence[Tensor]:
+        """Log densities and gradients, NaN where there are none."""
+        if self.graph is None:
+            return self._evaluate(points)
+        # An operator may raise an error on NaN, as one that takes an index made from it does.
+        absent = ~points.isfinite().all(1, keepdim=True)
+        value, gradient = self._evaluate(torch.where(absent, self._examples[0][0], points))
+        return value.masked_fill(absent[:, 0], torch.nan), gradient.masked_fill(absent, torch.nan)
+
+    def check(self, point: Tensor, where: str) -> Tensor:
+        """The log density, validated even if the caller has switched validation off."""
+        point = point.to(self.density.placement.device)
+        with pyro.validation_enabled(True):
+            return self.density.check(point, where, allow_random=True)
+
+    def trace(self, point: Tensor) -> None:
+        """Switch to graphs, or warn. The density must be finite at `point`."""
+        points = self._points_near(point)
+        self._examples = (points, *self._evaluate_each(points))
+        try:
+            graph = trace_pure(self._value_and_gradient, [points[0]], [points[1]])
+            values = trace_pure(self._values_at, [points[0]], [points[1]])
+            evaluate, site_values = map_over_rows(graph), map_over_rows(values)
+            expected = self._site_values_of_each(points)
+            if not (self._matches(evaluate, len(points)) and _agree(site_values(points), expected)):
+                raise UntraceableError(_UNFAITHFUL)
+        except UntraceableError as error:
+            self._stay_eager(error)
+        else:
+            self.graph, self._evaluate, self._site_values = graph, evaluate, site_values
+            self._numbers_per_point = _numbers_held(values)
+
+    def evaluate_with(self, program: Program) -> bool:
+        """Take compiled code in place of the graph, if it gives the model's values."""
+        if matches := self._matches(program, program.rows):
+            self._evaluate = functools.partial(_in_batches, program, program.rows)
+        return matches
+
+    def evaluate_as_one_graph(self, points: Tensor) -> bool:
+        if (function := self.as_one_graph(points)) is not None:
+            self._evaluate = functools.partial(_in_batches, function, len(points))
+        return function is not None
+
+    def distrust_graph(self) -> None:
+        if self.graph is not None:
+            self._stay_eager(UntraceableError(_UNFAITHFUL))
+
+    def as_one_graph(self, points: Tensor) -> Function | None:
+        """The density for as many rows as `points` has, in operations on all of them at once."""
+        if self.graph is None:
+            return None
+        try:
+            evaluate = replay(batched(replay(self.graph), [points]))
+            if not self._matches(evaluate, len(points)):
+                raise UntraceableError(_UNFAITHFUL)
+        except UntraceableError as error:
+            self._stay_eager(error)
+            return None
+        return evaluate
+
+    def confirms(self, points: Tensor, log_density: Tensor) -> bool:
+        """Whether the model itself has these log densities. If not, it runs eagerly from now on.
+
+        The first checks were far from the posterior, where one huge term can hide all others.
+        """
+        points, log_density = points[:_CHECKED_POINTS], log_density[:_CHECKED_POINTS]
+        truth = self._validated(points.to(self.density.placement.device)).to(CPU)
+        if self.graph is None or ((log_density - truth).abs() <= rounding_allowance(truth)).all():
+            return True
+        self.distrust_graph()
+        return False
+
+    def site_values(self, draws: Tensor, first: int, memory_limit: int | None) -> dict[str, Tensor]:
+        """Constrained and deterministic values on the host, for draws (chain, draw, dimension)."""
+        chains, count, _ = draws.shape
+        budget = _CHUNK_NUMBERS if memory_limit is None else min(_CHUNK_NUMBERS, memory_limit // 32)
+        width = min(_MOST_DRAWS_AT_ONCE, budget // (chains * self._numbers_per_point))
+        width = max(1, width) if self.graph is not None else 1
+        pieces = []
+        # Kernels round differently by position, so draw n has the same place however a run is cut.
+        for start in range(-(first % width), count, width):
+            picked = torch.arange(start, start + width, device=CPU).clamp(0, count - 1)
+            points = draws[:, picked].flatten(0, 1).to(self.density.placement.device)
+            values = [value.to(CPU) for value in self._site_values(points)]
+            wanted = slice(max(0, -start), count - start)
+            pieces.append([value.unflatten(0, (chains, width))[:, wanted] for value in values])
+        joined = (torch.cat(parts, dim=1) for parts in zip(*pieces, strict=True))
+        return dict(zip(self._names, joined, strict=True))
+
+    def _validated(self, points: Tensor) -> Tensor:
+        """Unvalidated, a probability above 1 or a negative rate can have a finite density."""
+        try:
+            return torch.stack([self.check(point, "a last draw") for point in points])
+        except ModelError as error:
+            if isinstance(error.__cause__, ValueError):
+                names_site = str(error.__cause__).startswith("Expected value")
+                found = str(error if names_site else error.__cause__).partition(", but found")[0]
+                warn(
+                    f"The posterior is probably wrong, as a chain ended where the model is not "
+                    f"valid: {found}. Constrain the latent sites so that this cannot happen, "
+                    f"with a prior on the right support or with a link function."
+                )
+        return self._evaluate_each(points)[0]
+
+    def _stay_eager(self, error: UntraceableError) -> None:
+        self.graph = None
+        self._evaluate, self._site_values = self._evaluate_each, self._site_values_of_each
+        where = "" if ", at " in str(error) else f", in {_definition(self.density.model)}"
+        self.reason = f"the model cannot be traced: {error}{where}"
+        warn(
+            f"The model runs eagerly, which is far slower, because {error}{where}. To have it "
+            f"compiled, compute with torch operations alone: torch.where for a branch, and "
+            f"pyro.sample for anything random."
+        )
+
+    def _matches(self, evaluate: Function, rows: int) -> bool:
+        """Whether a function of `rows` points gives the model's values at the examples."""
+        points, *expected = self._examples
+        for first in range(0, len(points), rows):
+            picked = (first + torch.arange(rows, device=CPU)) % len(points)
+            found = [result[: len(points)] for result in evaluate(points[picked])]
+            if not _agree(found, [truth[picked[: len(points)]] for truth in expected]):
+                return False
+        return True
+
+    def _points_near(self, point: Tensor) -> Tensor:
+        """`point`, then others at which the density is finite."""
+        generator = torch.Generator(CPU).manual_seed(0)
+        points, distance = [point], 1.0
+        while len(points) <= _CHECKED_POINTS:
+            offset = torch.randn(point.shape, generator=generator, dtype=point.dtype, device=CPU)
+            trial = point + distance * offset.to(point.device)
+            if distance < 1e-20 or all(
+                x.isfinite().all() for x in self._evaluate_each(trial[None])
+            ):
+                points.append(trial)
+            else:
+                distance /= 4
+        return torch.stack(points)
+
+    def _value_and_gradient(self, point: Tensor) -> Sequence[Tensor]:
+        with torch.enable_grad():
+            point = point.detach().requires_grad_()
+            value = self.density.log_prob(point).to(point.dtype)
+            if not value.requires_grad:
+                return value, torch.zeros_like(point)
+            (gradient,) = torch.autograd.grad(value, point, materialize_grads=True)
+        return value.detach(), gradient
+
+    def _values_at(self, point: Tensor) -> Sequence[Tensor]:
+        with torch.no_grad():
+            values = self.density.constrain(point, deterministic=True)
+        self._names = self._names or list(values)
+        return [values[name].detach() for name in self._names]
+
+    def _evaluate_each(self, points: Tensor) -> Sequence[Tensor]:
+        values = points.new_full((len(points),), torch.nan)
+        gradients = torch.full_like(points, torch.nan)
+        for row, is_finite in enumerate(points.isfinite().all(1).tolist()):
+            try:
+                if is_finite:
+                    values[row], gradients[row] = self._value_and_gradient(points[row].clone())
+            except Exception as error:
+                if not is_rejection(error):
+                    raise
+        return values, gradients
+
+    def _site_values_of_each(self, points: Tensor) -> Sequence[Tensor]:
+        rows = [self._values_at(point.clone()) for point in points]
+        return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+
+def _in_batches(function: Function, rows: int, points: Tensor) -> Sequence[Tensor]:
+    if len(points) == rows:
+        return function(points)
+    padded = torch.cat([points, points[:1].expand(-len(points) % rows, -1)])
+    results = [[each.clone() for each in function(batch)] for batch in padded.split(rows)]
+    return [torch.cat(parts)[: len(points)] for parts in zip(*results, strict=True)]
+
+
+def rounding_allowance(log_density: Tensor) -> Tensor:
+    """How far two evaluations may differ. It is generous, as a Cholesky factor can lose digits."""
+    if log_density.dtype is torch.float64:
+        return 1e-2 + 1e-9 * log_density.abs()
+    return 0.1 + 1e-3 * log_density.abs()
+
+
+def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    return agree(*([row for result in results for row in result] for results in (found, expected)))
+
+
+def _numbers_held(trace: Trace) -> int:
+    """Roughly the most that one point's evaluation keeps at a time."""
+    sizes = {node: torch.Size(node.meta.get("shape", ())).numel() for node in trace.graph.nodes}
+    outputs = sum(sizes[node] for node in trace.graph.output_node().all_input_nodes)
+    return 1 + outputs + 2 * max(sizes[node] for node in [*trace.operations, trace.placeholders[0]])
+
+
+def _definition(model: Callable[..., Any]) -> str:
+    function = inspect.unwrap(getattr(model, "forward", model))
+    code = getattr(function, "__code__", None)
+    return repr(model) if code is None else f"{code.co_filename}:{code.co_firstlineno}"

@@ -1,0 +1,1 @@
+"""PyMC models: their log density, as a torch program. Internal."""

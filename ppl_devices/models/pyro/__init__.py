@@ -1,0 +1,1 @@
+"""Pyro models: their log density, and running them forward. Internal."""

@@ -1,0 +1,86 @@
+"""Adding up the log densities of a run, with enumerated sites summed out."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import opt_einsum
+from pyro.ops.contract import contract_to_tensor
+from pyro.ops.packed import pack
+from torch import Tensor
+
+from ppl_devices.core.errors import quoted
+from ppl_devices.models.layout import ModelError
+from ppl_devices.models.pyro._run import Term
+
+
+def sum_terms(terms: Mapping[str, Term], *, scale_marginal: bool) -> list[Tensor]:
+    """Scalars that add up to the log joint density.
+
+    Pyro has two readings of a scaled enumerated site. Its NUTS scales each term before the sum
+    over states; its ELBO scales the marginal (`scale_marginal`), as if the data were repeated.
+    """
+    coupled = {name: term for name, term in terms.items() if enumerated_dims(term)}
+    totals = [scaled(term).sum() for name, term in terms.items() if name not in coupled]
+    if not coupled:
+        return totals
+    if scale_marginal and any(
+        t.is_enumerated and not _is_one(t.site["scale"]) for t in coupled.values()
+    ):
+        log_probs = {name: term.log_prob for name, term in coupled.items()}
+        return [*totals, _common_scale(coupled) * _marginal(coupled, log_probs)]
+    return [*totals, _marginal(coupled, {name: scaled(term) for name, term in coupled.items()})]
+
+
+def _marginal(terms: Mapping[str, Term], log_probs: Mapping[str, Tensor]) -> Tensor:
+    symbols: dict[Hashable, str] = {}
+
+    def symbol(key: Hashable) -> str:
+        return symbols.setdefault(key, opt_einsum.get_symbol(len(symbols)))
+
+    tree: OrderedDict[frozenset[str], list[Tensor]] = OrderedDict()
+    summed: set[str] = set()
+    for name, term in terms.items():
+        frames = [frame for frame in term.site["cond_indep_stack"] if frame.vectorized]
+        plates = {frame.dim: symbol(frame.name) for frame in frames}
+        states = {dim: symbol(key) for dim, key in enumerated_dims(term).items()}
+        summed.update(states.values())
+        try:
+            packed = pack(log_probs[name], plates | states)
+        except ValueError as error:
+            raise ModelError(
+                f'Site "{name}" involves an enumerated site, and its log density, of shape '
+                f"{tuple(log_probs[name].shape)}, has a dimension that no plate declares. Put "
+                f"the site in a pyro.plate, or use .to_event."
+            ) from error
+        tree.setdefault(frozenset(plates.values()), []).append(packed)
+    try:
+        with opt_einsum.shared_intermediates() as cache:
+            return contract_to_tensor(tree, summed, cache=cache)
+    except NotImplementedError as error:
+        raise ModelError(f"The sites {quoted(terms)} cannot be summed out: {error}") from error
+
+
+def enumerated_dims(term: Term) -> dict[int, int]:
+    shape = term.log_prob.shape
+    known = term.site["infer"].get("_dim_to_id", {})
+    return {dim: key for dim, key in known.items() if len(shape) >= -dim and shape[dim] > 1}
+
+
+def _is_one(scale: Any) -> bool:
+    return not isinstance(scale, Tensor) and scale == 1
+
+
+def scaled(term: Term) -> Tensor:
+    return term.log_prob if _is_one(term.site["scale"]) else term.log_prob * term.site["scale"]
+
+
+def _common_scale(terms: Mapping[str, Term]) -> float:
+    scales = [term.site["scale"] for term in terms.values()]
+    is_scalar = all(not isinstance(scale, Tensor) or scale.dim() == 0 for scale in scales)
+    if not is_scalar or len({float(scale) for scale in scales}) > 1:
+        raise ModelError(
+            f"The sites {quoted(terms)} are summed out together but are scaled differently. "
+            f"Give them one scalar poutine.scale, or sum out by hand with MixtureSameFamily."
+        )
+    return float(scales[0])

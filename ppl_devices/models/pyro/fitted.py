@@ -1,0 +1,46 @@
+"""A Pyro model that runs with the parameters that `find_map` found, rather than the store's."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from ppl_devices.core.placement import Placement
+from ppl_devices.models.pyro._run import Site, declared_param
+from ppl_devices.models.pyro._substitute import Substitute
+from ppl_devices.transfer.wrap import unwrap, wrap
+
+
+class _Parameters(Messenger):
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._values = values
+        self.by_identity: dict[int, Tensor] = {}
+
+    def _pyro_param(self, site: Site) -> None:
+        if site["name"] in self._values:
+            site["value"], site["stop"] = self._values[site["name"]], True
+            if isinstance(declared := declared_param(site)[1], torch.nn.Parameter):
+                self.by_identity[id(declared)] = site["value"]
+
+
+def with_parameters(
+    model: Callable[..., Any], values: Mapping[str, Tensor], placement: Placement
+) -> Callable[..., Any]:
+    """`model`, wrapped for `placement`, in which each named `pyro.param` has the value given."""
+    model = unwrap(model)
+    if not values:
+        return wrap(model, placement)
+    placed = {name: value.to(placement.device, placement.dtype) for name, value in values.items()}
+
+    def fitted(*args: Any, **kwargs: Any) -> Any:
+        parameters = _Parameters(placed)
+        with parameters, Substitute(parameters.by_identity):
+            return model(*args, **kwargs)
+
+    fitted.__name__ = getattr(model, "__name__", type(model).__name__)
+    fitted.__signature__ = inspect.signature(getattr(model, "forward", model))  # type: ignore[attr-defined]
+    return wrap(fitted, placement)

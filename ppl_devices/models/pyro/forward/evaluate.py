@@ -1,0 +1,225 @@
+"""What a model says about each of many draws."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppl_devices.core.autograd import without_autocast
+from ppl_devices.core.errors import quoted
+from ppl_devices.core.memory import is_out_of_memory
+from ppl_devices.models.pyro.forward.blocks import Draws, agree, draw_at, map_draws, spread
+from ppl_devices.models.pyro.forward.joint import log_joint, marginal_log_joint
+from ppl_devices.models.pyro.forward.likelihood import (
+    Cluster,
+    find_clusters,
+    log_probs_at,
+    pointwise,
+)
+from ppl_devices.models.pyro.forward.program import Program
+from ppl_devices.models.pyro.forward.traces import Node, has_density, log_prob, sample_nodes
+
+Key = tuple[str, str]  # the quantity and the site
+_LOG_JOINT = ("log_joint", "")
+_BROADCAST_TRIALS = 6
+_MOST_STATES = 1024
+
+
+class Evaluation(NamedTuple):
+    """Tensors on the CPU with a leading axis of draws, and why any others are absent."""
+
+    deterministic: dict[str, Tensor]
+    log_likelihood: dict[str, Tensor]
+    log_joint: Tensor | None
+    deterministic_left_out: dict[str, str]
+    likelihood_left_out: dict[str, str]
+    undetermined: list[str]  # observed sites that depend on a site that is neither drawn nor summed
+
+
+class Enumeration(NamedTuple):
+    summed: tuple[str, ...]
+    clusters: list[Cluster]
+
+
+def enumerate_sites(program: Program, draw: Draws, names: Collection[str]) -> Enumeration:
+    """Enumerate `names`, or nothing if the model is not written to broadcast over them."""
+    if names:
+        try:
+            nodes = sample_nodes(program.run(draw, summed=names))
+            clusters = find_clusters(nodes, program.sites)
+            for cluster in clusters:
+                if cluster.observed and cluster.obstacle is None:
+                    pointwise(cluster, nodes, program.sites)
+            return Enumeration(tuple(names), clusters)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+    return Enumeration((), find_clusters(sample_nodes(program.run(draw)), program.sites))
+
+
+def undrawn(program: Program, draws: Draws) -> list[str]:
+    return [name for name in program.names("latent") if name not in draws]
+
+
+@without_autocast()
+def evaluate(
+    program: Program, draws: Draws, count: int, *, likelihood: bool, joint: bool
+) -> Evaluation:
+    """Deterministic sites that `draws` lacks, pointwise log likelihoods and the log joint.
+
+    Nothing is given that the draws do not determine. A site without draws is summed out if it
+    can be; otherwise it is filled at random, and whatever then varies is left out.
+    """
+    sites, checked = program.sites, [draw_at(draws, index) for index in spread(count)]
+    first = checked[0]
+    missing = undrawn(program, draws)
+    needed = enumerate_sites(program, first, [name for name in missing if sites[name].enumerable])
+    chosen = _with_drawn_local_sites(program, checked, needed) if likelihood else needed
+    clusters = {cluster.name: cluster for cluster in chosen.clusters if cluster.observed}
+    unknown = [name for name in missing if name not in needed.summed]
+
+    keys = [("deterministic", name) for name in program.names("deterministic") if name not in draws]
+    left_out: dict[Key, str] = {}
+    for name, cluster in clusters.items() if likelihood else ():
+        if cluster.obstacle is None:
+            keys.append(("likelihood", name))
+        else:
+            left_out.update({("likelihood", site): cluster.obstacle for site in cluster.observed})
+
+    def compute(draw: Draws, wanted: Collection[Key]) -> dict[Key, Tensor]:
+        @cache
+        def run(summed: tuple[str, ...]) -> tuple[Any, dict[str, Node]]:
+            trace = program.run(draw, summed=summed)
+            return trace, sample_nodes(trace)
+
+        def quantity(kind: str, name: str) -> Tensor:
+            if kind == "deterministic":
+                return run(())[1][name]["value"]
+            if kind == "likelihood":
+                return pointwise(clusters[name], run(chosen.summed)[1], sites)
+            trace, nodes = run(needed.summed)
+            return marginal_log_joint(trace, nodes) if needed.summed else log_joint(nodes)
+
+        return {key: quantity(*key) for key in wanted}
+
+    if joint and not unknown and not program.subsampled:
+        try:
+            compute(first, [_LOG_JOINT])
+            keys.append(_LOG_JOINT)
+        except (NotImplementedError, ValueError):
+            pass  # a site has no log_prob, or Pyro cannot contract this enumeration
+
+    def keep_equal(one: Mapping[Key, Tensor], other: Mapping[Key, Tensor]) -> None:
+        for key in [key for key in keys if not agree(one[key], other[key])]:
+            keys.remove(key)
+            left_out[key] = _why_random(missing if key[0] == "deterministic" else unknown)
+
+    def compute_all() -> dict[Key, Tensor]:
+        device, limit = program.placement.device, program.memory_limit
+        return map_draws(lambda draw: compute(draw, keys), draws, count, device, limit)
+
+    for draw in checked:
+        keep_equal(compute(draw, keys), compute(draw, keys))
+    results = compute_all()
+    if unknown or (missing and any(kind == "deterministic" for kind, _ in keys)):
+        # A few draws can agree by chance, as when a missing site is only compared with zero.
+        keep_equal(results, compute_all())
+
+    def of_kind(kind: str, table: Mapping[Key, Any]) -> dict[str, Any]:
+        return {name: value for (key, name), value in table.items() if key == kind}
+
+    results = {key: results[key] for key in keys}
+    return Evaluation(
+        deterministic=of_kind("deterministic", results),
+        log_likelihood=of_kind("likelihood", results),
+        log_joint=results.get(_LOG_JOINT),
+        deterministic_left_out=of_kind("deterministic", left_out),
+        likelihood_left_out=of_kind("likelihood", left_out),
+        undetermined=[
+            name
+            for name, cluster in clusters.items()
+            if unknown and not cluster.obstacle and ("likelihood", name) in left_out
+        ],
+    )
+
+
+def _with_drawn_local_sites(
+    program: Program, checked: Sequence[Draws], needed: Enumeration
+) -> Enumeration:
+    """Also sum out the local sites that have draws.
+
+    Such a draw has either seen its observation, which `az.loo` cannot undo, or comes from the
+    prior, as those of `Predictive` do.
+    """
+    draw = checked[0]
+    drawn = _worth_enumerating(program, draw)
+    if not drawn:
+        return needed
+    everything = enumerate_sites(program, draw, [*needed.summed, *drawn])
+    local = [
+        name
+        for cluster in everything.clusters
+        if cluster.observed and cluster.obstacle is None
+        for name in cluster.discrete
+        if name in drawn
+    ]
+    if not local or not _broadcasts_over(program, checked, local):
+        return needed
+    return enumerate_sites(program, draw, [*needed.summed, *local])
+
+
+def _worth_enumerating(program: Program, draw: Draws) -> list[str]:
+    """The drawn discrete sites that lie in an observation's plates, if enumerating them is safe."""
+    plates = {frozenset(program.sites[name].plates) for name in program.names("observed")}
+    drawn = [
+        name
+        for name, site in program.sites.items()
+        if site.enumerable and name in draw and frozenset(site.plates) in plates
+    ]
+    marked = [name for name in drawn if program.sites[name].marked_for_enumeration]
+    if marked == drawn:
+        return drawn
+    # Nobody has promised that the others can be enumerated: their states may multiply.
+    nodes = program.run(draw).nodes
+    try:
+        states = math.prod(len(nodes[name]["fn"].enumerate_support(False)) for name in drawn)
+    except NotImplementedError:
+        return marked
+    return drawn if states <= _MOST_STATES else marked
+
+
+def _broadcasts_over(program: Program, checked: Sequence[Draws], names: Collection[str]) -> bool:
+    """Whether enumerating `names` gives what plain runs do, unlike a model that takes `z.sum()`."""
+    for draw in islice(cycle(checked), _BROADCAST_TRIALS):
+        plain = sample_nodes(program.run({k: v for k, v in draw.items() if k not in names}))
+        values = {name: plain[name]["value"] for name in program.names("latent")}
+        enumerated = sample_nodes(program.run(values, summed=names))
+        scored = [
+            name
+            for name, node in plain.items()
+            if has_density(node) and program.sites[name].point_shape is not None
+        ]
+        for name, found in log_probs_at(scored, enumerated, values):
+            # In float32, since a wrap widens the terms of an enumerated run.
+            if not agree(found.flatten().float(), log_prob(plain[name]).flatten().float()):
+                return False
+    return True
+
+
+def _why_random(missing: list[str]) -> str:
+    if missing:
+        return f"it depends on a site that has no draws ({quoted(missing)})"
+    return "it differs between two runs at the same draw, as with dropout in training mode"
+
+
+def constant_observations(program: Program, draws: Draws, count: int) -> dict[str, Tensor]:
+    """The observed values, without those that the model computes from its latent sites."""
+    data = dict(program.data)
+    for index in spread(count) if data else ():
+        nodes = program.run(draw_at(draws, index)).nodes
+        data = {k: v for k, v in data.items() if agree(v, torch.as_tensor(nodes[k]["value"]))}
+    return data

@@ -1,0 +1,222 @@
+"""A model or a guide with its arguments, ready to be run at one draw."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.infer import infer_discrete
+from torch import Tensor, nn
+
+from ppl_devices.core.autograd import without_autocast
+from ppl_devices.core.errors import InvalidValueError, PplDevicesError, quoted
+from ppl_devices.core.memory import is_out_of_memory
+from ppl_devices.core.placement import Placement
+from ppl_devices.models.pyro.forward.blocks import does_not_fit
+from ppl_devices.models.pyro.forward.handlers import (
+    Enumerate,
+    Missing,
+    Substitute,
+    SubstituteFirst,
+    fixed_rows,
+)
+from ppl_devices.models.pyro.forward.placing import placed_arguments, placements
+from ppl_devices.models.pyro.forward.site import Kind, Site
+from ppl_devices.models.pyro.forward.traces import Node, describe, sample_nodes, subsampled_plates
+from ppl_devices.transfer.wrap import placement_of, unwrap, wrap
+
+_Widened = dict[str, tuple[int, int]]  # for each plate, the rows that it asked for and got
+
+
+class ModelRunError(PplDevicesError, RuntimeError, ValueError):
+    """The user's model or guide raised an error."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    """Made by `bind`. Use it inside `isolated`."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    placement: Placement
+    memory_limit: int | None = None
+    all_rows: bool = True
+    sites: Mapping[str, Site] = field(default_factory=dict)
+    data: Mapping[str, Tensor] = field(default_factory=dict)  # the observed values
+    subsampled: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    parameters: tuple[str, ...] = ()
+    new_parameters: tuple[str, ...] = ()  # those that were not in the parameter store
+
+    def names(self, kind: Kind) -> list[str]:
+        return [name for name, site in self.sites.items() if site.kind == kind]
+
+    @property
+    def nesting(self) -> int:
+        """How many batch axes the model uses, declared by plates or not."""
+        return max((len(site.point_shape or ()) for site in self.sites.values()), default=0)
+
+    def run(
+        self,
+        values: Mapping[str, Tensor],
+        *,
+        missing: Missing = "fill",
+        summed: Collection[str] = (),
+        redraw_observed: bool = False,
+    ) -> Any:
+        """The trace at one draw, with the sites in `summed` enumerated."""
+        handler = Substitute(
+            values, self.placement, missing=missing, summed=summed, redraw_observed=redraw_observed
+        )
+        fn = handler(self.fn)
+        if summed:
+            fn = Enumerate(first_available_dim=-1 - self.nesting)(fn)
+        trace = self._trace(fn)
+        found = {name for name, node in trace.nodes.items() if node["type"] == "sample"}
+        if found != self.sites.keys():
+            raise InvalidValueError(
+                f"The sites {quoted(sorted(found ^ self.sites.keys()))} exist in some runs of "
+                f"{name_of(self.fn)} and not in others; every draw must have the same sites. "
+                "Use poutine.mask in place of the branch, or pass the draws without the model."
+            )
+        return trace
+
+    def infer_discrete(self, values: Mapping[str, Tensor], summed: Collection[str]) -> Any:
+        """A trace in which the sites in `summed` are drawn given the data and the other sites."""
+        # The wrap gives the terms one dtype, which Pyro's contraction needs.
+        placed = self.fn if placement_of(self.fn) else wrap(self.fn, self.placement)
+        fn = Substitute(values, self.placement, missing="fill", summed=summed)(placed)
+        return self._trace(infer_discrete(fn, first_available_dim=-1 - self.nesting))
+
+    def named_arguments(self) -> dict[str, Any]:
+        """The arguments under the names that the function gives them."""
+        positional = [
+            parameter.name
+            for parameter in _signature(self.fn).parameters.values()
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        ]
+        positional += [f"arg_{index}" for index in range(len(positional), len(self.args))]
+        return {**dict(zip(positional, self.args, strict=False)), **self.kwargs}
+
+    def _trace(self, fn: Callable[..., Any], widened: _Widened | None = None) -> Any:
+        rows = fixed_rows({} if widened is None else widened, all_rows=self.all_rows)
+        with rows, without_autocast():
+            return poutine.trace(fn).get_trace(*self.args, **self.kwargs)
+
+
+def bind(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    draws: Mapping[str, Tensor],
+    *,
+    missing: Missing = "fill",
+    at: Placement | None = None,
+    memory_limit: int | None = None,
+    ignore_data: bool = False,
+) -> Program:
+    """Find where `fn` runs and which sites it has, by running it at the first of `draws`.
+
+    Args:
+        at: where it must run. By default its wrap, its arguments or the draws decide.
+        ignore_data: whether the observed values may be of any size, as they will not be used.
+    """
+    try:
+        _signature(fn).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InvalidValueError(
+            f"{name_of(fn)} cannot be called with the {len(args) + len(kwargs)} arguments found: "
+            f"{error}. Pass the model's arguments as args=(...) and kwargs={{...}}."
+        ) from error
+    if at is not None:
+        args, kwargs = placed_arguments((args, kwargs), Placement(at.device))
+    failure: Exception | None = None
+    new_parameters: list[str] = []
+    for all_rows in (True, False):
+        for placed, placement in placements(fn, [*args, *kwargs.values()], draws, at):
+            program = Program(
+                fn=placed,
+                args=args,
+                kwargs=kwargs,
+                placement=placement,
+                memory_limit=memory_limit,
+                all_rows=all_rows,
+            )
+            handler = SubstituteFirst(
+                draws, placement, missing=missing, redraw_observed=ignore_data
+            )
+            handler.new_parameters = new_parameters  # a failed attempt may have made them
+            try:
+                return _explored(program, handler)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise does_not_fit(placement.device, error) from error.with_traceback(None)
+                failure = error if all_rows else failure
+    if isinstance(failure, PplDevicesError):
+        raise failure
+    raise ModelRunError(
+        f"{name_of(fn)} failed when it was run with {len(args) + len(kwargs)} arguments"
+        f"{' at the first draw' if draws else ''}. Pass arguments like those it was fitted with, "
+        f"as args=(...) and kwargs={{...}}. It raised {type(failure).__name__}: {failure}"
+    ) from failure
+
+
+def _explored(program: Program, handler: Substitute) -> Program:
+    widened: _Widened = {}
+    nodes: dict[str, Node] = sample_nodes(program._trace(handler(program.fn), widened))
+    for name in handler.latent:
+        nodes[name]["is_observed"] = False
+    sites = {name: describe(node) for name, node in nodes.items()}
+    _check_one_row_is_not_stretched(program, sites, widened)
+    return replace(
+        program,
+        sites=sites,
+        data={
+            name: torch.as_tensor(nodes[name]["value"])
+            for name, site in sites.items()
+            if site.kind == "observed"
+        },
+        subsampled=subsampled_plates(nodes),
+        parameters=tuple(handler.parameters),
+        new_parameters=tuple(handler.new_parameters),
+    )
+
+
+def _check_one_row_is_not_stretched(
+    program: Program, sites: Mapping[str, Site], widened: _Widened
+) -> None:
+    """A minibatch of one row broadcasts over all the rows of its plate, where others fail."""
+    shapes = [getattr(each, "shape", ()) for each in (*program.args, *program.kwargs.values())]
+    for name, (asked, size) in widened.items():
+        has_one_row = asked == 1 and any(tuple(shape[:1]) == (1,) for shape in shapes)
+        if has_one_row and not any(size in shape for shape in shapes):
+            raise ValueError(f'the arguments have one row of the plate "{name}"')
+    for name, site in sites.items():
+        batch = site.shape[: len(site.shape) - site.event_dim]
+        lengths = dict(enumerate(batch, -len(batch)))
+        for plate in site.plates if site.kind == "observed" else ():
+            if plate.name in widened and plate.dim is not None and lengths.get(plate.dim) == 1:
+                raise ValueError(f'"{name}" has one row of the plate "{plate.name}"')
+
+
+def _signature(fn: Callable[..., Any]) -> inspect.Signature:
+    plain = unwrap(fn)
+    # Pyro's handlers hide a model in a partial, and pass its arguments on as they are.
+    while isinstance(plain, functools.partial) and hasattr(plain, "__wrapped__"):
+        plain = unwrap(plain.__wrapped__)
+    if isinstance(plain, nn.Module) and type(plain).forward is not nn.Module.forward:
+        plain = plain.forward
+    try:
+        return inspect.signature(plain, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    plain = unwrap(fn)
+    return f"`{getattr(plain, '__name__', type(plain).__name__)}`"

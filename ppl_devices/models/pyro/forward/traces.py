@@ -1,0 +1,83 @@
+"""Reading the sample sites of one Pyro trace."""
+
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro.distributions.util import scale_and_mask
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from ppl_devices.models.pyro.forward.site import Kind, Plate, Site
+from ppl_devices.models.pyro.wrappers import base_distribution, layers
+
+Node = dict[str, Any]
+
+
+def sample_nodes(trace: Any) -> dict[str, Node]:
+    """Copies of a trace's sample sites, plates left out, so that caching leaves it unchanged."""
+    return {
+        name: dict(node)
+        for name, node in trace.nodes.items()
+        if node["type"] == "sample" and not site_is_subsample(node)
+    }
+
+
+def kind_of(node: Node) -> Kind:
+    base = base_distribution(node["fn"])
+    if isinstance(base, dist.Unit):
+        return "factor"
+    # Reparameterisers leave a Delta too, without the mark that `pyro.deterministic` sets.
+    if isinstance(base, dist.Delta):
+        return "deterministic"
+    return "observed" if node["is_observed"] else "latent"
+
+
+def log_prob(node: Node, *, scaled: bool = False) -> Tensor:
+    """A site's log probability, zero where it is masked."""
+    if "unscaled_log_prob" not in node:
+        node["unscaled_log_prob"] = node["fn"].log_prob(
+            node["value"], *node["args"], **node["kwargs"]
+        )
+    return scale_and_mask(node["unscaled_log_prob"], node["scale"] if scaled else 1.0, node["mask"])
+
+
+def has_density(node: Node) -> bool:
+    """False for what `pyro.deterministic` makes, whose zeros can be as large as its plates."""
+    return not node["infer"].get("_deterministic")
+
+
+def subsampled_plates(nodes: dict[str, Node]) -> dict[str, tuple[int, int]]:
+    """The rows used and the rows in all, for each plate that leaves some out."""
+    return {
+        frame.name: (frame.size, frame.full_size)
+        for node in nodes.values()
+        for frame in node["cond_indep_stack"]
+        if frame.full_size is not None and frame.size < frame.full_size
+    }
+
+
+def describe(node: Node) -> Site:
+    fn, kind = node["fn"], kind_of(node)
+    masks = [node["mask"], *(getattr(layer, "_mask", None) for layer in layers(fn)[:-1])]
+    try:
+        point_shape = tuple(log_prob(node).shape) if has_density(node) else ()
+    except NotImplementedError:
+        point_shape = None
+    return Site(
+        kind=kind,
+        shape=tuple(torch.as_tensor(node["value"]).shape),
+        event_dim=len(getattr(fn, "event_shape", ())),
+        plates=tuple(
+            Plate(frame.name, frame.dim, int(frame.size), 0 if frame.vectorized else frame.counter)
+            for frame in node["cond_indep_stack"]
+        ),
+        point_shape=point_shape,
+        enumerable=kind == "latent" and getattr(fn, "has_enumerate_support", False),
+        marked_for_enumeration=node["infer"].get("enumerate") is not None,
+        improper=isinstance(base_distribution(fn), dist.ImproperUniform)
+        or any(mask is False for mask in masks[1:]),
+        reparameterised=kind == "deterministic" and has_density(node),
+        masked=any(isinstance(mask, Tensor) for mask in masks),
+        switched_off=any(mask is False for mask in masks),
+    )

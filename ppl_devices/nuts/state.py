@@ -1,0 +1,107 @@
+"""The state of the chains between draws, and how it begins."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppl_devices.core.placement import CPU
+from ppl_devices.nuts._step_size import StepSizeState, start_step_size
+from ppl_devices.nuts.metric import Metric, first_metric, velocity, whiten_gradient
+from ppl_devices.nuts.random import Stream, fold, normal
+from ppl_devices.nuts.window import Window, empty_window
+
+# Positions (chain, dimension) to their log densities and gradients, NaN where there are none.
+Density = Callable[[Tensor], Sequence[Tensor]]
+
+_MOST_HALVINGS = 60
+_TRIAL_STEPS = 16
+
+
+class ChainState(NamedTuple):
+    """All that a run needs in order to continue, on the host, with a leading chain axis."""
+
+    key: Tensor
+    iteration: Tensor  # draws made, those of warm-up included
+    steps: Tensor  # leapfrog steps taken
+    position: Tensor
+    log_density: Tensor
+    gradient: Tensor  # whitened by `metric`
+    metric: Metric
+    step_size: StepSizeState
+    step_centre: Tensor
+    window: Window
+
+
+def start_chains(
+    density: Density,
+    position: Tensor,
+    key: Tensor,
+    metric: Metric | None = None,
+    step: float | None = None,
+) -> ChainState:
+    """Chains at `position`, where `density` must be finite. All is on the host, `density` too."""
+    log_density, gradient = density(position)
+    metric = first_metric(gradient) if metric is None else metric
+    gradient = whiten_gradient(metric, gradient)
+    log_step = torch.full_like(log_density, 0 if step is None else math.log(step))
+    state = ChainState(
+        key=key,
+        iteration=torch.zeros_like(key),
+        steps=torch.zeros_like(key),
+        position=position,
+        log_density=log_density,
+        gradient=gradient,
+        metric=metric,
+        step_size=start_step_size(log_step),
+        step_centre=log_step,
+        window=empty_window(position),
+    )
+    return state if step is not None else with_step(state, _stable_step(state, density).log())
+
+
+def with_step(state: ChainState, log_step: Tensor) -> ChainState:
+    """Any adaptation of the step size starts afresh from `log_step`."""
+    return state._replace(step_size=start_step_size(log_step), step_centre=log_step)
+
+
+def reevaluated(state: ChainState, density: Density) -> ChainState:
+    """`state` for another way of computing the same density."""
+    log_density, gradient = density(state.position)
+    gradient = whiten_gradient(state.metric, gradient)
+    return state._replace(log_density=log_density, gradient=gradient)
+
+
+def on_host(density: Density, device: torch.device) -> Density:
+    """`density`, taking and giving CPU tensors."""
+    return lambda position: [result.to(CPU) for result in density(position.to(device))]
+
+
+def step_acceptance(state: ChainState, density: Density) -> float:
+    """How often one leapfrog step from where the chains are would be accepted."""
+    step, keys = state.step_size.log_step.exp(), fold(state.key, Stream.STEP_SEARCH)
+    errors = [_energy_error(state, density, step, fold(keys, n)) for n in range(_TRIAL_STEPS)]
+    return float(torch.stack(errors).neg().clamp(max=0).exp().nan_to_num(0).mean())
+
+
+def _stable_step(state: ChainState, density: Density) -> Tensor:
+    """Halve the step until one leapfrog step roughly keeps the energy."""
+    step, keys = torch.ones_like(state.log_density), fold(state.key, Stream.STEP_SEARCH)
+    # Far from the mode, the rounding of the log density alone can exceed any fixed bound.
+    bound = 0.5 + 16 * torch.finfo(step.dtype).eps * state.log_density.abs()
+    for _ in range(_MOST_HALVINGS):
+        stable = _energy_error(state, density, step, keys).abs() < bound
+        if stable.all():
+            break
+        step = torch.where(stable, step, step / 2)
+    return step
+
+
+def _energy_error(state: ChainState, density: Density, step: Tensor, keys: Tensor) -> Tensor:
+    momentum = normal(keys, state.position.shape[1], state.position.dtype)
+    half = momentum + 0.5 * step[:, None] * state.gradient
+    log_density, gradient = density(state.position + step[:, None] * velocity(state.metric, half))
+    last = half + 0.5 * step[:, None] * whiten_gradient(state.metric, gradient)
+    return 0.5 * (last.square() - momentum.square()).sum(1) - (log_density - state.log_density)

@@ -1,0 +1,22 @@
+"""The result of `policy.sample`."""
+
+from ppl_devices.core.errors import InvalidValueError
+from ppl_devices.posterior.source import Request, Source
+from ppl_devices.results.sample import SampleResult
+
+
+def read(run: SampleResult, request: Request) -> Source:
+    if not run.stats["diverging"].numel():
+        raise InvalidValueError(
+            "The run was interrupted before its first draw. Continue it with policy.resume."
+        )
+    sampler, warmup = run._origin or ("NUTS", run.state.settings.warmup)
+    # What a stock MCMC did not record is NaN, or zero for a count.
+    recorded = ("diverging", "lp") if run._origin else run.stats
+    # Deterministic sites are among the draws, so they survive a run that has lost its model.
+    return Source(
+        draws=dict(run.samples),
+        stats={name: run.stats[name] for name in recorded if name in run.stats},
+        program=request.bind(run.samples, *(run._call.get() or ())),
+        attrs={"sampler": sampler, "tuning_steps": warmup, "engine": str(run.engine)},
+    )

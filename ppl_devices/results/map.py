@@ -1,0 +1,85 @@
+"""The result of `find_map`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from ppl_devices.compiler.engine import Engine
+from ppl_devices.core.errors import InvalidValueError, quoted
+from ppl_devices.results.held import Held  # Pickles of version 0.1.0 look for it here.
+
+
+class Fit(Protocol):
+    """What a result keeps of its model."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    density: Any
+    position: Tensor
+
+    def standard_errors(self, name: str, index: Any) -> Tensor: ...
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class MapResult:
+    """The mode of a posterior, or the best point found on the way to it.
+
+    Attributes:
+        values: constrained values by name, as CPU tensors: latent variables, `pyro.param`s and
+            deterministic variables.
+        converged: whether this is a local maximum, to within the tolerance.
+        at_boundary: the variables that have an entry on the edge of their constraint.
+        message: why the search ended.
+        logp: the log joint density at `values`, without Jacobians.
+        evaluations: how many gradients and Hessian-vector products were taken.
+        engine: where the model was evaluated.
+    """
+
+    values: dict[str, Tensor]
+    converged: bool
+    at_boundary: tuple[str, ...]
+    message: str
+    logp: float
+    evaluations: int
+    engine: Engine
+    _params: tuple[str, ...] = ()  # Which values are `pyro.param`s.
+    _fit: Held[Fit] = field(default_factory=Held)
+
+    def __repr__(self) -> str:
+        outcome = "converged" if self.converged else f"not converged: {self.message}"
+        edges = f"at_boundary=[{quoted(self.at_boundary)}], " if self.at_boundary else ""
+        return (
+            f"MapResult({outcome}, logp={self.logp:.6g}, values=[{quoted(self.values)}], {edges}"
+            f"{self.evaluations} evaluations, engine={self.engine})"
+        )
+
+    def standard_errors(self, name: str, index: Any = None) -> Tensor:
+        """Marginal standard errors of `values[name][index]`, by the Laplace approximation.
+
+        Each entry costs one solve by conjugate gradients, so give an `index` for a large variable.
+        """
+        if name not in self.values:
+            known = quoted(self.values, limit=20)
+            raise InvalidValueError(f"The result has no variable {name!r}. It has {known}.")
+        if not self.converged:
+            raise InvalidValueError(
+                f"Standard errors need a maximum, and the search did not converge. {self.message}"
+            )
+        if self.at_boundary:
+            edges = quoted(self.at_boundary)
+            raise InvalidValueError(
+                f"The maximum is on the boundary of {edges}, where the posterior is not close to "
+                f"normal, so standard errors would mislead. Draw from the posterior instead, or "
+                f"use a prior that vanishes at the boundary, such as Gamma(2, rate)."
+            )
+        fit = self._fit.get()
+        if fit is None:
+            raise InvalidValueError(
+                "This result was saved without its model. Run find_map(model, init=result), which "
+                "is quick, and ask the new result."
+            )
+        return fit.standard_errors(name, index)

@@ -1,0 +1,58 @@
+"""`activate`: torch's default device and dtype, for the length of a block."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._device import DeviceContext
+
+from ppl_devices.core import operations
+from ppl_devices.core.placement import Placement
+
+
+@contextmanager
+def activate(placement: Placement) -> Iterator[None]:
+    with _Defaults(placement), default_dtype(placement.dtype):
+        yield
+
+
+class _Defaults(DeviceContext):
+    """What `with device:` enters, with the policy's dtype for arrays and room for generators."""
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement.device)
+        self._dtype = placement.dtype
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_new = operations.is_factory(function, args, kwargs)
+        if is_new and kwargs.get("dtype") is None and operations.takes_numpy_floats(args):
+            kwargs["dtype"] = self._dtype
+        is_placed_here = is_new and kwargs.get("device") is None
+        # A DataLoader shuffles with a generator on the CPU, and draws its seed with `random_`.
+        if operations.draws_elsewhere(kwargs, self.device) and (
+            is_placed_here or function is torch.Tensor.random_
+        ):
+            return operations.call_beside_generator(
+                function, args, kwargs, lambda drawn: drawn.to(self.device)
+            )
+        if is_placed_here:
+            kwargs["device"] = self.device
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
+    """Torch has one default dtype for the whole process, so other threads see this too."""
+    previous = torch.get_default_dtype()
+    if dtype is None or dtype is previous:
+        yield
+        return
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)

@@ -1,0 +1,158 @@
+"""The one traversal through which `move`, `to_cpu`, `wrap` and `audit` find tensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ppl_devices.core.errors import NestingError
+from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.transfer._containers import WeakReference
+from ppl_devices.transfer.adapters import TENSOR, Adapter, Pin, adapter_for
+
+MAX_DEPTH = 1000
+_HOST = Placement(CPU)
+_GENERATOR_STATE_NAME = re.compile("rng|generator|random", re.IGNORECASE)
+
+
+class Node:
+    """One distinct object, and the shortest way to it."""
+
+    __slots__ = ("adapter", "key", "keys", "parent", "parts", "value")
+
+    keys: Sequence[Any]
+    parts: Sequence[Any]
+
+    def __init__(self, value: Any, adapter: Adapter, parent: Node | None, key: Any) -> None:
+        self.value = value
+        self.adapter = adapter
+        self.parent = parent
+        self.key = key
+
+    def path(self, root_name: str = "") -> str:
+        """The expression that reaches this object from the root."""
+        steps = []
+        node = self
+        while node.parent is not None:
+            steps.append(node.parent.adapter.label(node.key))
+            node = node.parent
+        return root_name + "".join(reversed(steps))
+
+
+class Walk:
+    """Everything reachable from `root`, each object once, nearest first. Changes nothing.
+
+    A `shallow` walk lists tensors and stateful objects, but does not look into them.
+    """
+
+    def __init__(self, root: Any, *, shallow: bool = False) -> None:
+        self.root = root
+        self.nodes: dict[int, Node] = {}
+        self.tensors: list[Node] = []
+        self.others: list[Node] = []
+        self._later_holders: dict[int, list[Node]] = {}
+        self._pins: dict[int, Pin] = {}
+        self._visit(shallow)
+        self._link_weak_references()
+
+    def holders(self, node: Node) -> list[Node]:
+        """The objects that have `node` as a part."""
+        first = [] if node.parent is None else [node.parent]
+        return first + self._later_holders.get(id(node.value), [])
+
+    def reach(self, starts: Iterable[Node], through: Callable[[Adapter], bool]) -> set[Node]:
+        """The parts of `starts`, and the parts of those whose adapters satisfy `through`."""
+        found: set[Node] = set()
+        pending = list(starts)
+        while pending:
+            for part in pending.pop().parts:
+                node = self.nodes.get(id(part))
+                if node is not None and node not in found:
+                    found.add(node)
+                    if through(node.adapter):
+                        pending.append(node)
+        return found
+
+    def placement_for(self, node: Node, placement: Placement) -> Placement:
+        """Where a tensor belongs: at `placement`, unless torch wants it otherwise."""
+        pin = self._pins.get(id(node.value))
+        if pin is Pin.HOST or (node.value.dtype is torch.uint8 and _is_generator_state(node)):
+            return _HOST
+        return Placement(placement.device) if pin is Pin.DTYPE else placement
+
+    def is_parameter(self, node: Node) -> bool:
+        """Whether a tensor is known to be one, whatever holds it."""
+        pin = self._pins.get(id(node.value))
+        return pin is Pin.TRAINABLE or isinstance(node.value, torch.nn.Parameter)
+
+    def describe(self, node: Node) -> str:
+        return node.path(type(self.root).__name__)
+
+    def _visit(self, shallow: bool) -> None:
+        root_type: type = type(self.root)
+        root_adapter = adapter_for(root_type)
+        if root_adapter is None:
+            return
+        nodes = self.nodes
+        level = [Node(self.root, root_adapter, None, None)]
+        nodes[id(self.root)] = level[0]
+        for _ in range(MAX_DEPTH + 1):
+            below = []
+            for node in level:
+                adapter = node.adapter
+                if shallow and (adapter is TENSOR or adapter.stateful):
+                    node.keys = node.parts = ()
+                else:
+                    node.keys, node.parts = adapter.parts(node.value)
+                if adapter is TENSOR:
+                    self.tensors.append(node)
+                    if not node.parts:
+                        continue
+                else:
+                    self.others.append(node)
+                    for pinned, pin in adapter.pins(node.value):
+                        self._pins[id(pinned)] = pin
+                for key, part in zip(node.keys, node.parts, strict=True):
+                    part_type: type = type(part)
+                    if (part_adapter := adapter_for(part_type)) is None:
+                        continue
+                    if id(part) in nodes:
+                        self._later_holders.setdefault(id(part), []).append(node)
+                    else:
+                        nodes[id(part)] = child = Node(part, part_adapter, node, key)
+                        below.append(child)
+            if not below:
+                return
+            level = below
+        raise NestingError(
+            f"This {root_type.__name__} is nested more than {MAX_DEPTH:,} levels deep, along "
+            f"{self.describe(level[0])[:60]}... Flatten it, or pass its parts one at a time. "
+            "Nothing was changed."
+        )
+
+    def _link_weak_references(self) -> None:
+        for node in self.others:
+            if type(node.adapter) is WeakReference and id(target := node.value()) in self.nodes:
+                node.keys, node.parts = ("target",), (target,)
+                self._later_holders.setdefault(id(target), []).append(node)
+
+
+def _is_generator_state(node: Node) -> bool:
+    """A generator's state is a plain byte tensor, known only by its name or by its content."""
+    tensor = node.value
+    if tensor.dim() != 1 or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return False
+    key = node.parent.key if type(node.key) is int and node.parent is not None else node.key
+    if isinstance(key, str) and _GENERATOR_STATE_NAME.search(key):
+        return True
+    generator = torch.Generator(CPU)
+    if len(tensor) != len(generator.get_state()):
+        return False
+    try:
+        generator.set_state(tensor.contiguous().clone())
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,144 @@
+"""Recording: a graph does what its function does, or the recording is refused."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from ppl_devices.compiler.backends.replay import replay
+from ppl_devices.compiler.errors import UntraceableError
+from ppl_devices.compiler.trace.batch import batched
+from ppl_devices.compiler.trace.functionalize import trace_pure
+from ppl_devices.compiler.verify import agree
+
+DATA = torch.tensor([1.0, -2.0, 3.0])
+
+
+def write_through_a_view(x):
+    y = x * 2
+    head = y[:2]
+    y.add_(1)
+    head.mul_(3)
+    return y + head.sum()
+
+
+def write_after_a_read(x):
+    y = x.exp()
+    z = y + 1
+    return y.mul_(2) + z
+
+
+def write_that_keeps_its_dtype(x):
+    return (x + 1).mul_(DATA.double().to(x.device))
+
+
+def write_to_the_input(x):
+    return x.mul_(2) + 1
+
+
+def write_under_a_varying_mask(x):
+    y = x.clone()
+    y[x > 0] = 7.0
+    return y
+
+
+def reused_numpy_memory(x):
+    array = np.ones(3, dtype=np.float32)
+    first = x * torch.from_numpy(array).to(x.device)
+    array[:] = 5
+    return first + torch.from_numpy(array).to(x.device)
+
+
+def branch_on_data(x):
+    return x[DATA.to(x.device) > 0] * DATA.max().item() if DATA.sum() > 0 else x
+
+
+def strided(x):
+    return torch.stack([x, x * x]).T.sin().as_strided((2, 2), (1, 2), 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        write_through_a_view,
+        write_after_a_read,
+        write_that_keeps_its_dtype,
+        write_to_the_input,
+        write_under_a_varying_mask,
+        reused_numpy_memory,
+        branch_on_data,
+        strided,
+    ],
+)
+def test_a_batched_graph_matches_its_function_at_new_points(function, device):
+    points = torch.randn(6, 3).to(device)
+    trace = trace_pure(lambda x: [function(x)], [points[0]], [points[1]])
+    expected = torch.stack([function(point.clone()) for point in points])
+    before = points.clone()
+    (found,) = replay(batched(replay(trace), [points * 0]))(points)
+    torch.testing.assert_close(found.cpu(), expected.cpu())
+    assert torch.equal(points, before)
+
+
+def through_memory(x):
+    buffer = torch.zeros(3)
+    array = buffer.numpy()
+    buffer.copy_(x)
+    return x * float(array[0])
+
+
+def caught(x):
+    try:
+        return x * math.exp(x[0])
+    except Exception:
+        return x
+
+
+def clipped_through_data(x):
+    y = x * 2
+    y.data = y.data.clamp(max=99)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x if x[0] > -99 else -x, "branches"),
+        (lambda x: x * max(x[0], x[1]), "branches"),
+        (lambda x: x * torch.equal(x, DATA), "branches"),
+        (lambda x: x * DATA[(x[0] > 9).long().item()], "item"),
+        (caught, "float"),
+        (lambda x: x * x.tolist()[0], "Python list"),
+        (lambda x: torch.tensor([x[0], x[1]]), "Python list"),
+        # These have the same value at both points, so only seeing the read can find them out.
+        (lambda x: x + torch.tensor(data=[x[0] > 99]), "Python list"),
+        (lambda x: x + torch.Tensor([x[0] > 99]), "Python list"),
+        (lambda x: x + torch.LongTensor([(x[0] > 99).long()]), "Python list"),
+        (lambda x: DATA[None][0, [(x[0] > 99).long(), 1]], "Python list"),
+        (clipped_through_data, r"\.data"),
+        (lambda x: torch.from_numpy(np.sin(x.numpy())), "NumPy"),
+        (lambda x: x[x > -99], "shape"),
+        (lambda x: x.unique(), "shape"),
+        (lambda x: x + torch.randn(3), "random"),
+        (lambda x: x + np.random.rand(), "NumPy's generator"),
+        (through_memory, "differs between runs"),
+    ],
+)
+def test_what_a_graph_would_miss_is_refused_with_its_line(function, message):
+    with pytest.raises(UntraceableError, match=rf"{message}.*test_pure.py:\d+"):
+        trace_pure(lambda x: [function(x)], [DATA + 1], [DATA * 3])
+
+
+def test_work_on_data_alone_is_done_once():
+    trace = trace_pure(lambda x: [x * (DATA - DATA.mean()).exp()], [DATA], [DATA * 2])
+    assert len(trace.operations) == 1
+    torch.testing.assert_close(trace.constants, [(DATA - DATA.mean()).exp()])
+
+
+def test_agreement_allows_rounding_and_no_more():
+    truth = torch.tensor([1.0, math.nan, 50.0], dtype=torch.float64)
+    assert agree([truth * (1 + 1e-9)], [truth])
+    assert not agree([truth + 0.01], [truth])
+    assert not agree([truth.nan_to_num()], [truth])
+    assert not agree([truth], [truth.nan_to_num()])
