@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.memory import checked_memory_limit
+from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import Placement, dtype_name, has_float64, resolve_placement
 from ppl_devices.guards import linalg
 from ppl_devices.guards.chunked import chunked
@@ -76,6 +77,9 @@ class DevicePolicy:
     @property
     def _placement(self) -> Placement:
         return Placement(self.device, self.dtype)
+
+    def _options(self, progress: bool = False) -> RunOptions:
+        return RunOptions(self._placement, self.memory_limit, self.compile, progress)
 
     def move(self, obj: T, *, copy: bool = False) -> T:
         """Put every tensor in `obj` on this policy's device, in its dtype.
@@ -168,10 +172,9 @@ class DevicePolicy:
             progress: whether to show a progress bar.
         """
         from ppl_devices.inference.fitting.fit import fit
-        from ppl_devices.inference.fitting.tracing import Options
 
         return fit(
-            Options(self._placement, self.memory_limit, self.compile),
+            self._options(progress),
             model,
             guide,
             args,

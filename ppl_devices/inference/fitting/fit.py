@@ -18,6 +18,7 @@ from ppl_devices.core.autograd import differentiating, without_autocast
 from ppl_devices.core.checks import checked_seed, whole_number
 from ppl_devices.core.errors import InvalidValueError, warn
 from ppl_devices.core.memory import explaining_out_of_memory
+from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.random import next_seed, private_randomness, random_states, set_random_states
 from ppl_devices.inference.fitting._arguments import checked_call, explaining_arrays
@@ -31,7 +32,7 @@ from ppl_devices.inference.fitting._shards import SharedLoop
 from ppl_devices.inference.fitting._source import Source
 from ppl_devices.inference.fitting._stock import BadStep, StockSteps
 from ppl_devices.inference.fitting.step.losses import without_jit
-from ppl_devices.inference.fitting.tracing import Options, Tracer
+from ppl_devices.inference.fitting.tracing import Tracer
 from ppl_devices.models.shards import checked_sites
 from ppl_devices.ranks.collectives import ALONE, Ranks, join_ranks
 from ppl_devices.results.fit import FitResult, HeldParameters, NonFiniteLossError, Stop
@@ -44,7 +45,7 @@ _DEFAULT_RATE = 0.01
 
 
 def fit(
-    options: Options,
+    options: RunOptions,
     model: Callable[..., Any],
     guide: Callable[..., Any],
     args: Sequence[Any],
@@ -149,7 +150,7 @@ def _patience(patience: object, min_delta: object) -> Patience | None:
 
 def _enter_randomness(
     stack: ExitStack,
-    options: Options,
+    options: RunOptions,
     seed: int | None,
     batches: Iterable[Any] | None,
     is_saved: bool,

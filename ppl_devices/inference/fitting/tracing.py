@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 
 from ppl_devices.compiler.errors import UntraceableError
-from ppl_devices.compiler.fallback import Compile
 from ppl_devices.compiler.trace.live import Recording, difference, record_live
 from ppl_devices.core.errors import first_line
 from ppl_devices.core.memory import is_out_of_memory
-from ppl_devices.core.placement import Placement
+from ppl_devices.core.options import RunOptions
 from ppl_devices.core.random import set_random_states
 from ppl_devices.inference.fitting._batches import Batch, Call
 from ppl_devices.inference.fitting._memory import Memory
@@ -39,14 +38,6 @@ _MOST_FORMS = 8
 _MOST_RECORDINGS = 4
 _FEWEST_STEPS = 10  # for the first form, below which compile="auto" does not record
 _FEWEST_STEPS_OF_OTHERS = 60
-
-
-class Options(NamedTuple):
-    """What the policy says about how to run."""
-
-    placement: Placement
-    memory_limit: int | None
-    compile: Compile
 
 
 class Mean(NamedTuple):
@@ -77,7 +68,7 @@ class Tracer:
     """
 
     def __init__(
-        self, stock: StockSteps, rest: Call, options: Options, steps: int, ranks: Ranks
+        self, stock: StockSteps, rest: Call, options: RunOptions, steps: int, ranks: Ranks
     ) -> None:
         self.memory = Memory(stock, self._python_state)
         self._ranks = ranks
