@@ -70,8 +70,10 @@ def fresh_global_state():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_compile_cache(tmp_path_factory):
+    """An empty one, unless the caller names a cache, which makes repeated runs quicker."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # One for all workers.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PPL_DEVICES_CACHE_DIR", str(shared / "compiled"))
+        if "PPL_DEVICES_CACHE_DIR" not in os.environ:
+            patch.setenv("PPL_DEVICES_CACHE_DIR", str(shared / "compiled"))
         yield
