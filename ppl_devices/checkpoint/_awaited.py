@@ -16,7 +16,6 @@ import pyro
 import torch
 from pyro.distributions import constraints
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
 from torch.distributions import transform_to
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
@@ -26,6 +25,7 @@ from ppl_devices.checkpoint._content import misfit, require_same_shape
 from ppl_devices.core.autograd import outside_inference_mode
 from ppl_devices.core.errors import quoted
 from ppl_devices.core.random import seeded
+from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.transfer.adapters import as_leaf_like
 from ppl_devices.transfer.torch_adapters import swap_contents
 

@@ -10,7 +10,6 @@ from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from pyro.optim import PyroOptim
 from pyro.params.param_store import ParamStoreDict
 from torch import nn
-from torch._C import DisableTorchFunction
 from torch.distributions import Distribution
 
 from ppl_devices.checkpoint._describe import (
@@ -29,6 +28,7 @@ from ppl_devices.checkpoint.pyro_optim import encode_pyro_optim, trained_by
 from ppl_devices.checkpoint.results import encode_engine
 from ppl_devices.core.calls import is_pymc_model
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.results.fit import FitResult
 from ppl_devices.transfer.store import BASELINE_PREFIX
 from ppl_devices.transfer.wrap import placement_of, unwrap

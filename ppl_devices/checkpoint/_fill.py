@@ -9,7 +9,6 @@ from pyro.infer import SVI
 from pyro.optim import PyroOptim
 from pyro.params.param_store import ParamStoreDict
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
 
 from ppl_devices.checkpoint._awaited import await_declarations, end_watch, start_watch
 from ppl_devices.checkpoint._content import field, misfit, require_all, table
@@ -22,6 +21,7 @@ from ppl_devices.checkpoint.optimizers import fill_optimizer, is_torch_optimizer
 from ppl_devices.checkpoint.pyro_optim import fill_pyro_optim, is_scheduler, trained_by
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.placement import Placement
+from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.transfer.move import move
 from ppl_devices.transfer.store import StoreEntry
 

@@ -7,7 +7,6 @@ from typing import Any, get_args
 import pyro
 from pyro.params.param_store import ParamStoreDict
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
 
 from ppl_devices.checkpoint._autoguides import standard_guide
 from ppl_devices.checkpoint._awaited import await_declarations
@@ -22,6 +21,7 @@ from ppl_devices.checkpoint.reach import Reach
 from ppl_devices.checkpoint.results import decode_engine
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.placement import Placement
+from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.results.fit import FitResult, HeldParameters, Stop, Unfilled
 from ppl_devices.results.held import Held
 from ppl_devices.results.sample import HeldCall, ModelCall

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from ppl_devices.checkpoint._atomic import replacing
 from ppl_devices.checkpoint._errors import CheckpointError, access_error
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import CPU, dtype_name
 from ppl_devices.core.plain import join, split
+from ppl_devices.core.torch_private import DisableTorchFunction
 
 FORMAT, VERSION = "ppl_devices", 1
 

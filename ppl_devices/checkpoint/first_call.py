@@ -14,7 +14,6 @@ import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoGuide, AutoMessenger
 from torch import nn
-from torch._C import DisableTorchFunction
 from torch.nn.parameter import is_lazy
 
 from ppl_devices.checkpoint._autoguides import check_model, restore_sites
@@ -26,6 +25,7 @@ from ppl_devices.core.autograd import differentiating
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import seeded
+from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.results.held import Held
 from ppl_devices.transfer.wrap import unwrap
 

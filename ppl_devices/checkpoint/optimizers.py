@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppl_devices.checkpoint._content import field, require, require_same, require_same_shape
 from ppl_devices.core.errors import UnsupportedTypeError
+from ppl_devices.core.torch_private import stored_indices, stored_values
 from ppl_devices.core.undo import remember
 
 
@@ -98,7 +99,7 @@ def packed(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(packed, value))
     if isinstance(value, Tensor) and value.is_sparse:
-        return {"@sparse": [value._indices(), value._values(), list(value.shape)]}
+        return {"@sparse": [stored_indices(value), stored_values(value), list(value.shape)]}
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, int | float | str | Tensor):

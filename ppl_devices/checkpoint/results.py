@@ -5,10 +5,10 @@ from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ppl_devices.checkpoint._content import field, require, sequence, table
 from ppl_devices.compiler.engine import Engine, joined_reasons
+from ppl_devices.core.torch_private import tree_leaves
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.nuts.state import ChainState
 from ppl_devices.results.map import MapResult

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._device import _device_constructors
+
+from ppl_devices.core.torch_private import device_constructors
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -17,7 +18,7 @@ def _methods(names: str) -> set[Any]:
     return {getattr(Tensor, name) for name in names.split()}
 
 
-FACTORIES = frozenset(_device_constructors()) | {torch.normal, torch.sparse_csr_tensor}
+FACTORIES = frozenset(device_constructors()) | {torch.normal, torch.sparse_csr_tensor}
 """They make a tensor from nothing, on the default device."""
 
 NUMPY_READS = frozenset(_methods("numpy __array__"))

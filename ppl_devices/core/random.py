@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
-from torch.utils._pytree import tree_map_only
 
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.torch_private import DisableTorchFunction, tree_map_only
 
 RandomStates = dict[torch.device, Tensor]
 

@@ -14,13 +14,13 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 
 from ppl_devices.core import operations
 from ppl_devices.core.placement import HALF_DTYPES, Placement
 from ppl_devices.core.random import private_randomness, seeded
 from ppl_devices.core.source import location, module_of, user_frames
+from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.diagnose.report import Finding
 from ppl_devices.transfer.mixed_dtypes import retry_in_one_dtype
 from ppl_devices.transfer.walk import Walk

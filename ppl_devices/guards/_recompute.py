@@ -8,12 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
-from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils.checkpoint import checkpoint
 
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import random_states, set_random_states
+from ppl_devices.core.torch_private import (
+    DisableTorchFunction,
+    function_modes,
+    pop_function_mode,
+    push_function_mode,
+)
 
 
 def recomputed(call: Callable[[], Any], inputs: Sequence[Tensor], device: torch.device) -> Any:
@@ -34,7 +38,7 @@ class _Repeatable:
 
     def __init__(self, call: Callable[[], Any], devices: Iterable[torch.device]) -> None:
         self._call, self._has_run = call, False
-        self._modes = _get_current_function_mode_stack()
+        self._modes = function_modes()
         self._random_states = random_states(devices)
         self.errors: list[BaseException] = []
 
@@ -53,9 +57,9 @@ class _Repeatable:
         with ExitStack() as undo:
             undo.callback(set_random_states, random_states(self._random_states))
             set_random_states(self._random_states)
-            active = _get_current_function_mode_stack()
+            active = function_modes()
             for mode in self._modes:
                 if mode not in active:
-                    _push_mode(mode)
-                    undo.callback(_pop_mode)
+                    push_function_mode(mode)
+                    undo.callback(pop_function_mode)
             return self._call()

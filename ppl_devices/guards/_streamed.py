@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from ppl_devices.core.autograd import without_autocast
 from ppl_devices.core.available import room_on
+from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.guards._blocks import Blocks, plan_blocks
 from ppl_devices.guards._factor import Cutoff, factorise
 from ppl_devices.guards.precision import narrowed

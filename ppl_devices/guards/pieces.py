@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError
+from ppl_devices.core.torch_private import version_of
 from ppl_devices.transfer.adapters import adapter_for
 from ppl_devices.transfer.rewrite import replace_tensors
 from ppl_devices.transfer.walk import Walk
@@ -102,7 +103,7 @@ class Batch:
         return *tensor.shape[:axis], *tensor.shape[axis + 1 :]
 
     def _current_versions(self) -> list[int]:
-        return [tensor._version for tensor in self._tensors if not tensor.is_inference()]
+        return [version_of(tensor) for tensor in self._tensors if not tensor.is_inference()]
 
     def _key(self, fn: Callable[..., Any], wanted: int | str) -> int | str:
         """An argument may be named in one way and passed in the other."""

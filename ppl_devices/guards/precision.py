@@ -18,6 +18,7 @@ from ppl_devices.core.autograd import (
 )
 from ppl_devices.core.errors import PplDevicesError
 from ppl_devices.core.placement import HALF_DTYPES, dtype_name
+from ppl_devices.core.torch_private import autograd_number, next_autograd_number, version_of
 from ppl_devices.guards._guarded import guarded
 from ppl_devices.transfer.mixed_dtypes import call_in_dtype
 from ppl_devices.transfer.rewrite import replace_tensors
@@ -50,15 +51,15 @@ def narrowed(result: Tensor, dtype: torch.dtype, name: str) -> Tensor:
 
 def shielded(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call `fn` with autocast off, now and in a backward pass that starts under autocast."""
-    first = torch.autograd._get_sequence_nr()
+    first = next_autograd_number()
     with without_autocast():
         result = fn(*args, **kwargs)
-    made = range(first, torch.autograd._get_sequence_nr())
+    made = range(first, next_autograd_number())
     pending = [node.value.grad_fn for node in Walk(result, shallow=True).tensors]
     seen = set()
     while pending:
         step = pending.pop()
-        if step is not None and step not in seen and step._sequence_nr() in made:
+        if step is not None and step not in seen and autograd_number(step) in made:
             seen.add(step)
             step.register_prehook(_stop_autocast)
             pending += [earlier for earlier, _ in step.next_functions]
@@ -83,10 +84,10 @@ def _call_in_full_precision(fn: Callable[..., T], /, *args: Any, **kwargs: Any) 
     with outside_inference_mode():
         # An inference tensor would not count the writes to it.
         args, kwargs = replace_tensors(Walk((args, kwargs), shallow=True), widened)
-    versions = [twin._version for _, twin in twins]
+    versions = [version_of(twin) for _, twin in twins]
     result = shielded(_call_widening, fn, *args, **kwargs)
     for (original, twin), version in zip(twins, versions, strict=True):
-        if twin._version != version:
+        if version_of(twin) != version:
             original.copy_(twin)
     return result
 

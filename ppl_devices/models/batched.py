@@ -15,9 +15,9 @@ from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace.batch import batched, map_over_rows
 from ppl_devices.compiler.trace.functionalize import trace_pure
 from ppl_devices.compiler.trace.record import Function, Trace
-from ppl_devices.compiler.verify import agree
 from ppl_devices.core.errors import warn
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.tolerances import agree, posterior_allowance
 from ppl_devices.models.layout import ModelError
 from ppl_devices.models.pyro.density import PyroDensity
 
@@ -134,7 +134,7 @@ class BatchedModel:
         """
         points, log_density = points[:_CHECKED_POINTS], log_density[:_CHECKED_POINTS]
         truth = self._validated(points.to(self.density.placement.device)).to(CPU)
-        if self.graph is None or ((log_density - truth).abs() <= rounding_allowance(truth)).all():
+        if self.graph is None or ((log_density - truth).abs() <= posterior_allowance(truth)).all():
             return True
         self.distrust_graph()
         return False
@@ -245,13 +245,6 @@ def _in_batches(function: Function, rows: int, points: Tensor) -> Sequence[Tenso
     padded = torch.cat([points, points[:1].expand(-len(points) % rows, -1)])
     results = [[each.clone() for each in function(batch)] for batch in padded.split(rows)]
     return [torch.cat(parts)[: len(points)] for parts in zip(*results, strict=True)]
-
-
-def rounding_allowance(log_density: Tensor) -> Tensor:
-    """How far two evaluations may differ. It is generous, as a Cholesky factor can lose digits."""
-    if log_density.dtype is torch.float64:
-        return 1e-2 + 1e-9 * log_density.abs()
-    return 0.1 + 1e-3 * log_density.abs()
 
 
 def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:

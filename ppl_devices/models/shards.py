@@ -22,13 +22,13 @@ from ppl_devices.core.errors import (
 )
 from ppl_devices.core.placement import CPU, dtype_name
 from ppl_devices.core.random import private_randomness
+from ppl_devices.core.tolerances import rank_tolerance
 from ppl_devices.models.layout import Layout, Share
 from ppl_devices.models.shards_survey import (
     Survey,
     Surveyor,
     block_lookups,
     local_latent,
-    rounding_slack,
     used_by_row,
     warn_of_copy,
 )
@@ -197,7 +197,7 @@ def _odd_rank(found: list[Any], kind: str, name: str, dtype: torch.dtype) -> int
 def _agree(one: Any, other: Any, dtype: torch.dtype) -> bool:
     if one is None or other is None:
         return one is other
-    slack = rounding_slack(dtype)
+    slack = rank_tolerance(dtype)
     is_close = one[1] == other[1] or abs(one[1] - other[1]) <= slack * max(one[2], other[2])
     return one[0] == other[0] and is_close
 

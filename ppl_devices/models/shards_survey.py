@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ppl_devices.core.errors import quoted, warn
+from ppl_devices.core.torch_private import tree_leaves
 from ppl_devices.models.layout import ModelError
 
 _ROWS_PROBED = 5
@@ -104,11 +104,6 @@ def _is_lookup(node: Any, rows: int) -> bool:
     saved = tree_leaves(getattr(node, _INDICES[node.name()]))
     indices = [index for index in saved if index is not None]
     return len(indices) == 1 and indices[0].tolist() == list(range(rows))
-
-
-def rounding_slack(dtype: torch.dtype) -> float:
-    """By what share of its size a value may differ between ranks."""
-    return 1e-8 if dtype is torch.float64 else 2e-5
 
 
 def warn_of_copy(rank: int, sites: Collection[str]) -> None:

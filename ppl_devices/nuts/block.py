@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
-from ppl_devices.compiler.verify import agree
 from ppl_devices.core.memory import OutOfMemoryError, format_bytes
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.tolerances import agree
+from ppl_devices.core.torch_private import tree_leaves, tree_map
 from ppl_devices.nuts._step_size import StepSizeState
 from ppl_devices.nuts._turning import Checkpoints, leaf_plan
 from ppl_devices.nuts.metric import diagonal_metric, rank_for

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from ppl_devices.compiler.backends.cpp.library import load_library
 from ppl_devices.compiler.backends.cpp.program import Program
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.torch_private import tree_map
 from ppl_devices.nuts import _step_size, tick
 from ppl_devices.nuts.stepper import Stepper
 from ppl_devices.nuts.tick import Tree, Workspace

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from ppl_devices.compiler.backends.capture import capture
 from ppl_devices.compiler.trace.record import Function, Trace, record
+from ppl_devices.core.torch_private import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from ppl_devices.nuts.state import Density
 from ppl_devices.nuts.tick import Tree, Workspace, tick
 

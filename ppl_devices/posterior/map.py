@@ -9,6 +9,7 @@ from torch import Tensor
 from ppl_devices.core.calls import is_pymc_model
 from ppl_devices.core.errors import InvalidValueError, warn
 from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.tolerances import stored_allowance
 from ppl_devices.posterior.samples import as_dense_tensor
 from ppl_devices.posterior.source import Group, Request, Source
 from ppl_devices.results.map import MapResult
@@ -57,7 +58,7 @@ def _at_saved_mode(model: Any, result: MapResult) -> tuple[Any, Tensor]:
     density = PyMCDensity(model, Placement(CPU, torch.float64), result)
     found = float(density.log_prob(density.start))
     in_float64 = all(each.dtype is not torch.float32 for each in result.values.values())
-    if not abs(found - result.logp) <= (1e-6 if in_float64 else 1e-3) * (10 + abs(result.logp)):
+    if not abs(found - result.logp) <= stored_allowance(result.logp, in_float64):
         raise InvalidValueError(
             f"The model's log density at the result's values is {found:.10g}, but the result has "
             f"{result.logp:.10g}. Pass the model with the data that it was fitted to, or none."

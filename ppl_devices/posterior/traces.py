@@ -10,7 +10,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted, warn
-from ppl_devices.models.pyro.forward.blocks import agree
+from ppl_devices.core.tolerances import same_when_batched
 from ppl_devices.models.pyro.forward.joint import log_joint
 from ppl_devices.models.pyro.forward.likelihood import find_clusters, pointwise
 from ppl_devices.models.pyro.forward.traces import Node, describe, kind_of, sample_nodes
@@ -133,7 +133,7 @@ def _check_alike(traces: list[Any], runs: list[dict[str, Node]]) -> None:
             )
         for name in plates:
             rows = [torch.as_tensor(t.nodes[name]["value"]) for t in (traces[0], trace)]
-            if not agree(*rows):
+            if not same_when_batched(*rows):
                 raise InvalidValueError(
                     f'The plate "{name}" has other rows in trace {index} than in trace 0, so '
                     "their values do not line up. Trace without subsampling, or export the SVI."
@@ -143,6 +143,6 @@ def _check_alike(traces: list[Any], runs: list[dict[str, Node]]) -> None:
 def _varies(name: str, runs: list[dict[str, Node]]) -> bool:
     first = runs[0][name]["value"]
     return any(
-        value is not first and not agree(torch.as_tensor(first), torch.as_tensor(value))
+        value is not first and not same_when_batched(torch.as_tensor(first), torch.as_tensor(value))
         for value in (run[name]["value"] for run in runs)
     )

@@ -120,6 +120,8 @@ def _from_torch(tensor: Any) -> Any:
             "Convert it with tensor.to_dense().to_sparse()."
         )
 
+    from ppl_devices.core.torch_private import stored_indices, stored_values
+
     def host(part: Any) -> np.ndarray:
         part = part.detach().cpu()
         is_narrow = part.is_floating_point() and part.element_size() < 4
@@ -128,8 +130,8 @@ def _from_torch(tensor: Any) -> Any:
     form, shape = str(tensor.layout).removeprefix("torch.sparse_"), tuple(tensor.shape)
     if form == "coo":
         # The public accessors want a coalesced tensor, and coalescing trusts the indices.
-        rows, columns = host(tensor._indices())
-        return _coo(host(tensor._values()), rows, columns, shape)
+        rows, columns = host(stored_indices(tensor))
+        return _coo(host(stored_values(tensor)), rows, columns, shape)
     values = host(tensor.values())
     if form in ("csr", "bsr"):
         indices, indptr = host(tensor.col_indices()), host(tensor.crow_indices())

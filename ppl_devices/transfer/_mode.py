@@ -7,10 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
-from torch._C._functorch import maybe_current_level
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from ppl_devices.core import operations
 from ppl_devices.core.memory import explaining_out_of_memory
@@ -20,6 +17,13 @@ from ppl_devices.core.placement import (
     check_dtype_fits,
     dtype_name,
     has_float64,
+)
+from ppl_devices.core.torch_private import (
+    DisableTorchFunction,
+    TorchDispatchMode,
+    dispatch_modes,
+    jit_tracing_state,
+    maybe_current_level,
 )
 from ppl_devices.transfer.captured import CapturedCopies, Copy, GradientBridge
 from ppl_devices.transfer.copies import copy_data
@@ -227,9 +231,9 @@ def _is_still_good(source: Tensor, placed: Tensor, copy: Copy | None) -> bool:
 def _is_being_transformed() -> bool:
     """Under a tracer or `vmap`, the copy must be part of the graph, and must not outlive it."""
     return (
-        torch._C._get_tracing_state() is not None
+        jit_tracing_state() is not None
         or maybe_current_level() is not None
-        or any(map(_is_tracer, _get_current_dispatch_mode_stack()))
+        or any(map(_is_tracer, dispatch_modes()))
     )
 
 

@@ -15,10 +15,10 @@ from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.runtime import _PYRO_PARAM_STORE, _PYRO_STACK, default_process_message
 from pyro.poutine.subsample_messenger import _Subsample
 from pyro.poutine.trace_struct import Trace
-from torch._C import DisableTorchFunction
 from torch.distributions import Distribution as TorchDistribution
 
 from ppl_devices.core.placement import HALF_DTYPES
+from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.transfer._mode import PlacingMode
 from ppl_devices.transfer.rewrite import replace_tensors
 from ppl_devices.transfer.tensor import as_tensor

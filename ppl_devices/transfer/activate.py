@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._device import DeviceContext
 
 from ppl_devices.core import operations
 from ppl_devices.core.placement import Placement
+from ppl_devices.core.torch_private import DeviceContext
 
 
 @contextmanager

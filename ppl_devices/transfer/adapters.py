@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ppl_devices.core.placement import Placement
+from ppl_devices.core.torch_private import make_subclass
 
 Parts = tuple[Sequence[Any], Sequence[Any]]
 """An object's keys, and what it holds under each."""
@@ -202,7 +203,7 @@ class _Tensor(Adapter):
 def as_leaf_like(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """Give `data`, which has no history, the class and `requires_grad` of `like`."""
     if isinstance(like, torch.nn.Parameter) and type(data) is torch.Tensor:
-        return torch.Tensor._make_subclass(type(like), data, like.requires_grad)
+        return make_subclass(type(like), data, like.requires_grad)
     return data.requires_grad_() if like.requires_grad else data
 
 

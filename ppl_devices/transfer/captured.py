@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.torch_private import stored_indices, stored_values, version_of
 from ppl_devices.transfer.copies import copy_data
 
 # Writes through NumPy or `.data` leave a tensor's version alone, so its content is compared too.
@@ -36,12 +37,12 @@ class Copy:
         return not (thorough or self.is_small) or self._content == _content(source)
 
     def is_untouched(self) -> bool:
-        return self.data._version == self._data_version and not self.data.requires_grad
+        return version_of(self.data) == self._data_version and not self.data.requires_grad
 
     def write_back(self) -> None:
         """Give the original whatever the model has written into the copy."""
         source = self.source()
-        counted = self.data._version != self._data_version
+        counted = version_of(self.data) != self._data_version
         is_parameter_now = self.data.requires_grad and self.data.is_leaf
         if source is None or is_parameter_now or not (counted or self.may_be_written):
             return
@@ -61,7 +62,7 @@ class Copy:
     def _record(self, source: torch.Tensor) -> None:
         self._identity = _identity(source)
         self._content = _content(source)
-        self._data_version = self.data._version
+        self._data_version = version_of(self.data)
 
 
 class CapturedCopies:
@@ -113,7 +114,7 @@ def _is_compared_in_full(tensor: torch.Tensor) -> bool:
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    version = None if tensor.is_inference() else tensor._version
+    version = None if tensor.is_inference() else version_of(tensor)
     address = (tensor.data_ptr(), tensor.stride()) if tensor.layout is torch.strided else None
     return version, address, tensor.shape, tensor.dtype
 
@@ -128,7 +129,7 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
         return [tensor]
     tensor = tensor.detach()
     if tensor.layout is torch.sparse_coo:
-        return [tensor._indices(), tensor._values()]
+        return [stored_indices(tensor), stored_values(tensor)]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from ppl_devices.core.errors import PlacementError
 from ppl_devices.core.memory import OutOfMemoryError, format_bytes, is_out_of_memory
 from ppl_devices.core.placement import Placement, check_dtype_fits, has_float64
+from ppl_devices.core.torch_private import base_of, stored_count
 from ppl_devices.transfer.adapters import as_leaf_like
 from ppl_devices.transfer.walk import Node, Walk
 
@@ -96,8 +97,8 @@ class Copier:
         """For each view, the tensor of this walk that spans all of its memory, if there is one."""
         families: dict[int, list[Node]] = {}
         for node in nodes:
-            if (base := node.value._base) is not None:
-                families.setdefault(id(base), []).append(node)
+            if (owner := base_of(node.value)) is not None:
+                families.setdefault(id(owner), []).append(node)
         for key, views in families.items():
             base = self._walk.nodes.get(key) or next(
                 (n for n in views if _spans_memory(n.value)), None
@@ -186,6 +187,6 @@ def _spans_memory(tensor: torch.Tensor) -> bool:
 def _bytes_at(tensor: torch.Tensor, placement: Placement) -> int:
     itemsize = placement.dtype_for(tensor.dtype).itemsize
     if tensor.layout is not torch.strided:
-        return tensor._nnz() * (itemsize + 8)
+        return stored_count(tensor) * (itemsize + 8)
     stored = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
     return torch.Size(stored).numel() * itemsize

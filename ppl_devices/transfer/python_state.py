@@ -24,6 +24,7 @@ from pyro.params.param_store import ParamStoreDict
 from pyro.poutine.trace_struct import Trace
 from torch import Tensor, nn
 
+from ppl_devices.core.torch_private import version_of
 from ppl_devices.transfer.adapters import attributes_of
 from ppl_devices.transfer.wrap import unwrap
 
@@ -140,7 +141,7 @@ class PythonState:
         held = [(path, read, tuple(read())) for path, read in self._readers]
         encoded = [(path, encode, encode()) for path, encode in self._encoders]
         tensors = [
-            (path, x, x._version) for path, x in self.tensors.items() if not x.is_inference()
+            (path, x, version_of(x)) for path, x in self.tensors.items() if not x.is_inference()
         ]
 
         def changed() -> str | None:
@@ -148,7 +149,7 @@ class PythonState:
                 if len(new := read()) != len(old) or any(map(operator.is_not, new, old)):
                     return path
             for path, tensor, version in tensors:
-                if tensor._version != version:
+                if version_of(tensor) != version:
                     return path
             return next((path for path, encode, old in encoded if encode() != old), None)
 
@@ -161,7 +162,7 @@ class PythonState:
         if issubclass(kind, Tensor):
             self.tensors[path] = value
             if not value.is_inference():
-                self._versions[path] = value._version
+                self._versions[path] = version_of(value)
             if _is_small_data(value):  # A write through NumPy or `.data` leaves no other sign.
                 self._small[path] = _text(value)
                 self._encoders.append((path, functools.partial(_text, value)))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ppl_devices.core.placement import Placement
+from ppl_devices.core.torch_private import swap_tensor_impl
 from ppl_devices.transfer._containers import Tuple, optimizer_pins
 from ppl_devices.transfer.adapters import (
     IMMUTABLE,
@@ -30,7 +31,7 @@ def swap_contents(parameter: torch.Tensor, twin: torch.Tensor) -> None:
     `torch.utils.swap_tensors` refuses a tensor with a weak reference, which every Pyro parameter
     has, and `.data = ` does not work between all devices.
     """
-    torch._C._swap_tensor_impl(parameter, twin)
+    swap_tensor_impl(parameter, twin)
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(parameter, name)) is not None:
             setattr(parameter, name, hooks)  # Assigning attaches them to the new contents.

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._C import DisableTorchFunction
 
 from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.core.memory import OutOfMemoryError
 from ppl_devices.core.placement import HALF_DTYPES, Placement, check_dtype_fits
-from ppl_devices.transfer import _torch_adapters  # noqa: F401  (registers them)
+from ppl_devices.core.torch_private import DisableTorchFunction, use_count, version_of
+from ppl_devices.transfer import torch_adapters  # noqa: F401  (registers them)
 from ppl_devices.transfer._mode import PlacingMode
 from ppl_devices.transfer.activate import default_dtype
 from ppl_devices.transfer.adapters import Adapter, Parts, adapt, qualified_name
@@ -175,7 +175,7 @@ def _adopt(wrapped: Wrapped, placement: Placement, name: str, initial: Any) -> N
 
 def _is_free_to_move(parameter: Any) -> bool:
     is_trainable = isinstance(parameter, torch.Tensor) and parameter.requires_grad
-    return bool(is_trainable and parameter.is_leaf and parameter._use_count() == 1)
+    return bool(is_trainable and parameter.is_leaf and use_count(parameter) == 1)
 
 
 def wrap(model: Callable[..., Any], placement: Placement) -> Any:
@@ -218,7 +218,7 @@ def placement_of(model: Any) -> Placement | None:
 def writes_to_copies(wrapped: Wrapped) -> bool:
     """A wrap carries such writes back to the tensors captured, except while it is recorded."""
     copies = (copy for copy, _ in list(wrapped._wrap_copies._held.values()))
-    return any(copy.data._version and not copy.data.requires_grad for copy in copies)
+    return any(version_of(copy.data) and not copy.data.requires_grad for copy in copies)
 
 
 def _after_move(earlier: Placement, placement: Placement) -> Placement:

@@ -10,7 +10,6 @@ from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace.batch import batched
 from ppl_devices.compiler.trace.functionalize import trace_pure
-from ppl_devices.compiler.verify import agree
 
 DATA = torch.tensor([1.0, -2.0, 3.0])
 
@@ -126,7 +125,7 @@ def clipped_through_data(x):
     ],
 )
 def test_what_a_graph_would_miss_is_refused_with_its_line(function, message):
-    with pytest.raises(UntraceableError, match=rf"{message}.*test_pure.py:\d+"):
+    with pytest.raises(UntraceableError, match=rf"{message}.*test_functionalize.py:\d+"):
         trace_pure(lambda x: [function(x)], [DATA + 1], [DATA * 3])
 
 
@@ -134,11 +133,3 @@ def test_work_on_data_alone_is_done_once():
     trace = trace_pure(lambda x: [x * (DATA - DATA.mean()).exp()], [DATA], [DATA * 2])
     assert len(trace.operations) == 1
     torch.testing.assert_close(trace.constants, [(DATA - DATA.mean()).exp()])
-
-
-def test_agreement_allows_rounding_and_no_more():
-    truth = torch.tensor([1.0, math.nan, 50.0], dtype=torch.float64)
-    assert agree([truth * (1 + 1e-9)], [truth])
-    assert not agree([truth + 0.01], [truth])
-    assert not agree([truth.nan_to_num()], [truth])
-    assert not agree([truth], [truth.nan_to_num()])

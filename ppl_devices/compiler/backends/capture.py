@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ppl_devices.core.torch_private import end_graph_allocation, release_graph_pool
+
 Step = Callable[[], None]
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -98,9 +100,9 @@ def _clean_up(
     The one would never give memory back, and the other would refuse every later draw.
     """
     with contextlib.suppress(RuntimeError):  # If torch has seen to it.
-        torch._C._cuda_endAllocateToPool(stream.device_index, pool)
+        end_graph_allocation(stream.device_index, pool)
         _BROKEN_GRAPHS.append(graph)
-        torch._C._cuda_releasePool(stream.device_index, pool)
+        release_graph_pool(stream.device_index, pool)
     _capture_and_free(stream)  # Only the end of a sound capture resets the generator.
 
 

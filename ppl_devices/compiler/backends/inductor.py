@@ -18,6 +18,7 @@ from torch import Tensor, fx
 from ppl_devices.compiler.errors import CompileError, NoCompilerError
 from ppl_devices.compiler.trace.record import Function, Trace
 from ppl_devices.core.errors import first_line
+from ppl_devices.core.torch_private import inductor_compile
 
 aten = torch.ops.aten
 
@@ -54,10 +55,8 @@ def compile_with_inductor(trace: Trace, inputs: Sequence[Tensor]) -> Function:
     """
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), _environment_kept():
-            from torch import _inductor
-
             examples: Any = [*(tensor.contiguous() for tensor in inputs), *trace.constants]
-            compiled: Any = _inductor.compile(_as_module(trace), examples, _OPTIONS)
+            compiled: Any = inductor_compile(_as_module(trace), examples, _OPTIONS)
     except Exception as error:
         raise CompileError(f"{type(error).__name__}: {first_line(error)}") from error
     return lambda *tensors: compiled(*tensors, *trace.constants)

@@ -13,6 +13,7 @@ from ppl_devices.compiler.loops.builder import Builder, TorchCall
 from ppl_devices.compiler.loops.pointwise import pointwise
 from ppl_devices.compiler.loops.values import C_TYPES, Formula, NoRule, Value, viewed
 from ppl_devices.compiler.trace.record import Trace
+from ppl_devices.core.torch_private import schema_of
 
 aten = torch.ops.aten
 
@@ -63,7 +64,7 @@ def _arguments(node: fx.Node, values: dict[fx.Node, Any]) -> list[Any]:
 
 @functools.cache
 def _parameters(op: Any) -> list[tuple[str, Any]]:
-    arguments = op._schema.arguments if hasattr(op, "_schema") else ()
+    arguments = schema.arguments if (schema := schema_of(op)) else ()
     return [(argument.name, argument.default_value) for argument in arguments]
 
 

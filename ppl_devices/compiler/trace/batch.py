@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.errors import UntraceableError
-from ppl_devices.compiler.trace.functionalize import tidy
+from ppl_devices.compiler.trace.functionalize import functionalize
 from ppl_devices.compiler.trace.record import Function, Trace, record
 from ppl_devices.core.errors import first_line
 from ppl_devices.core.memory import is_out_of_memory
+from ppl_devices.core.torch_private import warn_of_vmap_fallback
 
 
 def map_over_rows(trace: Trace) -> Function:
@@ -24,18 +25,17 @@ def batched(function: Function, inputs: Sequence[Tensor]) -> Trace:
 
     Its products are matrix products, and it runs in a third of the time that `vmap` takes.
     """
-    return tidy(record(_mapped(function), inputs), inputs)
+    return functionalize(record(_mapped(function), inputs), inputs)
 
 
 @contextlib.contextmanager
 def _quiet_fallback() -> Iterator[None]:
     """`vmap` loops over the rows for a few operators, and says so where no filter can reach."""
-    switch = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
-    switch(False)
+    warn_of_vmap_fallback(False)
     try:
         yield
     finally:
-        switch(True)
+        warn_of_vmap_fallback(True)
 
 
 def _mapped(function: Function) -> Function:

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ppl_devices.core.dispatch import DispatchMode
+from ppl_devices.core.torch_private import (
+    DisableTorchFunction,
+    DispatchMode,
+    without_dispatch_modes,
+)
 
 aten = torch.ops.aten
 
@@ -48,7 +51,7 @@ class Drawing(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             # A generator of the user's own must go on advancing, so it is left alone.
             if torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None:
                 result = self._split(op, args, kwargs)
@@ -79,14 +82,14 @@ class Drawing(DispatchMode):
             draw = Draw("uniform_" if packet is aten.rand else "normal_", (), (*args[0],), dtype)
         else:
             draw = Draw("random_", (0, *args[:-1])[-2:], (*args[-1],), dtype)
-        with _disable_current_modes():
+        with without_dispatch_modes():
             return self._source(draw, torch.device(kwargs.get("device") or "cpu"))
 
     def _like(
         self, tensor: Tensor, method: str, *options: Any, shape: Sequence[int] | None = None
     ) -> Tensor:
         draw = Draw(method, options, tuple(tensor.shape if shape is None else shape), tensor.dtype)
-        with _disable_current_modes():
+        with without_dispatch_modes():
             return self._source(draw, tensor.device)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.errors import UntraceableError
@@ -13,9 +12,10 @@ from ppl_devices.compiler.trace._accelerator import suit_accelerator
 from ppl_devices.compiler.trace._simplify import insert, simplify
 from ppl_devices.compiler.trace._sparse import replace_sparse_constants
 from ppl_devices.compiler.trace.record import CHECKS, Function, Trace, mutated_arguments, record
-from ppl_devices.compiler.verify import record_repeatable
+from ppl_devices.compiler.trace.repeat import record_repeatable
 from ppl_devices.core.errors import first_line
 from ppl_devices.core.memory import is_out_of_memory
+from ppl_devices.core.torch_private import overload_name, without_dispatch_modes
 
 aten = torch.ops.aten
 
@@ -26,14 +26,14 @@ _DECOMPOSITIONS = frozenset(
 
 
 def trace_pure(function: Function, inputs: Sequence[Tensor], other: Sequence[Tensor]) -> Trace:
-    """A tidy graph of `function`, if it does the same on `other` inputs of the same shapes.
+    """A simplified graph of `function`, if it does the same on `other` inputs of the same shapes.
 
     The outputs are NaN where a factorisation or a validation fails, since an error would stop every
     other point of a batch too. Raises `UntraceableError` if no graph would be faithful.
     """
     trace = record_repeatable(function, inputs, other)
     try:
-        trace = tidy(trace, inputs)
+        trace = functionalize(trace, inputs)
         if replace_sparse_constants(trace) | _assign_through_where(trace) | _fail_with_nan(trace):
             trace = simplify(_record_again(trace, inputs))
     except RuntimeError as error:
@@ -43,7 +43,8 @@ def trace_pure(function: Function, inputs: Sequence[Tensor], other: Sequence[Ten
     return trace
 
 
-def tidy(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
+def functionalize(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
+    """The same graph, simplified, without writes in place or reads that depend on strides."""
     trace = _without_mutation(trace, inputs)
     strided = [node for node in trace.operations if "source_layout" in node.meta]
     for node in strided:
@@ -88,7 +89,7 @@ def _make_out_of_place(node: fx.Node) -> bool:
     op: Any = node.target
     target: Any = node.args[0]
     packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
-    plain = getattr(packet, op._overloadname, op)
+    plain = getattr(packet, overload_name(op), op)
     if plain is op or torch.Tag.pointwise not in plain.tags or not isinstance(target, fx.Node):
         return False
     is_temporary = torch.Tag.pointwise in getattr(target.target, "tags", ()) and not list(
@@ -118,13 +119,13 @@ def _strided_positions(
 
 def _read_strided(layout: Any, source: Tensor, *place: Any) -> Tensor:
     """Autograd uses `as_strided` for the gradient of a write to a view."""
-    with _disable_current_modes():
+    with without_dispatch_modes():
         positions = _checked(_strided_positions(layout, source, *place))
     return source.reshape(-1)[positions.reshape(-1)].reshape(positions.shape)
 
 
 def _write_strided(layout: Any, source: Tensor, values: Tensor, *place: Any) -> Tensor:
-    with _disable_current_modes():
+    with without_dispatch_modes():
         positions = _checked(_strided_positions(layout, source, *place))
     flat = source.reshape(-1).index_put((positions.reshape(-1),), values.reshape(-1))
     return flat.reshape(source.shape)

@@ -15,7 +15,7 @@ from torch.nn.functional import one_hot
 
 from ppl_devices.compiler.trace.draws import PERMUTATION, Draw, Drawing
 from ppl_devices.compiler.trace.record import EscapeWatch, Recorder, Trace, at_line
-from ppl_devices.compiler.verify import first_difference
+from ppl_devices.compiler.trace.repeat import first_difference
 from ppl_devices.core.random import host_states, random_states
 from ppl_devices.core.source import module_of
 

@@ -17,9 +17,15 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from ppl_devices.compiler.errors import UntraceableError
-from ppl_devices.core.dispatch import DispatchMode
 from ppl_devices.core.operations import DATA_SETTER, tensors_in
 from ppl_devices.core.source import location, module_of, user_frames
+from ppl_devices.core.torch_private import (
+    DisableTorchFunction,
+    DispatchMode,
+    dispatch_modes_are_off,
+    has_storage,
+    schema_of,
+)
 
 aten = torch.ops.aten
 Function = Callable[..., Sequence[Tensor]]
@@ -27,7 +33,6 @@ Function = Callable[..., Sequence[Tensor]]
 _ESCAPES = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "apply_"})
 _FROM_LISTS = frozenset({"tensor", "as_tensor", "new_tensor", "asarray"})
 _CONVERSIONS = frozenset({"__float__", "__int__", "__index__", "__bool__"})
-_RECORDING = torch._C.DispatchKey.Python
 _SHAPE_ONLY = frozenset(
     getattr(aten, name)
     for suffix in ("zeros", "ones", "full", "empty")
@@ -86,7 +91,7 @@ def record(function: Function, inputs: Sequence[Tensor], *, lines: bool = False)
 
 
 def mutated_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
-    schema = getattr(op, "_schema", None)
+    schema = schema_of(op)
     if schema is not None and schema.is_mutable:
         for index, argument in enumerate(schema.arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:
@@ -142,7 +147,7 @@ class Recorder(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # The operations below are the recorder's own, and not for the function's modes to see.
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if self._refusal is not None:
                 return op(*args, **kwargs)
             return self._record(op, args, kwargs)
@@ -267,7 +272,7 @@ class EscapeWatch(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _refuse_any(self, values: Any, what: str) -> None:
-        if any(_has_storage(t) and self._recorder.varies(t) for t in tensors_in(values)):
+        if any(has_storage(t) and self._recorder.varies(t) for t in tensors_in(values)):
             self._recorder.refuse(what)
 
 
@@ -280,7 +285,7 @@ def _escaping(name: str | None, args: Any, kwargs: dict[str, Any]) -> Sequence[A
     if name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple):
         return [index for index in args[1] if isinstance(index, list | tuple)]
     # `torch.Tensor([x])` shows itself only by converting x while the recorder is switched off.
-    if name in _CONVERSIONS and torch._C._dispatch_tls_is_dispatch_key_excluded(_RECORDING):
+    if name in _CONVERSIONS and dispatch_modes_are_off():
         return args[:1]
     return ()
 
@@ -295,13 +300,9 @@ def _is_validating() -> bool:
     return False
 
 
-def _has_storage(tensor: Tensor) -> bool:
-    return bool(torch._C._has_storage(tensor))
-
-
 def _is_switched_off(op: Any, args: Any, kwargs: Any) -> bool:
     """Attention and recurrent layers count as random even when they have no dropout."""
-    for index, argument in enumerate(op._schema.arguments):
+    for index, argument in enumerate(schema_of(op).arguments):
         if argument.name in ("dropout_p", "dropout", "train", "training"):
             given = args[index] if index < len(args) else kwargs.get(argument.name)
             if not (argument.default_value if given is None else given):

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppl_devices.core.operations import converted, tensors_in
+from ppl_devices.core.torch_private import DisableTorchFunction, TorchDispatchMode, schema_of
 from ppl_devices.diagnose.comparing._operators import coarsest_dtype, is_random, operation_name
 
 _Outcome = tuple[Any, dict[int, Tensor]]  # An operation's result, and its outputs' likely errors.
@@ -96,7 +95,7 @@ class Disturbed(TorchDispatchMode):
         return result, errors
 
     def _other(self, operation: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> _Outcome:
-        if operation_name(operation) not in _ARITHMETIC and not operation._schema.is_mutable:
+        if operation_name(operation) not in _ARITHMETIC and not schema_of(operation).is_mutable:
             args = converted(args, self._disturbed_input)
         result, errors = operation(*args, **kwargs), {}
         for index, output in _disturbable(result):

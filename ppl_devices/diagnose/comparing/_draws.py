@@ -6,12 +6,11 @@ import contextlib
 from typing import Any
 
 import torch
-from torch._C import DisableTorchFunction
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppl_devices.compiler.trace.record import mutated_arguments
 from ppl_devices.core.operations import converted, tensors_in
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.torch_private import DisableTorchFunction, TorchDispatchMode
 from ppl_devices.diagnose.comparing._layouts import in_float64
 from ppl_devices.diagnose.comparing._operators import is_random, operation_name
 

@@ -12,13 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppl_devices.core.operations import converted, reads_no_values, tensors_in
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.source import location, user_frames
+from ppl_devices.core.torch_private import (
+    DisableTorchFunction,
+    TorchDispatchMode,
+    current_autograd_node,
+)
 from ppl_devices.diagnose.comparing._judge import are_identical, judged
 from ppl_devices.diagnose.comparing._layouts import in_float64, on_host, with_same_layout
 from ppl_devices.diagnose.comparing._operators import coarsest_dtype, is_random, operation_name
@@ -77,7 +80,7 @@ class _KernelCheck(TorchDispatchMode):
             call = _Call(operation, *converted((args, kwargs), _host_copy))
             result = operation(*args, **kwargs)
             if detail := call.fault_in(_named(result)):
-                step = torch._C._current_autograd_node()
+                step = current_autograd_node()
                 where = f" in {step.name()}" if step else _users_line(self._outermost)
                 self.fault = f"{operation_name(operation)} of {_shapes(inputs)}{where} ({detail})"
             return result

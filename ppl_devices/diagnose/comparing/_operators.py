@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ppl_devices.core.torch_private import schema_of
+
 
 def operation_name(operation: Any) -> str:
     return str(operation.overloadpacket.__name__).removesuffix("_")
@@ -14,7 +16,7 @@ def operation_name(operation: Any) -> str:
 
 def is_random(operation: Any) -> bool:
     name = operation_name(operation)
-    takes_generator = any(each.name == "generator" for each in operation._schema.arguments)
+    takes_generator = any(each.name == "generator" for each in schema_of(operation).arguments)
     return takes_generator or name.startswith("rand") or name == "native_dropout"
 
 

@@ -13,8 +13,8 @@ from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
+from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.transfer.walk import Walk
 
 

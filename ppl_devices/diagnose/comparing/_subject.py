@@ -11,11 +11,11 @@ import numpy as np
 import pyro
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from ppl_devices.core.autograd import differentiating
 from ppl_devices.core.errors import first_line
 from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.torch_private import DisableTorchFunction, version_of
 from ppl_devices.diagnose.comparing._draws import SharedDraws
 from ppl_devices.diagnose.comparing._layouts import on_host, with_same_layout
 from ppl_devices.diagnose.comparing._operators import coarsest_dtype
@@ -83,7 +83,7 @@ class Subject:
             if argument.requires_grad:
                 argument = _Writable.apply(argument)
                 argument.retain_grad()  # The function may call `backward` and return `x.grad`.
-            arguments[f"{name}, after the call"] = argument, argument._version
+            arguments[f"{name}, after the call"] = argument, version_of(argument)
             return argument
 
         walk = Walk(self._given, shallow=True)
@@ -99,7 +99,7 @@ class Subject:
                 with SharedSites(self._sampled, as_leaf) as sites:
                     returned = wrap(self._fn, placement)(*args, **kwargs)
                 results = dict(sites.results()) | dict(_outputs(returned))
-                results |= {name: x for name, (x, was) in arguments.items() if x._version != was}
+                results |= {name: x for name, (x, was) in arguments.items() if version_of(x) != was}
                 if is_first:
                     dtypes = [each.dtype for each in (*self.inputs(), *results.values())]
                     self.dtype = coarsest_dtype([*dtypes, *draws.dtypes])

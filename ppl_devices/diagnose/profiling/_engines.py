@@ -15,8 +15,8 @@ from ppl_devices.compiler.errors import CompileError, NoCompilerError
 from ppl_devices.compiler.fallback import reason_to_replay
 from ppl_devices.compiler.payoff import inductor_seconds
 from ppl_devices.compiler.trace.record import Function, Trace, record
-from ppl_devices.compiler.verify import agree
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.tolerances import agree
 from ppl_devices.diagnose.profiling._measure import peak_bytes
 from ppl_devices.diagnose.profiling.report import Kind
 from ppl_devices.models.batched import BatchedModel

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
-from ppl_devices.core.dispatch import DispatchMode
 from ppl_devices.core.operations import tensors_in
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.torch_private import DisableTorchFunction, DispatchMode
 from ppl_devices.models.pyro.forward.meter import Meter
 from ppl_devices.transfer.captured import dense_parts
 

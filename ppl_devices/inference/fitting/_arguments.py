@@ -9,11 +9,11 @@ import numpy as np
 from pyro.infer import ELBO
 from pyro.optim import PyroOptim
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ppl_devices.core.calls import checked_arguments, is_pymc_model, require_values
 from ppl_devices.core.errors import PplDevicesError, UnsupportedTypeError
 from ppl_devices.core.placement import Placement
+from ppl_devices.core.torch_private import tree_leaves
 from ppl_devices.inference.fitting._batches import Call
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ppl_devices.core.placement import Placement, check_dtype_fits
+from ppl_devices.core.torch_private import tree_flatten, tree_unflatten
 from ppl_devices.inference.fitting._source import Source
 from ppl_devices.transfer.activate import default_dtype
 from ppl_devices.transfer.tensor import as_tensor

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from pyro.infer import ELBO
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path
 from torch.utils.data import DataLoader, TensorDataset
 
 from ppl_devices.compiler.trace.draws import Draw, Drawing
 from ppl_devices.core.checks import is_number
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import seeded
+from ppl_devices.core.tolerances import restart_tolerance
+from ppl_devices.core.torch_private import keystr, tree_flatten_with_path
 from ppl_devices.inference.fitting._batches import Call
 from ppl_devices.inference.fitting._stock import StockSteps, log_probs
 
@@ -149,7 +150,7 @@ def probe(stock: StockSteps, call: Call) -> dict[str, Any]:
     loss_rounding = 0.0
     for name, parts in terms.items():
         projection, norm = _projected(joined := torch.cat(parts))
-        rounding = 1e-7 if is_wide and joined.dtype is torch.float64 else 3e-4
+        rounding = restart_tolerance(is_wide and joined.dtype is torch.float64)
         loss_rounding += rounding * (1 + abs(loss) + norm)
         sketches[f'site "{name}"'] = (
             f"of {len(joined)} terms",
@@ -157,7 +158,12 @@ def probe(stock: StockSteps, call: Call) -> dict[str, Any]:
             norm,
             rounding * (1 + norm),
         )
-    sketches["the loss"] = ("one number", loss, 0.0, loss_rounding or 3e-4 * (1 + abs(loss)))
+    sketches["the loss"] = (
+        "one number",
+        loss,
+        0.0,
+        loss_rounding or restart_tolerance(False) * (1 + abs(loss)),
+    )
     frames = [frame for site in sites for frame in site["cond_indep_stack"]]
     return {
         "sites": sketches,

@@ -11,11 +11,12 @@ from pyro import infer
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from ppl_devices.core.errors import DisagreementError, UnsupportedTypeError, warn
 from ppl_devices.core.random import seeded, set_random_states
+from ppl_devices.core.tolerances import rank_tolerance
+from ppl_devices.core.torch_private import tree_leaves
 from ppl_devices.inference.fitting._batches import Call
 from ppl_devices.inference.fitting._identity import difference, sketches_of
 from ppl_devices.inference.fitting._memory import Memory
@@ -24,7 +25,6 @@ from ppl_devices.models.layout import ModelError
 from ppl_devices.models.pyro.shards import check_sharded_sites
 from ppl_devices.models.shards_survey import (
     local_latent,
-    rounding_slack,
     used_by_row,
     warn_of_copy,
 )
@@ -285,7 +285,7 @@ class ShardChecks:
 
 def _total_and_slack(log_prob: Tensor) -> tuple[float, float]:
     size = float(log_prob.abs().nan_to_num(0.0, 0.0).sum())
-    return float(log_prob.sum()), rounding_slack(log_prob.dtype) * (1 + size)
+    return float(log_prob.sum()), rank_tolerance(log_prob.dtype) * (1 + size)
 
 
 def _model_sites(sites: Sequence[Site]) -> dict[str, Site]:

@@ -15,6 +15,7 @@ from ppl_devices.core.autograd import differentiating, without_autocast
 from ppl_devices.core.calls import is_pymc_model
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, warn
 from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.tolerances import same_evaluation
 from ppl_devices.models.layout import Layout
 from ppl_devices.models.products.kernels import Kernel
 from ppl_devices.models.products.product import Tape, has_foreign_backward
@@ -108,8 +109,7 @@ class Problem:
 
         def find(objective: Objective) -> list[float]:
             point = objective.at(position)
-            slack = torch.finfo(position.dtype).eps ** (2 / 3)
-            if not math.isclose(-point.loss, log_prob, rel_tol=slack, abs_tol=slack):
+            if not same_evaluation(-point.loss, log_prob, position.dtype):
                 raise InvalidValueError(
                     "The model or its data has changed since this fit. Run find_map again."
                 )

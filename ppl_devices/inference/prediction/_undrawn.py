@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 from torch import Tensor
 
 from ppl_devices.core.errors import quoted, warn
-from ppl_devices.models.pyro.forward.blocks import Draws, agree, draw_at
+from ppl_devices.core.tolerances import same_when_batched
+from ppl_devices.models.pyro.forward.blocks import Draws, draw_at
 from ppl_devices.models.pyro.forward.evaluate import undrawn
 from ppl_devices.models.pyro.forward.forward import draw_learned, summed_out
 from ppl_devices.models.pyro.forward.program import Program
@@ -98,7 +99,7 @@ def _dependents(
                 other
                 for other in scored
                 if other != name
-                and not agree(
+                and not same_when_batched(
                     log_prob(nodes[other]),
                     log_prob({**moved[other], "value": nodes[other]["value"]}),
                 )

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 from tqdm.auto import tqdm
 
 from ppl_devices.checkpoint.restart import Restart
 from ppl_devices.core.progress import progress_bar
+from ppl_devices.core.torch_private import tree_map
 from ppl_devices.inference.sampling._team import Team
 from ppl_devices.nuts.chains import Advance, advance
 from ppl_devices.nuts.schedule import Settings

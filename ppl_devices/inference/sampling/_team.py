@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ppl_devices.compiler.engine import Engine
 from ppl_devices.core.errors import DisagreementError
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.tolerances import rank_tolerance
+from ppl_devices.core.torch_private import tree_flatten, tree_map, tree_unflatten
 from ppl_devices.inference.sampling.engine import Options, TickEngine
 from ppl_devices.models.batched import BatchedModel, Model
 from ppl_devices.models.layout import ModelError
@@ -102,7 +103,7 @@ class Team:
         with contextlib.suppress(ModelError):
             value = float(self._batched.check(point, "a point"))
         first, *others = self.ranks.gather(value)
-        slack = 1e-9 if point.dtype is torch.float64 else 1e-4
+        slack = rank_tolerance(point.dtype)
         for rank, other in enumerate(others, 1):
             are_invalid = math.isnan(first) and math.isnan(other)
             if not (are_invalid or math.isclose(first, other, rel_tol=slack, abs_tol=100 * slack)):

@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 import torch
-from torch.utils._pytree import tree_map
 
 from ppl_devices.compiler.engine import joined_reasons
 from ppl_devices.core.autograd import outside_inference_mode, without_autocast
@@ -13,6 +12,7 @@ from ppl_devices.core.errors import warn
 from ppl_devices.core.memory import explaining_out_of_memory
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.random import private_randomness
+from ppl_devices.core.torch_private import tree_map
 from ppl_devices.inference.sampling._restart import Saver
 from ppl_devices.inference.sampling._run import Gathering, Leg, Pause, run_chains
 from ppl_devices.inference.sampling._team import Team

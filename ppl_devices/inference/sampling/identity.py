@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.placement import CPU, Placement
-from ppl_devices.models.batched import Model, rounding_allowance
+from ppl_devices.core.tolerances import posterior_allowance, stored_allowance
+from ppl_devices.core.torch_private import tree_map
+from ppl_devices.models.batched import Model
 from ppl_devices.models.pyro.density import PyroDensity
 from ppl_devices.nuts.state import ChainState, on_host, reevaluated
 from ppl_devices.results.sample import ModelCall, SampleResult
@@ -85,9 +86,9 @@ def require_density(model: Model, points: Tensor, recorded: Tensor) -> None:
     # A model that draws random numbers does not even agree with itself.
     noise = (log_density - evaluate(points)[0]).abs().max()
     in_float64 = recorded.dtype is log_density.dtype is torch.float64
-    allowed = (1e-6 if in_float64 else 1e-3) * (10 + recorded.abs())
+    allowed = stored_allowance(recorded, in_float64)
     if in_float64:
-        allowed = allowed.minimum(rounding_allowance(recorded))
+        allowed = allowed.minimum(posterior_allowance(recorded))
     elif recorded.dtype is log_density.dtype:
         # Moving a point by its last bits shows how much this model magnifies rounding.
         nudged = torch.stack([evaluate(points * (1 + nudge))[0] for nudge in (-(2**-22), 2**-22)])

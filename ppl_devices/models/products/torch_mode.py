@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ppl_devices.core.operations import reads_no_values, writes_first_argument
 from ppl_devices.core.placement import Placement
+from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.models.layout import ModelError
 from ppl_devices.models.products.kernels import Csr, DeviceKernel, Kernel, make_kernel
 from ppl_devices.models.products.product import Tape
@@ -76,7 +77,7 @@ class SparseProducts(TorchFunctionMode):
         """A transpose or conversion made in each run stands for the matrix that it came from."""
         if not args or not _is_constant_matrix(source := args[0]):
             return None
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if name in ("to", "double", "float", "type_as", "cpu", "cuda"):
                 wanted = [a for a in (*args[1:], *kwargs.values()) if isinstance(a, torch.dtype)]
                 if not (source.is_floating_point() and all(d.is_floating_point for d in wanted)):
@@ -105,7 +106,7 @@ class SparseProducts(TorchFunctionMode):
     def _along(self, matrix: Tensor, flip: bool, dense: Tensor, axis: int) -> Tensor:
         origin, transposed = self._origins.get(matrix, (matrix, False))
         front = dense.to(self._placement.device, self._placement.dtype).movedim(axis, 0)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if origin not in self._kernels:
                 self._kernels[origin], self._read_only[origin] = self._prepare(origin), True
             flat = front.flatten(1) if front.dim() > 2 else front
@@ -126,7 +127,7 @@ class SparseProducts(TorchFunctionMode):
 
 
 def _is_constant_matrix(value: Any) -> bool:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return (
             isinstance(value, Tensor)
             and value.layout is not torch.strided

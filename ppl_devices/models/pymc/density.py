@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ppl_devices.core.errors import UnsupportedTypeError, quoted
 from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.tolerances import same_evaluation
 from ppl_devices.models.layout import Block, Layout, ModelError, Share, check_gradient
 from ppl_devices.models.products.kernels import Kernel
 from ppl_devices.models.products.product import Tape
@@ -109,8 +110,7 @@ class PyMCDensity:
             (now,) = self._evaluate(["all"], [self.model.logp(jacobian=False)], flat).values()
         except (ValueError, RuntimeError, IndexError):  # Shapes no longer fit.
             return False
-        slack = torch.finfo(flat.dtype).eps ** (2 / 3)
-        return bool(torch.isclose(now.to(flat), self.log_prob(flat), rtol=slack, atol=slack))
+        return same_evaluation(float(now), float(self.log_prob(flat)), flat.dtype)
 
     def check(self, flat: Tensor, where: str = "the starting point") -> None:
         """Name any variable whose density or gradient is not finite at `flat`."""

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+
+from ppl_devices.core.torch_private import tree_map_only
 
 
 class Substitute(TorchFunctionMode):

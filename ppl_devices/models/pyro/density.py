@@ -11,12 +11,12 @@ import torch
 from pyro.poutine.enum_messenger import EnumMessenger
 from torch import Tensor
 from torch.distributions import Transform
-from torch.utils._pytree import tree_map_only
 
 from ppl_devices.core.calls import checked_arguments
 from ppl_devices.core.errors import UnsupportedTypeError, quoted
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.random import private_randomness
+from ppl_devices.core.torch_private import tree_map_only
 from ppl_devices.models.layout import Block, Layout, ModelError, Share, check_gradient
 from ppl_devices.models.pyro._init import Initializer, read_init
 from ppl_devices.models.pyro._run import Run, Site

@@ -220,7 +220,7 @@ def test_an_untraceable_model_runs_eagerly_with_one_warning_that_names_a_line(na
         run = sample(COMPILED, shifted_by(UNTRACEABLE[name]), chains=1, warmup=0, draws=2)
     (message,) = [str(w.message) for w in caught if w.category is PplDevicesWarning]
     assert run.engine.kind == "eager" and "cannot be traced" in run.engine.reason
-    assert "test_sample_models.py:" in message
+    assert "test_models.py:" in message
     if name not in ("numpy noise", "python noise", "own generator", "counter"):
         assert f":{UNTRACEABLE[name].__code__.co_firstlineno}." in message
 

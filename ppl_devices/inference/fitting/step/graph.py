@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.errors import UntraceableError
-from ppl_devices.compiler.trace.functionalize import tidy, trace_pure
+from ppl_devices.compiler.trace.functionalize import functionalize, trace_pure
 from ppl_devices.compiler.trace.live import Recording
 from ppl_devices.compiler.trace.record import Function, Trace
-from ppl_devices.compiler.verify import agree
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.tolerances import agree, same_update
 from ppl_devices.inference.fitting.step._noise import NoiseLayout
 from ppl_devices.inference.fitting.step.state import State
 
@@ -115,7 +115,7 @@ def packed(found: Sequence[Tensor], order: Sequence[int]) -> Tensor:
 def _gradient(example: Example, state: State) -> Function:
     before, recording = example.before, example.recording
     given = [*state.values(before), *state.buffer_values(before), *example.batch, *recording.noise]
-    return replay(tidy(recording.trace, given))
+    return replay(functionalize(recording.trace, given))
 
 
 def _traced(function: Function, inputs: Sequence[Tensor]) -> Trace:
@@ -144,11 +144,12 @@ def _check_update(example: Example, state: State) -> None:
     rates, buffers = [table[0] for table in example.rates], state.buffer_values(example.after)
     new, _ = state.updated(example.before, example.gradients, buffers, rates)
     for old, found, expected in zip(example.before, new, example.after, strict=True):
-        if expected.is_floating_point() and expected.numel():
-            rounding = 8 * torch.finfo(expected.dtype).eps * expected.abs()
-            allowed = 1e-3 * (expected - old).abs().max() + rounding
-            if ((found - expected).abs() > allowed).any():
-                raise UntraceableError("something besides the optimiser changes its parameters")
+        if (
+            expected.is_floating_point()
+            and expected.numel()
+            and not same_update(old, found, expected)
+        ):
+            raise UntraceableError("something besides the optimiser changes its parameters")
 
 
 def parts(items: Sequence[Tensor], counts: Sequence[int]) -> list[Sequence[Tensor]]:

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_batchedtensor, maybe_current_level
 from torch.distributions import dirichlet
 from torch.overrides import TorchFunctionMode
+
+from ppl_devices.core.torch_private import is_batchedtensor, maybe_current_level, sample_dirichlet
 
 _UNINITIALISED = frozenset({torch.empty, torch.empty_like, Tensor.new_empty})
 _FILLED = frozenset(
@@ -54,7 +55,7 @@ def batchable_dirichlet() -> Iterator[None]:
         # Another thread may be training meanwhile, and needs the gradient.
         if torch.is_grad_enabled() or maybe_current_level() is None:
             return original.apply(concentration)
-        return torch._sample_dirichlet(concentration)
+        return sample_dirichlet(concentration)
 
     vars(dirichlet)["_Dirichlet"] = SimpleNamespace(apply=apply)
     try:

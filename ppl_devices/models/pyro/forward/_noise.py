@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.core.dispatch import DispatchMode
+from ppl_devices.core.torch_private import DisableTorchFunction, DispatchMode, schema_of
 
 _ATEN = torch.ops.aten
 # Operators that treat each index of their first axis alone, and the axes that they need for that.
@@ -34,7 +34,7 @@ class KeyedNoise(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if torch.Tag.nondeterministic_seeded not in op.tags or any(
                 isinstance(each, torch.Generator) for each in (*args, *kwargs.values())
             ):
@@ -77,7 +77,7 @@ class KeyedNoise(DispatchMode):
         for start, *piece in zip(starts, *columns, strict=True):
             reseed(self._key + start)
             pieces.append(op(*piece, **kwargs))
-        return args[0] if op._schema.is_mutable else torch.cat(pieces)
+        return args[0] if schema_of(op).is_mutable else torch.cat(pieces)
 
 
 def _compact(tensor: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from ppl_devices.core.random import (
     seeded,
     started_devices,
 )
+from ppl_devices.core.tolerances import same_when_batched
 from ppl_devices.models.pyro.forward._batchable import OwnBuffers, batchable_dirichlet
 from ppl_devices.models.pyro.forward._noise import KeyedNoise
 from ppl_devices.models.pyro.forward.meter import Meter
@@ -44,18 +45,6 @@ def draw_at(draws: Draws, index: int | slice) -> dict[str, Tensor]:
 def spread(count: int) -> list[int]:
     """The draws at which checks are made."""
     return sorted({0, count // 2, count - 1})
-
-
-def agree(first: Tensor, second: Tensor) -> bool:
-    """Whether two results differ by no more than the order of a sum can explain."""
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    first, second = first.cpu(), second.cpu()
-    if not first.is_floating_point() or first.numel() == 0:
-        return torch.equal(first, second)
-    tolerance = torch.finfo(first.dtype).eps ** 0.55
-    typical = float(first.abs().nan_to_num(0.0, 0.0).median())
-    return torch.allclose(first, second, tolerance, tolerance * typical, equal_nan=True)
 
 
 class Blocks(Generic[Key]):
@@ -131,7 +120,7 @@ class Blocks(Generic[Key]):
 
     def _is_confirmed(self, results: Mapping[Key, Tensor]) -> bool:
         return all(
-            agree(value, results[key][index])
+            same_when_batched(value, results[key][index])
             for index in spread(self.count)
             for key, value in self._single(index).items()
         )
@@ -141,7 +130,7 @@ class Blocks(Generic[Key]):
         for _ in range(_REPEATS):
             with private_randomness(started_devices(), self._seed):
                 again = self._single(0)
-            if not all(agree(again[key], value) for key, value in self.first.items()):
+            if not all(same_when_batched(again[key], value) for key, value in self.first.items()):
                 return False
         return True
 

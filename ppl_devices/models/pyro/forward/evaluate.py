@@ -12,7 +12,8 @@ from torch import Tensor
 from ppl_devices.core.autograd import without_autocast
 from ppl_devices.core.errors import quoted
 from ppl_devices.core.memory import is_out_of_memory
-from ppl_devices.models.pyro.forward.blocks import Draws, agree, draw_at, map_draws, spread
+from ppl_devices.core.tolerances import same_when_batched
+from ppl_devices.models.pyro.forward.blocks import Draws, draw_at, map_draws, spread
 from ppl_devices.models.pyro.forward.joint import log_joint, marginal_log_joint
 from ppl_devices.models.pyro.forward.likelihood import (
     Cluster,
@@ -114,7 +115,7 @@ def evaluate(
             pass  # a site has no log_prob, or Pyro cannot contract this enumeration
 
     def keep_equal(one: Mapping[Key, Tensor], other: Mapping[Key, Tensor]) -> None:
-        for key in [key for key in keys if not agree(one[key], other[key])]:
+        for key in [key for key in keys if not same_when_batched(one[key], other[key])]:
             keys.remove(key)
             left_out[key] = _why_random(missing if key[0] == "deterministic" else unknown)
 
@@ -205,7 +206,9 @@ def _broadcasts_over(program: Program, checked: Sequence[Draws], names: Collecti
         ]
         for name, found in log_probs_at(scored, enumerated, values):
             # In float32, since a wrap widens the terms of an enumerated run.
-            if not agree(found.flatten().float(), log_prob(plain[name]).flatten().float()):
+            if not same_when_batched(
+                found.flatten().float(), log_prob(plain[name]).flatten().float()
+            ):
                 return False
     return True
 
@@ -221,5 +224,9 @@ def constant_observations(program: Program, draws: Draws, count: int) -> dict[st
     data = dict(program.data)
     for index in spread(count) if data else ():
         nodes = program.run(draw_at(draws, index)).nodes
-        data = {k: v for k, v in data.items() if agree(v, torch.as_tensor(nodes[k]["value"]))}
+        data = {
+            k: v
+            for k, v in data.items()
+            if same_when_batched(v, torch.as_tensor(nodes[k]["value"]))
+        }
     return data

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.placement import Placement
+from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.models.pyro.forward.site import misfit
 from ppl_devices.models.pyro.forward.traces import Node, kind_of
 from ppl_devices.models.pyro.wrappers import base_distribution
@@ -107,7 +108,7 @@ class SubstituteFirst(Substitute):
         fn, value = msg["fn"], self.values[name]
         known = hasattr(fn, "batch_shape")
         shape = torch.Size([*fn.batch_shape, *fn.event_shape]) if known else _draw(msg).shape
-        with torch._C.DisableTorchFunction():  # Or a wrap would copy every draw to its device.
+        with DisableTorchFunction():  # Or a wrap would copy every draw to its device.
             if value.numel() < shape.numel():
                 found = f"its draws, of shape {tuple(value.shape)}, are too small"
                 raise misfit(name, found, shape)

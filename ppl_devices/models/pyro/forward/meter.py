@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import get_unwrapped, is_batchedtensor
 from torch.overrides import TorchFunctionMode
+
+from ppl_devices.core.torch_private import get_unwrapped, is_batchedtensor
 
 
 class Meter(TorchFunctionMode):

@@ -1,4 +1,4 @@
-"""Checking a graph against the function it was recorded from."""
+"""Checking that a function gives the same graph each time it is recorded."""
 
 from collections.abc import Sequence
 
@@ -7,28 +7,7 @@ from torch import Tensor, fx
 
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace.record import Function, Trace, at_line, record
-from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import host_states
-
-
-def agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    """Whether two results differ by no more than reordered arithmetic explains."""
-    for actual, truth in zip(found, expected, strict=True):
-        actual, truth = actual.to(CPU), truth.to(CPU)
-        if actual.shape != truth.shape or actual.dtype != truth.dtype:
-            return False
-        if not truth.is_floating_point():
-            if not torch.equal(actual, truth):
-                return False
-        elif truth.numel():
-            finite = truth.isfinite()
-            # Loose, since an ill-conditioned solve magnifies rounding.
-            tolerance = 1e-5 if truth.dtype is torch.float64 else 1e-2
-            allowed = tolerance * (1 + torch.where(finite, truth, 0).abs().max())
-            close = torch.where(finite, (actual - truth).abs() <= allowed, ~actual.isfinite())
-            if not close.all():
-                return False
-    return True
 
 
 def record_repeatable(

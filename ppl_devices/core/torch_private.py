@@ -1,0 +1,99 @@
+"""The private parts of torch that the package relies on. No other module names them.
+
+Any release of torch may drop one, and `tests/core/test_torch_private.py` then fails.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch._C._functorch import get_unwrapped, is_batchedtensor, maybe_current_level
+from torch.overrides import _get_current_function_mode_stack as function_modes
+from torch.overrides import _pop_mode as pop_function_mode
+from torch.overrides import _push_mode as push_function_mode
+from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
+from torch.utils._device import _device_constructors as device_constructors
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
+
+__all__ = [
+    "DeviceContext",
+    "DisableTorchFunction",
+    "TorchDispatchMode",
+    "device_constructors",
+    "dispatch_modes",
+    "function_modes",
+    "get_unwrapped",
+    "is_batchedtensor",
+    "maybe_current_level",
+    "pop_function_mode",
+    "push_function_mode",
+    "without_dispatch_modes",
+]
+
+keystr, tree_flatten_with_path = pytree.keystr, pytree.tree_flatten_with_path
+tree_flatten, tree_unflatten = pytree.tree_flatten, pytree.tree_unflatten
+tree_leaves, tree_map, tree_map_only = pytree.tree_leaves, pytree.tree_map, pytree.tree_map_only
+
+current_autograd_node = torch._C._current_autograd_node
+next_autograd_number = torch.autograd._get_sequence_nr
+has_storage = torch._C._has_storage
+jit_tracing_state = torch._C._get_tracing_state
+make_subclass = Tensor._make_subclass
+sample_dirichlet = torch._sample_dirichlet
+swap_tensor_impl = torch._C._swap_tensor_impl
+warn_of_vmap_fallback = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+# These three also serve an uncoalesced sparse tensor.
+stored_indices, stored_values, stored_count = Tensor._indices, Tensor._values, Tensor._nnz
+use_count = Tensor._use_count  # type: ignore[attr-defined]
+
+
+class DispatchMode(TorchDispatchMode):
+    """The base of our modes that watch torch's operators."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its compiler at first use, which takes seconds.
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor's memory has been written in place."""
+    return tensor._version
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def autograd_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def schema_of(op: Any) -> Any:
+    """`None` for a Python function in a graph."""
+    return getattr(op, "_schema", None)
+
+
+def overload_name(op: Any) -> str:
+    return str(op._overloadname)
+
+
+def dispatch_modes_are_off() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+
+
+def inductor_compile(module: torch.fx.GraphModule, examples: Any, options: dict[str, Any]) -> Any:
+    from torch import _inductor  # It takes seconds to import.
+
+    return _inductor.compile(module, examples, options)
+
+
+def end_graph_allocation(device_index: int, pool: tuple[int, int]) -> None:
+    torch._C._cuda_endAllocateToPool(device_index, pool)
+
+
+def release_graph_pool(device_index: int, pool: tuple[int, int]) -> None:
+    torch._C._cuda_releasePool(device_index, pool)

@@ -1,0 +1,41 @@
+"""Fails if torch drops a private name that we use, or if one is used outside its module."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from ppl_devices.core import torch_private as private
+
+
+def test_what_is_read_from_tensors_and_operators_is_still_there():
+    tensor = torch.zeros(2).add_(1)
+    assert private.version_of(tensor) == 1
+    assert private.base_of(tensor[0]) is tensor
+    number = private.next_autograd_number()
+    assert private.autograd_number((tensor.requires_grad_() * 2).grad_fn) == number
+    assert private.schema_of(torch.ops.aten.add_.Tensor).is_mutable
+    assert private.overload_name(torch.ops.aten.add.Tensor) == "Tensor"
+    assert not private.dispatch_modes_are_off()
+    assert "_should_skip_dynamo" in vars(private.TorchDispatchMode)
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
+def test_the_pools_of_cuda_graphs_can_still_be_released():
+    assert callable(torch._C._cuda_endAllocateToPool) and callable(torch._C._cuda_releasePool)
+
+
+def test_no_other_module_names_a_private_part_of_torch():
+    home = Path(private.__file__)
+    pattern = re.compile(
+        r"(?<![\w.\"])torch(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import .*\b_[a-z]"
+        r"|(?<!self)\._(version|base|schema|nnz)\b"
+    )
+    found = [
+        f"{path.name}: {line.strip()}"
+        for path in home.parents[1].rglob("*.py")
+        for line in path.read_text().splitlines()
+        if path != home and pattern.search(line.replace("torch.ops.aten", "aten"))
+    ]
+    assert found == []
