@@ -32,10 +32,11 @@ from ppl_devices.checkpoint._content import (
     sequence,
     table,
 )
-from ppl_devices.checkpoint.reach import Reach, joined
+from ppl_devices.checkpoint.reach import Reach
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.random import seeded
 from ppl_devices.transfer.move import move
+from ppl_devices.transfer.search import joined
 
 Site = dict[str, Any]
 # Those that need nothing but a model's sites.

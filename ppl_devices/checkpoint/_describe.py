@@ -14,7 +14,8 @@ from torch.nn.parameter import is_lazy
 
 from ppl_devices.checkpoint._autoguides import encode_autoguide
 from ppl_devices.checkpoint._constraints import encode_constraint
-from ppl_devices.checkpoint.reach import Reach, joined
+from ppl_devices.checkpoint.reach import Reach
+from ppl_devices.transfer.search import joined
 
 Declared = dict[str, tuple[Tensor, Any]]
 """By name, an unconstrained parameter and its constraint."""

@@ -8,9 +8,8 @@ import dis
 import functools
 import re
 import types
-from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from pyro.distributions.transforms import Permute
@@ -20,9 +19,15 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
 from ppl_devices.transfer.adapters import adapter_for, attributes_of
-from ppl_devices.transfer.python_state import is_library
+from ppl_devices.transfer.search import (
+    codes_in,
+    is_users,
+    joined,
+    search,
+    users_classes,
+    variables_of,
+)
 from ppl_devices.transfer.store import entries_of
-from ppl_devices.transfer.wrap import unwrap
 
 _Parts = Iterable[tuple[str, Any]]
 _CONTAINERS = (dict, list, tuple)
@@ -34,6 +39,11 @@ _PASSED_OVER = frozenset(vars(nn.Module())) | {
     *("_pyro_context", "_pyro_params", "_factors", "_sorted_sites", "_discrete_sites"),
     *("_original_model", "plates", "args_kwargs", "_cached_x_y", "_inv"),
 }
+
+
+class _Place(NamedTuple):
+    path: str
+    is_in_module: bool
 
 
 class Reach:
@@ -48,25 +58,8 @@ class Reach:
         self.holders: dict[str, Any] = {}
         self.code: types.CodeType | None = None
         self._strings: set[str] = set()
-        seen: dict[int, Any] = {}
-        waiting = deque([("", root, False)])
-        while waiting:
-            path, value, is_inner = waiting.popleft()
-            value = unwrap(value)
-            if isinstance(value, str):
-                self._strings.add(value)
-            if isinstance(value, (str, *_DATA)) or id(value) in seen:
-                continue
-            seen[id(value)] = value
-            is_module = isinstance(value, nn.Module)
-            if is_module and trained_only and not (is_inner or _matters(path, value)):
-                continue
-            if is_module or isinstance(value, Permute):
-                while path in self.holders:
-                    path += "'"
-                self.holders[path] = value
-            for inner, part in self._parts(path, value):
-                waiting.append((inner, part, (is_inner or is_module) and inner.startswith(path)))
+        self._trained_only = trained_only
+        search([(_Place("", False), root)], self._visit)
 
     def tensors(self) -> dict[str, Tensor]:
         """Parameters, and the buffers that a `state_dict` would have."""
@@ -87,6 +80,25 @@ class Reach:
 
         return [name for name in names if is_mentioned(name)]
 
+    def _visit(self, place: _Place, value: object) -> list[tuple[_Place, object]]:
+        if isinstance(value, str):
+            self._strings.add(value)
+        if isinstance(value, (str, *_DATA)):
+            return []
+        path, is_in_module = place
+        if isinstance(value, nn.Module):
+            if self._trained_only and not (is_in_module or _takes_part(path, value)):
+                return []
+            is_in_module = True
+        if isinstance(value, nn.Module | Permute):
+            while path in self.holders:
+                path += "'"
+            self.holders[path] = value
+        return [
+            (_Place(inner, is_in_module and inner.startswith(path)), part)
+            for inner, part in self._parts(path, value)
+        ]
+
     def _parts(self, path: str, value: Any) -> _Parts:
         kind: Any = type(value)
         if kind is types.FunctionType:
@@ -100,32 +112,26 @@ class Reach:
         if is_container and (adapter := adapter_for(kind)) is not None:
             pairs = zip(*adapter.parts(value), strict=True) if len(value) <= _MOST_ITEMS else ()
             return [(path + adapter.label(k), x) for k, x in pairs if not isinstance(x, _DATA)]
-        own_classes = [each for each in kind.__mro__ if not is_library(each.__module__)]
+        own_classes = users_classes(kind)
         if issubclass(kind, type) or not (own_classes or issubclass(kind, _LOOKED_INTO)):
             return ()
         return _of_instance(path, value, own_classes)
 
     def _of_function(self, path: str, function: types.FunctionType) -> _Parts:
         code = function.__code__
-        variables = dict(_closure(function))
-        if is_library(str(function.__globals__.get("__name__"))):
+        # Not `co_names`, which has attributes too: `self.net` does not lead to a global `net`.
+        instructions = (each for inner in codes_in(code) for each in dis.get_instructions(inner))
+        loaded = (each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
+        found = variables_of(function, loaded, code.co_names)
+        variables = {each.module_path: value for each in found for value in each.read()}
+        if not is_users(function):
             return [(path, each) for each in variables.values() if callable(each)]
         self.code = self.code or code
-        instructions = [each for inner in _codes(code) for each in dis.get_instructions(inner)]
-        names = [each.argval for each in instructions if each.opname == "LOAD_GLOBAL"]
-        variables |= {k: function.__globals__[k] for k in names if k in function.__globals__}
-        for module in [each for each in variables.values() if type(each) is types.ModuleType]:
-            if not is_library(module.__name__):
-                variables |= {k: vars(module)[k] for k in code.co_names if k in vars(module)}
-        defaults = function.__defaults__ or ()
-        variables |= zip(code.co_varnames[: code.co_argcount][::-1], defaults[::-1], strict=False)
-        variables |= function.__kwdefaults__ or {}
-        constants = [("<>", each) for inner in _codes(code) for each in inner.co_consts]
-        return [*constants, *((f"<{name}>", each) for name, each in variables.items())]
-
-
-def joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+        last_first = code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]
+        defaults = dict(zip(*last_first, strict=False)) | (function.__kwdefaults__ or {})
+        variables |= {f"<{name}>": value for name, value in defaults.items()}
+        constants = [("<>", each) for inner in codes_in(code) for each in inner.co_consts]
+        return [*constants, *variables.items()]
 
 
 def is_direct(path: str) -> bool:
@@ -152,12 +158,12 @@ def _of_instance(path: str, value: Any, own_classes: list[type]) -> _Parts:
 def _own_tensors(holder: Any) -> dict[str, Any]:
     if isinstance(holder, Permute):
         return {"permutation": holder.permutation}
-    fleeting = getattr(holder, "_non_persistent_buffers_set", ())
-    buffers = {name: each for name, each in holder._buffers.items() if name not in fleeting}
+    transient = getattr(holder, "_non_persistent_buffers_set", ())
+    buffers = {name: each for name, each in holder._buffers.items() if name not in transient}
     return dict(holder._parameters.items()) | buffers
 
 
-def _matters(path: str, module: nn.Module) -> bool:
+def _takes_part(path: str, module: nn.Module) -> bool:
     """A function may name modules that take no part in a fit."""
     parameters = list(module.parameters())
     return (
@@ -166,18 +172,3 @@ def _matters(path: str, module: nn.Module) -> bool:
         or any(each.grad is not None for each in parameters)
         or any(vars(each).get("track_running_stats") for each in module.modules())
     )
-
-
-def _closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # It is not assigned yet.
-            continue
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)

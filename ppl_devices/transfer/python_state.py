@@ -11,11 +11,9 @@ import logging
 import operator
 import pickle
 import random
-import sys
 import types
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -24,14 +22,19 @@ from pyro.params.param_store import ParamStoreDict
 from pyro.poutine.trace_struct import Trace
 from torch import Tensor, nn
 
+from ppl_devices.core.errors import warn
 from ppl_devices.core.torch_private import version_of
 from ppl_devices.transfer.adapters import attributes_of
-from ppl_devices.transfer.wrap import unwrap
+from ppl_devices.transfer.search import (
+    SCALARS,
+    codes_in,
+    is_users,
+    joined,
+    search,
+    users_classes,
+    variables_of,
+)
 
-_LIBRARIES = sys.stdlib_module_names | {
-    *("torch", "pyro", "ppl_devices", "numpy", "scipy", "pandas", "sklearn", "opt_einsum", "tqdm")
-}
-_PLAIN = (type(None), str, bytes, Number, np.generic)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _IGNORED = (Trace, ParamStoreDict, logging.Logger, io.IOBase, types.ModuleType)
 _MOST_OBJECTS = 50_000
@@ -49,39 +52,39 @@ class PythonState:
         tensors: by path.
         modules: every `nn.Module` among it.
         hidden: the path of something whose state cannot be seen, such as an iterator, if any.
+        cut_short_at: the path of something that the search was too short for, if any.
     """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.modules: list[nn.Module] = []
         self.hidden: str | None = None
-        self._values: dict[str, Any] = {}
+        self.cut_short_at: str | None = None
+        self._values: dict[str, object] = {}
         self._readers: list[tuple[str, Callable[[], Collection[Any]]]] = []
         self._encoders: list[tuple[str, Callable[[], bytes]]] = []
         self._small: dict[str, bytes] = {}
         self._versions: dict[str, int] = {}
         self._uses: Counter[str] = Counter()
-        seen: dict[int, Any] = {}
-        waiting = deque(roots.items())
-        while waiting and len(seen) < _MOST_OBJECTS:
-            path, value = waiting.popleft()
-            value = unwrap(value)
-            if issubclass(type(value), _PLAIN):
-                self._values[self._unique(path)] = repr(value)
-            elif id(value) not in seen:
-                seen[id(value)] = value
-                try:
-                    waiting += self._parts(path, value)
-                except Exception:  # It may be any object at all.
-                    self.hidden = self.hidden or path
+        stopped_at = search(roots.items(), self._visit, _MOST_OBJECTS)
+        self.cut_short_at = self.cut_short_at or stopped_at
 
-    def difference(self, later: "PythonState", but: Iterable[Tensor]) -> str | None:
+    def warn_if_cut_short(self) -> None:
+        """Call this once a graph has taken the place of the code."""
+        if self.cut_short_at is not None:
+            warn(
+                "The search for Python state that changes was cut short at "
+                f"`{self.cut_short_at}`, as the model can reach so many objects. A recorded graph "
+                "runs in its place, so if it changes something unseen, such as a counter, the "
+                "result is wrong. Keep data in tensors or arrays, and not in many Python objects."
+            )
+
+    def difference(self, later: "PythonState", but: Iterable[Tensor] = ()) -> str | None:
         """The path of a number, string, array, length or small tensor that has changed.
 
         The tensors in `but` may have been written, and any tensor may have been replaced.
         """
-        mine, theirs = self._values, later._values
-        changed = [path for path in mine | theirs if mine.get(path) != theirs.get(path)]
+        changed = self._changed_values(later)
         allowed = {id(tensor.untyped_storage()) for tensor in but}
         for path, old in self._small.items():
             tensor = self.tensors[path]
@@ -97,7 +100,7 @@ class PythonState:
             for path, new in later.tensors.items()
             if path in self._versions
             and (
-                self._mark(path) != later._mark(path)
+                self._signature(path) != later._signature(path)
                 if new is self.tensors[path]
                 else id(new) in buffers
             )
@@ -105,9 +108,8 @@ class PythonState:
 
     def reassigned(self, later: "PythonState") -> list[str]:
         """The paths of the other things that may have changed, but for caches and indices."""
-        mine, theirs, buffers = self._values, later._values, later._buffers()
-        changed = [path for path in mine | theirs if mine.get(path) != theirs.get(path)]
-        return [*filter(None, [later.hidden]), *changed] + [
+        buffers = later._buffers()
+        return [*filter(None, [later.hidden]), *self._changed_values(later)] + [
             path
             for path, new in later.tensors.items()
             if new is not self.tensors.get(path, new)
@@ -121,12 +123,16 @@ class PythonState:
             return repr(self._small.get(path, id(self.tensors[path])))
         return repr(self._values.get(path))
 
+    def _changed_values(self, later: "PythonState") -> list[str]:
+        mine, theirs = self._values, later._values
+        return [path for path in mine | theirs if mine.get(path) != theirs.get(path)]
+
     def _unique(self, path: str) -> str:
         """Closures of one factory have the same names."""
         self._uses[path] += 1
         return path if self._uses[path] == 1 else f"{path} #{self._uses[path]}"
 
-    def _mark(self, path: str) -> tuple[Any, ...]:
+    def _signature(self, path: str) -> tuple[Any, ...]:
         return self._versions.get(path), self._small.get(path)
 
     def _buffers(self) -> set[int]:
@@ -155,6 +161,16 @@ class PythonState:
 
         return changed
 
+    def _visit(self, path: str, value: object) -> Parts:
+        if issubclass(type(value), SCALARS):
+            self._values[self._unique(path)] = repr(value)
+            return ()
+        try:
+            return self._parts(path, value)
+        except Exception:  # It may be any object at all.
+            self.hidden = self.hidden or path
+            return ()
+
     def _parts(self, path: str, value: Any) -> Parts:
         kind = type(value)
         if issubclass(kind, (Tensor, np.ndarray, torch.Generator, *_GENERATORS)):
@@ -178,7 +194,7 @@ class PythonState:
         elif kind is types.FunctionType:
             return self._of_function(path, value)
         elif issubclass(kind, type):
-            own = (cls for cls in value.__mro__ if not is_library(cls.__module__))
+            own = users_classes(value)
             return [part for cls in own for part in self._named(cls.__name__, vars(cls))]
         elif issubclass(kind, Iterator) and not issubclass(kind, _IGNORED):
             self.hidden = self.hidden or path
@@ -193,24 +209,31 @@ class PythonState:
     def _items(self, path: str, items: Any) -> Parts:
         self._values[path] = len(items)
         pairs = items.items() if isinstance(items, dict) else enumerate(items)
-        if len(items) <= _MOST_ITEMS and not isinstance(items, tuple):
-            self._readers.append((path, items.values if isinstance(items, dict) else lambda: items))
+        read = items.values if isinstance(items, dict) else lambda: items
+        is_covered = len(items) <= _MOST_ITEMS or self._note_scalars(path, read())
+        if not is_covered:
+            self.cut_short_at = self.cut_short_at or path
+        elif not isinstance(items, tuple):
+            self._readers.append((path, read))
         return [
             (f"{path}[{key if isinstance(key, str | int) else index!r}]", item)
             for index, (key, item) in enumerate(itertools.islice(pairs, _MOST_ITEMS))
         ]
 
-    def _named(
-        self, path: str, table: Mapping[str, Any], names: Iterable[str] | None = None
-    ) -> Parts:
-        if names is None:
-            self._readers.append((path, table.values))
-        prefix = path and f"{path}."
-        found = [name for name in (table if names is None else names) if name in table]
-        for name in found if names is not None else ():
-            self._readers.append((prefix + name, functools.partial(_entry, table, name)))
+    def _note_scalars(self, path: str, items: Collection[object]) -> bool:
+        """The end of a long container is compared as a whole, if it holds only scalars."""
+        if len(items) > _MOST_OBJECTS:
+            return False
+        rest = tuple(items)[_MOST_ITEMS:]
+        if not all(issubclass(kind, SCALARS) for kind in set(map(type, rest))):
+            return False
+        self._values[self._unique(f"{path}[{_MOST_ITEMS}:]")] = rest
+        return True
+
+    def _named(self, path: str, table: Mapping[str, Any]) -> Parts:
+        self._readers.append((path, table.values))
         # A module has a dozen empty tables of hooks.
-        return [(prefix + name, table[name]) for name in found if not _is_unused(name, table[name])]
+        return [(joined(path, name), x) for name, x in table.items() if not _is_unused(name, x)]
 
     def _of_instance(self, path: str, value: Any) -> Parts:
         kind = type(value)
@@ -232,39 +255,16 @@ class PythonState:
         return parts
 
     def _of_function(self, path: str, function: types.FunctionType) -> Parts:
-        code, parts = function.__code__, list(self._named(path, vars(function)))
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._readers.append((f"{code.co_name}.{name}", functools.partial(_contents, cell)))
-            parts += [(f"{code.co_name}.{name}", value) for value in _contents(cell)]
-        if is_library(str(function.__globals__.get("__name__"))):
-            return parts
-        names = list(dict.fromkeys(_names_in(code)))
-        parts += [
-            (f"{path}.{key}", getattr(function, key)) for key in ("__defaults__", "__kwdefaults__")
-        ]
-        parts += self._named("", function.__globals__, names)
-        for name, value in list(parts):
-            if type(value) is types.ModuleType and not is_library(value.__name__):
-                parts += self._named(name, vars(value), names)
-        return parts
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
-
-
-def _entry(table: Mapping[str, Any], name: str) -> tuple[Any, ...]:
-    return (table.get(name),)
-
-
-def _contents(cell: types.CellType) -> tuple[Any, ...]:
-    try:
-        return (cell.cell_contents,)
-    except ValueError:
-        return ()
+        parts, code = list(self._named(path, vars(function))), function.__code__
+        names = [name for inner in codes_in(code) for name in inner.co_names]
+        variables = variables_of(function, names, names)
+        self._readers += [(each.state_path, each.read) for each in variables]
+        found = [[(each.state_path, value) for value in each.read()] for each in variables]
+        if is_users(function):  # Stored paths depend on the order: closure, defaults, globals.
+            keys = ("__defaults__", "__kwdefaults__")
+            defaults = [(f"{path}.{key}", getattr(function, key)) for key in keys]
+            found.insert(len(code.co_freevars), defaults)
+        return parts + [part for each in found for part in each]
 
 
 def _is_small_data(tensor: Tensor) -> bool:
@@ -279,7 +279,3 @@ def _text(tensor: Tensor) -> bytes:
 
 def _is_unused(name: str, value: Any) -> bool:
     return "_hooks" in name and isinstance(value, dict) and not value
-
-
-def is_library(module: str) -> bool:
-    return module != "__main__" and module.partition(".")[0] in _LIBRARIES

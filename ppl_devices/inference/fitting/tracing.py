@@ -31,7 +31,8 @@ from ppl_devices.inference.fitting.step.shared import Sharing
 from ppl_devices.inference.fitting.step.state import State, check_supported, optimizer_of
 from ppl_devices.ranks.collectives import Ranks
 from ppl_devices.transfer.move import move
-from ppl_devices.transfer.python_state import PythonState, is_library
+from ppl_devices.transfer.python_state import PythonState
+from ppl_devices.transfer.search import is_library
 from ppl_devices.transfer.wrap import writes_to_copies
 
 _MOST_FORMS = 8
@@ -276,6 +277,7 @@ class Tracer:
                     recording, before, rates, example_batch, loss, gradients, state.read()
                 )
                 lesson.compiled = self._compiled(example, state, self._calls(moment), mean)
+                self._python.warn_if_cut_short()
 
         self._pending = learn
         return gradient

@@ -8,8 +8,8 @@ from pyro.infer import SVI
 from pyro.infer.autoguide import AutoMessenger
 
 from ppl_devices.checkpoint.pyro_optim import trained_by
-from ppl_devices.checkpoint.reach import joined
 from ppl_devices.results.fit import FitResult
+from ppl_devices.transfer.search import joined
 from ppl_devices.transfer.wrap import unwrap
 
 
