@@ -17,6 +17,7 @@ import torch.distributed as dist
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning
 from ppl_devices.core.errors import warn
 from ppl_devices.ranks.collectives import ALONE, join_ranks
+from ppl_devices.ranks.serve import serve
 from tests.distributed.launch import die, launch
 
 CPU = torch.device("cpu")
@@ -47,6 +48,22 @@ def on_plain_data(place):
         ranks.require_same("nothing", {"a": math.nan, "b": torch.ones(9, device=place.device)})
         warn("said once")
         return ranks.gather(plain(place.rank)), ranks.from_first([torch.tensor(place.rank + 5.0)])
+
+
+def served(place):
+    """The integer is one that float32 cannot hold."""
+    like = torch.zeros(3, 2, dtype=torch.float32, device=place.device)
+    handlers = {
+        "scale": lambda rows, big: rows * (place.rank + big - 2**40),
+        "greet": lambda word: f"{word} {place.rank}",
+    }
+
+    def task(leader):
+        totals = [leader.sum("scale", like[:rows] + rows, 2**40 + 1) for rows in (3, 1, 0)]
+        return [total.tolist() for total in totals], leader.gather("greet", "rank")
+
+    with join_ranks(place.device, "a test") as ranks:
+        return serve(ranks, handlers, task, like=like)
 
 
 def disagreeing(place):
@@ -133,7 +150,7 @@ def exiting_before(place):
 def job(tmp_path_factory):
     cases = [on_tensors, on_plain_data, disagreeing, different_calls, failing_together]
     cases += [failing_alone, interrupted_while_waiting, leaving_early, slow, beside_the_users_group]
-    cases += [many_calls, exiting_before]
+    cases += [served, many_calls, exiting_before]
     env = {"PPL_DEVICES_RANK_TIMEOUT": str(TIMEOUT)}
     return launch(cases, tmp_path_factory.mktemp("ranks"), ranks=3, second_device=True, env=env)
 
@@ -151,6 +168,11 @@ def test_plain_data_of_any_shape_reaches_every_rank(job):
     for gathered, from_first in job.values(on_plain_data):
         assert repr(gathered) == repr([plain(rank) for rank in range(3)])
         assert from_first == [5.0]
+
+
+def test_all_ranks_answer_rank_0_and_get_its_result(job):
+    totals = [[[18, 18]] * 3, [[6, 6]], []]
+    assert job.values(served) == [(totals, ["rank 0", "rank 1", "rank 2"])] * 3
 
 
 def test_only_rank_0_warns(job):

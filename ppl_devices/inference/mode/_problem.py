@@ -23,7 +23,7 @@ from ppl_devices.models.shards import share_density
 from ppl_devices.optimize.derivatives import Autograd, Derivatives, Evaluation
 from ppl_devices.optimize.objective import Objective
 from ppl_devices.optimize.scaling import Probes
-from ppl_devices.optimize.summed import lead
+from ppl_devices.optimize.summed import with_summed_derivatives
 from ppl_devices.optimize.variance import variances
 from ppl_devices.ranks.collectives import ALONE, Ranks
 
@@ -69,7 +69,9 @@ class Problem:
     def solve(self, ranks: Ranks, task: Callable[[Objective], Any]) -> Any:
         """The plain data that `task` makes of the whole objective. It runs on rank 0 only."""
         with self._sharing_cores():
-            return lead(ranks, self._differentiate, self.start, lambda d: task(self._objective(d)))
+            return with_summed_derivatives(
+                ranks, self._differentiate, self.start, lambda d: task(self._objective(d))
+            )
 
     def _differentiate(self, position: Tensor) -> Derivatives:
         def evaluate(flat: Tensor) -> Evaluation:
