@@ -36,6 +36,14 @@ from ppl_devices.checkpoint.reach import Reach
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.random import seeded
 from ppl_devices.transfer.move import move
+from ppl_devices.transfer.pyro_private import (
+    GUIDE_MODEL,
+    GUIDE_SETUP_METHODS,
+    create_plates,
+    guide_sites,
+    is_deterministic,
+    set_up_prototype,
+)
 from ppl_devices.transfer.search import joined
 
 Site = dict[str, Any]
@@ -48,7 +56,6 @@ _STANDARD = {
         *(autoguide.AutoLaplaceApproximation, AutoGuideList),
     )
 }
-_SETTING_UP = ("_setup_prototype", "forward", "get_posterior", "get_transform", "sample_latent")
 _FRAME = {"name": str, "dim": int | None, "size": int, "full_size": int | None}
 
 
@@ -56,7 +63,7 @@ def encode_autoguide(guide: AutoGuide) -> dict[str, Any]:
     is_standard = _STANDARD.get(type(guide).__name__) is type(guide)
     return {
         "standard": is_standard and guide.create_plates is None,
-        "sites": {name: _encode_site(site) for name, site in _sites(guide).items()},
+        "sites": {name: _encode_site(site) for name, site in guide_sites(guide).items()},
     }
 
 
@@ -75,7 +82,7 @@ def can_set_up(guide: Any, path: str, saved: Mapping[str, Any]) -> bool:
     if guide.prototype_trace is not None or path not in saved:
         return False
     known = (*_STANDARD.values(), AutoNormalizingFlow)
-    methods = [getattr(type(guide), name, None) for name in _SETTING_UP]
+    methods = [getattr(type(guide), name, None) for name in GUIDE_SETUP_METHODS]
     sites = table(saved[path], "sites", dict).values()
     supports = [decode_constraint(field(site, "support", dict)) for site in sites]
     return (
@@ -88,17 +95,17 @@ def can_set_up(guide: Any, path: str, saved: Mapping[str, Any]) -> bool:
 
 def set_up(guide: Any, path: str, saved: Mapping[str, Any]) -> None:
     """Give `guide` its parameters, with arbitrary values. The store is not touched."""
-    own = guide._model, guide.create_plates
-    guide._model, guide.create_plates = (_model_of(saved[path]["sites"]),), None
+    own = {GUIDE_MODEL: getattr(guide, GUIDE_MODEL), "create_plates": guide.create_plates}
+    vars(guide).update({GUIDE_MODEL: (_model_of(saved[path]["sites"]),), "create_plates": None})
     try:
         with seeded(0), poutine.block():
-            guide._setup_prototype()
+            set_up_prototype(guide)
             if isinstance(guide, AutoNormalizingFlow):
                 guide.get_posterior()
             if isinstance(guide, AutoGuideList):  # Its parts' medians use the plates of a call.
-                guide._create_plates()
+                create_plates(guide)
     finally:
-        guide._model, guide.create_plates = own
+        vars(guide).update(own)
     for inner, part in _parts(guide, path):
         set_up(part, inner, saved)
 
@@ -120,7 +127,7 @@ def standard_guide(role: Mapping[str, Any], path: str = "") -> Any:
 
 def restore_sites(guide: Any, saved: Any, remember: Callable[[dict[Any, Any]], None]) -> None:
     """Check the sites of a guide that is set up, and give them their saved bounds."""
-    sites, saved_sites = _sites(guide), table(saved, "sites", dict)
+    sites, saved_sites = guide_sites(guide), table(saved, "sites", dict)
     _require_same_sites(sites, saved_sites)
     if isinstance(guide, autoguide.AutoContinuous):  # It packs them into one vector.
         require_same("the order of the sites", list(saved_sites), list(sites))
@@ -152,7 +159,7 @@ def check_model(guide: Any, args: Any, kwargs: Any) -> bool:
     require_all("latent sites", saved, latent, "the model")
     # A prediction may leave out the observations, and have another number of rows.
     observed = [samples[name] for name in samples.keys() - latent.keys()]
-    has_data = any(not site["infer"].get("_deterministic") for site in observed)
+    has_data = any(not is_deterministic(site) for site in observed)
     if not (torch.is_grad_enabled() and (has_data or _gives_all(guide.model, args, kwargs))):
         saved = {name: site for name, site in saved.items() if not site["plates"]}
         latent = {name: latent[name] for name in saved}
@@ -191,15 +198,6 @@ def _full_shape(site: Mapping[str, Any]) -> list[int]:
         if frame["dim"] is not None and -len(shape) <= (axis := frame["dim"] - site["event_dim"]):
             shape[axis] = frame["full_size"] or frame["size"]
     return shape
-
-
-def _sites(guide: Any) -> dict[str, Site]:
-    """Two guides empty their prototype, and keep less of it elsewhere."""
-    if "_factors" in vars(guide):
-        return {name: site for name, site in guide._factors.items() if not site["is_observed"]}
-    if "_sorted_sites" in vars(guide):
-        return dict(guide._sorted_sites)
-    return dict(guide.prototype_trace.iter_stochastic_nodes())
 
 
 def _parts(guide: Any, path: str) -> list[tuple[str, Any]]:

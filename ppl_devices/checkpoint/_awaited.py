@@ -27,6 +27,7 @@ from ppl_devices.core.errors import quoted
 from ppl_devices.core.random import seeded
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.transfer.adapters import as_leaf_like
+from ppl_devices.transfer.pyro_private import stored_constraints, stored_names, stored_tensors
 from ppl_devices.transfer.torch_adapters import swap_contents
 
 
@@ -51,7 +52,7 @@ class _Interceptor:
     ) -> Tensor:
         store = self._store
         _watches[:] = [watch for watch in _watches if _goes_on(watch, store, name)]
-        if name in store and store._params[name] in _waiting:
+        if name in store and stored_tensors(store)[name] in _waiting:
             with DisableTorchFunction(), outside_inference_mode():
                 _meet(store, name, init_constrained_value, constraint)
         _intercept_if_needed(store)
@@ -74,13 +75,13 @@ def start_watch(code: types.CodeType | None, stale: Collection[str]) -> None:
     store = pyro.get_param_store()
     end_watch(code)
     if code is not None:
-        _watches.append(_Watch(code, store._params, stale))
+        _watches.append(_Watch(code, stored_tensors(store), stale))
     _intercept_if_needed(store)
 
 
 def end_watch(code: types.CodeType | None) -> None:
     store = pyro.get_param_store()
-    _watches[:] = [w for w in _watches if w.table is store._params and w.code is not code]
+    _watches[:] = [w for w in _watches if w.table is stored_tensors(store) and w.code is not code]
     _intercept_if_needed(store)
 
 
@@ -101,7 +102,7 @@ def _intercept_if_needed(store: Any) -> None:
 
 
 def _goes_on(watch: _Watch, store: Any, name: str) -> bool:
-    if watch.table is not store._params:
+    if watch.table is not stored_tensors(store):
         return False
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not watch.code:
@@ -118,7 +119,7 @@ def _goes_on(watch: _Watch, store: Any, name: str) -> bool:
 
 
 def _meet(store: Any, name: str, initial: Any, declared: Any) -> None:
-    loaded, saved = store._params[name], store._constraints[name]
+    loaded, saved = stored_tensors(store)[name], stored_constraints(store)[name]
     # As in Pyro, a declaration that gives no constraint accepts the store's.
     is_open = declared is constraints.real and not isinstance(initial, nn.Parameter)
     constraint = saved if is_open else reconciled(name, saved, declared)
@@ -129,7 +130,7 @@ def _meet(store: Any, name: str, initial: Any, declared: Any) -> None:
         require_same_shape(
             name, transform_to(constraint).forward_shape(loaded.shape), initial.shape
         )
-    store._constraints[name] = constraint
+    stored_constraints(store)[name] = constraint
     if initial is loaded or not isinstance(initial, nn.Parameter) or outline(declared) != "real":
         if not isinstance(saved, UsersConstraint):
             del _waiting[loaded]
@@ -140,6 +141,6 @@ def _meet(store: Any, name: str, initial: Any, declared: Any) -> None:
     twin = as_leaf_like(loaded.detach(), initial)
     twin.grad = loaded.grad
     swap_contents(initial, twin)
-    store._param_to_name.pop(loaded, None)
-    for alias in [key for key, each in store._params.items() if each is loaded]:
-        store._params[alias], store._param_to_name[initial] = initial, alias
+    stored_names(store).pop(loaded, None)
+    for alias in [key for key, each in stored_tensors(store).items() if each is loaded]:
+        stored_tensors(store)[alias], stored_names(store)[initial] = initial, alias

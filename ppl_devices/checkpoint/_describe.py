@@ -15,6 +15,13 @@ from torch.nn.parameter import is_lazy
 from ppl_devices.checkpoint._autoguides import encode_autoguide
 from ppl_devices.checkpoint._constraints import encode_constraint
 from ppl_devices.checkpoint.reach import Reach
+from ppl_devices.transfer.pyro_private import (
+    declared_params,
+    has_local_parameters,
+    module_name,
+    stored_constraints,
+    stored_tensors,
+)
 from ppl_devices.transfer.search import joined
 
 Declared = dict[str, tuple[Tensor, Any]]
@@ -59,25 +66,29 @@ def classes_in(reach: Reach) -> dict[str, str]:
 
 def declared_in(store: Any, names: Iterable[str] | None = None) -> Declared:
     """In the store's order."""
-    wanted = store._params.keys() if names is None else set(names)
-    return {k: (each, store._constraints[k]) for k, each in store._params.items() if k in wanted}
+    wanted = stored_tensors(store).keys() if names is None else set(names)
+    return {
+        k: (each, stored_constraints(store)[k])
+        for k, each in stored_tensors(store).items()
+        if k in wanted
+    }
 
 
 def declared_by(reach: Reach) -> Declared:
     """What the PyroModules would put into an empty store."""
     found: Declared = {}
     for module in reach.holders.values():
-        if not isinstance(module, PyroModule) or "param_state" in vars(module._pyro_context):
+        if not isinstance(module, PyroModule) or has_local_parameters(module):
             continue
         for key, tensor in module._parameters.items():
             name = key.removesuffix("_unconstrained")
-            if name in module._pyro_params:
-                found[joined(module._pyro_name, name)] = tensor, module._pyro_params[name][0]
+            if name in declared_params(module):
+                found[joined(module_name(module), name)] = tensor, declared_params(module)[name][0]
             elif tensor is not None:
-                found[joined(module._pyro_name, key)] = tensor, constraints.real
+                found[joined(module_name(module), key)] = tensor, constraints.real
         for key, part in module._modules.items():
             if part is not None and not isinstance(part, PyroModule):
-                prefix = joined(module._pyro_name, key)
+                prefix = joined(module_name(module), key)
                 for name, tensor in part.named_parameters():
                     found[param_with_module_name(prefix, name)] = tensor, constraints.real
     return {name: each for name, each in found.items() if each[0].requires_grad}

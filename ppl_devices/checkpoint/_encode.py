@@ -30,7 +30,7 @@ from ppl_devices.core.calls import is_pymc_model
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.results.fit import FitResult
-from ppl_devices.transfer.store import BASELINE_PREFIX
+from ppl_devices.transfer.pyro_private import BASELINE_PREFIX, pending_states, stored_tensors
 from ppl_devices.transfer.wrap import placement_of, unwrap
 
 _NOT_GUIDES = (type, Predictive, PyroOptim, ELBO, TracePosterior, MCMCKernel, Distribution)
@@ -46,7 +46,7 @@ def encode_stateful(obj: Any) -> Stored:
         if isinstance(obj, ParamStoreDict):
             return Stored("ParamStore", {"parameters": describe_parameters(declared_in(obj))})
         if isinstance(obj, PyroOptim):
-            return Stored("PyroOptim", {"optim": encode_pyro_optim(obj, store._params)})
+            return Stored("PyroOptim", {"optim": encode_pyro_optim(obj, stored_tensors(store))})
         if is_torch_optimizer(obj):
             return Stored("Optimizer", encode_optimizer(obj))
         if is_guide(obj):
@@ -75,7 +75,11 @@ def _encode_guide(guide: Any) -> dict[str, Any]:
     if not isinstance(unwrap(guide), nn.Module):
         declared = declared_in(store)  # Nothing tells which of them a function uses.
     else:
-        loose = [name for name, each in store._params.items() if not isinstance(each, nn.Parameter)]
+        loose = [
+            name
+            for name, each in stored_tensors(store).items()
+            if not isinstance(each, nn.Parameter)
+        ]
         declared = declared_in(store, role.names + (loose if role.reach.code else []))
         declared |= _displaced(role, declared)
     if not (declared or role.content["tensors"]):
@@ -99,7 +103,7 @@ def _encode_svi(svi: SVI) -> dict[str, Any]:
     guide, model = _role("guide", svi.guide, svi), _role("model", svi.model, svi)
     pending = pending_of(svi)
     names = [
-        *(*guide.names, *model.names, *trained_by(optim), *optim._state_waiting_to_be_consumed),
+        *(*guide.names, *model.names, *trained_by(optim), *pending_states(optim)),
         *(name for name in store if name.startswith(BASELINE_PREFIX)),
         *(pending.names if pending else ()),
     ]

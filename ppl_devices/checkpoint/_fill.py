@@ -23,6 +23,7 @@ from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.transfer.move import move
+from ppl_devices.transfer.pyro_private import stored_tensors
 from ppl_devices.transfer.store import StoreEntry
 
 _STORE = "pyro.get_param_store()"
@@ -50,7 +51,9 @@ def fill(stored: Stored, placement: Placement, into: Any) -> Any:
             filling = Filling(decode_entries(content), undo)
             filling.fill_store(into, reused=set(into))
         elif target == "pyro_optimiser":
-            settled = pyro.get_param_store()._params if is_scheduler(into) else trained_by(into)
+            settled = (
+                stored_tensors(pyro.get_param_store()) if is_scheduler(into) else trained_by(into)
+            )
             saved = field(content, "optim", dict)
             require_all(
                 "state of", trained_by(into), field(saved, "states", dict), "the checkpoint"
@@ -164,7 +167,9 @@ def _fill_optim(
         taken |= {id(each) for each in trained.values()}
     unsettled = {id(each) for each in filling.unowned if isinstance(each, nn.Parameter)} - taken
     settled = {
-        k: each for k, each in (by_path | store._params).items() if id(each) not in unsettled
+        k: each
+        for k, each in (by_path | stored_tensors(store)).items()
+        if id(each) not in unsettled
     }
     fill_pyro_optim(svi.optim, saved, settled, filling.undo)
     return names

@@ -26,6 +26,7 @@ from ppl_devices.results.fit import FitResult, HeldParameters, Stop, Unfilled
 from ppl_devices.results.held import Held
 from ppl_devices.results.sample import HeldCall, ModelCall
 from ppl_devices.transfer.move import move
+from ppl_devices.transfer.pyro_private import GUIDE_MODEL, stored_constraints, stored_tensors
 from ppl_devices.transfer.wrap import unwrap
 
 _NO_GUIDE = (
@@ -73,7 +74,7 @@ def decode_fit(stored: Stored, placement: Placement, into: Any) -> Any:
         )
     if target == "guide":
         guide, roots = into, {"guide": into}
-        if needs_model and "_model" in getattr(unwrap(into), "__dict__", ()):
+        if needs_model and GUIDE_MODEL in getattr(unwrap(into), "__dict__", ()):
             roots["model"] = unwrap(into).model
         _, live = fill_roles(content, placement, into, roots)
         _take_users_constraints(values)
@@ -94,7 +95,7 @@ def decode_fit(stored: Stored, placement: Placement, into: Any) -> Any:
 def _take_users_constraints(values: dict[str, tuple[Tensor, Any]]) -> None:
     for name, (value, constraint) in values.items():
         if isinstance(constraint, UsersConstraint):
-            values[name] = value, pyro.get_param_store()._constraints[name]
+            values[name] = value, stored_constraints(pyro.get_param_store())[name]
 
 
 def _without_code(content: Any, placement: Placement) -> tuple[Any, dict[str, Tensor]]:
@@ -124,7 +125,9 @@ def _enter_store(of_model: Held[Declared], guide: Any, args: Any) -> None:
     # A module of the model replaces the loaded tensor with its own.
     kept = {k: each for k, each in others.items() if not isinstance(each[0], nn.Parameter)}
     kept |= declared_by(Reach(guide))
-    if foreign := [k for k, (each, _) in kept.items() if store._params.get(k, each) is not each]:
+    if foreign := [
+        k for k, (each, _) in kept.items() if stored_tensors(store).get(k, each) is not each
+    ]:
         raise InvalidValueError(
             f"The parameter store holds {quoted(foreign)} of another fit, which would replace "
             "those of this loaded one. Call pyro.clear_param_store() first, or use policy.predict."

@@ -28,6 +28,13 @@ from ppl_devices.checkpoint.reach import Reach, is_direct
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.undo import remember
 from ppl_devices.transfer.adapters import as_leaf_like
+from ppl_devices.transfer.pyro_private import (
+    declared_params,
+    module_context,
+    stored_constraints,
+    stored_names,
+    stored_tensors,
+)
 from ppl_devices.transfer.torch_adapters import swap_contents
 
 
@@ -126,10 +133,10 @@ class Filling:
 
     def fill_store(self, store: Any, reused: set[str]) -> dict[str, Tensor]:
         """A module's tensor that the store has is filled only if its name is to be `reused`."""
-        for each in (store._params, store._constraints, store._param_to_name):
+        for each in (stored_tensors(store), stored_constraints(store), stored_names(store)):
             self.remember(each)
         for name, entry in self.entries.items():
-            present, constraint = store._params.get(name), entry.constraint
+            present, constraint = stored_tensors(store).get(name), entry.constraint
             if (tensor := self.live(entry.value)) is None:
                 is_own = name in reused or not (
                     entry.in_module or isinstance(present, nn.Parameter)
@@ -143,10 +150,10 @@ class Filling:
                 self.assign(name, tensor, entry.value)
                 self.unowned.append(tensor)
             if present is not None and present is not tensor:
-                store._param_to_name.pop(present, None)
-            store._params[name], store._constraints[name] = tensor, constraint
-            store._param_to_name[tensor] = name
-        return {name: store._params[name] for name in self.entries}
+                stored_names(store).pop(present, None)
+            stored_tensors(store)[name], stored_constraints(store)[name] = tensor, constraint
+            stored_names(store)[tensor] = name
+        return {name: stored_tensors(store)[name] for name in self.entries}
 
     def assign(self, name: str, tensor: Tensor, saved: Tensor, device: Any = CPU) -> None:
         """`tensor` keeps its identity and its layout, and takes the saved dtype."""
@@ -186,14 +193,14 @@ class Filling:
                 self.remember(each)
 
     def _fit_present(self, name: str, store: Any) -> Any:
-        entry, found = self.entries[name], store._params[name]
+        entry, found = self.entries[name], stored_tensors(store)[name]
         if found.shape != entry.value.shape:
             raise misfit(
                 f'the shape of "{name}" is {tuple(entry.value.shape)} in the checkpoint, and '
                 f"{tuple(found.shape)} in the parameter store",
                 "If that is left from another fit, call pyro.clear_param_store() first.",
             )
-        declared = store._constraints[name]
+        declared = stored_constraints(store)[name]
         if isinstance(declared, UsersConstraint):
             return entry.constraint
         return reconciled(name, entry.constraint, declared)
@@ -202,7 +209,7 @@ class Filling:
         """Bring up to date what a holder keeps beside its tensors."""
         if isinstance(holder, Permute):
             vars(holder).pop("inv_permutation", None)
-        declared = holder._pyro_params if isinstance(holder, PyroModule) else {}
+        declared = declared_params(holder) if isinstance(holder, PyroModule) else {}
         self.remember(declared)
         for key, (constraint, event_dim) in list(declared.items()):
             saved = self._saved.get(id(holder._parameters.get(f"{key}_unconstrained")))
@@ -214,6 +221,6 @@ class Filling:
 
 def _may_grow(holder: Any, served: list[AutoGuide]) -> bool:
     """Whether a first call is still to come, at which `holder` may make tensors."""
-    if not isinstance(holder, PyroModule) or holder._pyro_context.used:
+    if not isinstance(holder, PyroModule) or module_context(holder).used:
         return False
-    return all(holder._pyro_context is not guide._pyro_context for guide in served)
+    return all(module_context(holder) is not module_context(guide) for guide in served)

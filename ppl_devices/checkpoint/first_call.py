@@ -13,6 +13,7 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoGuide, AutoMessenger
+from pyro.nn import PyroModule
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -27,6 +28,7 @@ from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import seeded
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.results.held import Held
+from ppl_devices.transfer.pyro_private import module_context, stored_names, stored_tensors
 from ppl_devices.transfer.wrap import unwrap
 
 _HOOK = "ppl_devices.load"
@@ -131,8 +133,8 @@ def _before_forward(module: Any, hook: _Hook) -> None:
 def _arm_module(guide: Any, pending: Pending) -> None:
     def finish(_: Any, args: Any, kwargs: Any) -> None:
         _rehearse(guide, pending, lambda: guide(*args, **kwargs))
-        if hasattr(guide, "_pyro_context"):
-            guide._pyro_context.cache.clear()  # It has the rehearsal's draws.
+        if isinstance(guide, PyroModule):
+            module_context(guide).cache.clear()  # It has the rehearsal's draws.
 
     def summary(name: str, own_arguments: int) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -205,7 +207,9 @@ def _rehearse(armed: Any, pending: Pending, call: Callable[[], Any]) -> None:
         used = seen.trace.nodes.keys() & store.keys()
         if new := sorted((used | (store.keys() - before) if pending.trained else used) - known):
             raise unsaved(new)
-        if lost := [name for name in lost if name in store and id(store._params[name]) not in own]:
+        if lost := [
+            name for name in lost if name in store and id(stored_tensors(store)[name]) not in own
+        ]:
             raise _lost(lost)
         with DisableTorchFunction():
             for role in pending.roles:
@@ -236,7 +240,7 @@ def _leaving_no_mark(store: Any, holders: Sequence[Any]) -> Iterator[None]:
             for name, tensor in each._buffers.items()
             if tensor is not None and tensor.layout is torch.strided and not is_lazy(tensor)
         ]
-    entries = dict(store._params)
+    entries = dict(stored_tensors(store))
     tensors = [*entries.values(), *(x for each in modules for x in each.parameters(recurse=False))]
     gradients = {each: each.grad for each in tensors if not is_lazy(each)}
     for each in gradients:
@@ -247,11 +251,11 @@ def _leaving_no_mark(store: Any, holders: Sequence[Any]) -> Iterator[None]:
     finally:
         with DisableTorchFunction(), torch.no_grad():
             for name, was in entries.items():
-                if isinstance(now := store._params.get(name), nn.Parameter):
+                if isinstance(now := stored_tensors(store).get(name), nn.Parameter):
                     gradients[now] = gradients.get(was)
                 else:  # A running baseline is replaced at each call.
-                    store._params[name], store._param_to_name[was] = was, name
-            for each in {*gradients, *store._params.values()}:
+                    stored_tensors(store)[name], stored_names(store)[was] = was, name
+            for each in {*gradients, *stored_tensors(store).values()}:
                 each.grad = gradients.get(each)
             for module, name, tensor, value in buffers:
                 module._buffers[name] = tensor
@@ -268,7 +272,7 @@ def _fill_late(role: str, pending: Pending, filling: Filling) -> None:
     require_all("tensors", pending.required[role], own, f"the {role}")
     for path, saved in filled.late["tensors"].items():
         # Those in the store have by now been given to their modules.
-        if path in own and own[path] not in store._param_to_name:
+        if path in own and own[path] not in stored_names(store):
             filling.assign(path, own[path], saved, own[path].device)
     for path, saved in filled.late["autoguides"].items():
         if getattr(reach.holders.get(path), "prototype_trace", None) is not None:

@@ -16,6 +16,12 @@ from ppl_devices.checkpoint.optimizers import (
 )
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
 from ppl_devices.core.undo import remember
+from ppl_devices.transfer.pyro_private import (
+    PENDING_STATES,
+    pending_states,
+    start_optimizer,
+    stored_tensors,
+)
 
 
 class _Waiting(dict[str, Any]):
@@ -28,7 +34,7 @@ class _Waiting(dict[str, Any]):
         store = pyro.get_param_store()
         try:
             if name in self and self.shapes.get(name) and name in store:
-                require_same_shape(name, self.shapes[name][0], store._params[name].shape)
+                require_same_shape(name, self.shapes[name][0], stored_tensors(store)[name].shape)
             if name not in self and len(self) and not any(each in store for each in self.shapes):
                 raise misfit(f'the optimiser has state for {quoted(self)}, and met "{name}"')
         except BaseException:
@@ -42,7 +48,7 @@ class _Waiting(dict[str, Any]):
 def encode_pyro_optim(optim: Any, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
     """The state of those `parameters` that `optim` has met, and any state that still waits."""
     names = {id(each): name for name, each in parameters.items()}
-    waiting = optim._state_waiting_to_be_consumed
+    waiting = pending_states(optim)
     shapes = getattr(waiting, "shapes", {})
     states = {
         name: {"class": None, "shapes": shapes.get(name), "state": packed(state)}
@@ -66,22 +72,21 @@ def fill_pyro_optim(
     states, store = table(content, "states", dict), pyro.get_param_store()
     remember(undo, vars(optim))
     optim.optim_objs, optim.grad_clip = {}, {}
-    waiting = optim._state_waiting_to_be_consumed = _Waiting()
+    waiting = _Waiting()
+    setattr(optim, PENDING_STATES, waiting)
     waiting.optim = optim
     waiting.shapes = {name: field(state, "shapes", list | None) for name, state in states.items()}
     for name, state in states.items():
-        parameter = settled.get(name, store._params.get(name))
+        parameter = settled.get(name, stored_tensors(store).get(name))
         if parameter is not None and waiting.shapes[name]:
             require_same_shape(name, waiting.shapes[name][0], parameter.shape)
         if name in settled:
-            held = optim.optim_objs[parameter] = optim._get_optim(parameter)
-            optim.grad_clip[parameter] = optim._get_grad_clip(parameter)
-            fill_optimizer(held, state)
+            fill_optimizer(start_optimizer(optim, settled[name]), state)
         else:
             waiting[name] = unpacked(field(state, "state", dict))
             field(waiting[name].get("optimizer", waiting[name]), "param_groups", list)
     if not waiting:
-        optim._state_waiting_to_be_consumed = {}
+        setattr(optim, PENDING_STATES, {})
 
 
 def trained_by(optim: Any) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
 from ppl_devices.transfer.adapters import adapter_for, attributes_of
+from ppl_devices.transfer.pyro_private import BOOKKEEPING, GUIDE_MODEL
 from ppl_devices.transfer.search import (
     codes_in,
     is_users,
@@ -35,10 +36,7 @@ _LOOKED_INTO = (nn.Module, Messenger, Distribution, Transform, types.SimpleNames
 _DATA = (int, float, Tensor)
 _MOST_ITEMS = 10_000  # A longer container holds data.
 # What torch and Pyro keep in a module, and what a call leaves there.
-_PASSED_OVER = frozenset(vars(nn.Module())) | {
-    *("_pyro_context", "_pyro_params", "_factors", "_sorted_sites", "_discrete_sites"),
-    *("_original_model", "plates", "args_kwargs", "_cached_x_y", "_inv"),
-}
+_PASSED_OVER = frozenset(vars(nn.Module())) | {*BOOKKEEPING, "_cached_x_y", "_inv"}
 
 
 class _Place(NamedTuple):
@@ -146,7 +144,7 @@ def _of_instance(path: str, value: Any, own_classes: list[type]) -> _Parts:
     entry_first = sorted(methods, key=lambda name: name not in ("forward", "__call__"))
     parts += [(path, methods[k]) for k in entry_first if type(methods[k]) is types.FunctionType]
     if isinstance(value, AutoGuide):
-        attributes.pop("_model", None)  # It is run once, for its structure.
+        attributes.pop(GUIDE_MODEL, None)  # It is run once, for its structure.
         if not (own_classes or isinstance(value, AutoCallable)):
             return parts
     for name, part in attributes.items():

@@ -20,15 +20,16 @@ from ppl_devices.inference.sampling.resume_mcmc import (
 from ppl_devices.models.batched import BatchedModel
 from ppl_devices.posterior.mcmc import named_draws, recorded_stats
 from ppl_devices.results.sample import NoState, Origin, SampleResult, SampleState
+from ppl_devices.transfer.pyro_private import mcmc_samples
 
 # On the host, so that saving takes none of the device's memory.
 _PLACEMENT = Placement(CPU, torch.float64)
 
 
 def as_run(mcmc: Any) -> SampleResult:
-    if not mcmc._samples or not mcmc.num_samples:
+    if not mcmc_samples(mcmc) or not mcmc.num_samples:
         raise InvalidValueError("The MCMC has no draws. Call its run(...) before saving it.")
-    device = next(iter(mcmc._samples.values())).device
+    device = next(iter(mcmc_samples(mcmc).values())).device
     known: dict[str, Any] = {
         "engine": Engine(kind="eager", device=device, reason="stock Pyro made these draws"),
         "_origin": Origin(type(mcmc.kernel).__name__, int(mcmc.warmup_steps)),

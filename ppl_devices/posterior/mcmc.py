@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from pyro.infer import HMC, NUTS
-from pyro.infer.mcmc.api import _UnarySampler
 from torch import Tensor
 
 from ppl_devices.core.autograd import without_autocast
@@ -16,11 +15,18 @@ from ppl_devices.models.pyro.forward.blocks import Draws, map_draws
 from ppl_devices.models.pyro.forward.placing import placements
 from ppl_devices.posterior._save_params import in_packing_order, unswapped
 from ppl_devices.posterior.source import Group, Request, Source
+from ppl_devices.transfer.pyro_private import (
+    mcmc_args,
+    mcmc_diagnostics,
+    mcmc_kwargs,
+    mcmc_samples,
+    runs_in_this_process,
+)
 from ppl_devices.transfer.wrap import unwrap
 
 
 def read(mcmc: Any, request: Request) -> Source:
-    _check_finished(mcmc, mcmc._samples is not None)
+    _check_finished(mcmc, mcmc_samples(mcmc) is not None)
     return _source(mcmc, named_draws(mcmc), {}, request)
 
 
@@ -30,7 +36,7 @@ def named_draws(mcmc: Any) -> Group:
 
 
 def read_streaming(mcmc: Any, request: Request) -> Source:
-    _check_finished(mcmc, all(chain is not None for chain in mcmc._diagnostics))
+    _check_finished(mcmc, all(chain is not None for chain in mcmc_diagnostics(mcmc)))
     statistics = mcmc.get_statistics()
     if not all(isinstance(key, tuple) and isinstance(v, Mapping) for key, v in statistics.items()):
         raise InvalidValueError(
@@ -86,7 +92,7 @@ def _source(mcmc: Any, draws: Group, groups: dict[str, Group], request: Request)
     return Source(
         draws=draws,
         stats=stats,
-        program=request.bind(draws, model, mcmc._args or (), mcmc._kwargs),
+        program=request.bind(draws, model, mcmc_args(mcmc) or (), mcmc_kwargs(mcmc)),
         lp_offset=lp_offset,
         momenta=momenta,
         attrs={"sampler": type(kernel).__name__, "tuning_steps": mcmc.warmup_steps},
@@ -97,12 +103,12 @@ def _source(mcmc: Any, draws: Group, groups: dict[str, Group], request: Request)
 def recorded_stats(mcmc: Any) -> Group:
     shape, kernel = (mcmc.num_chains, mcmc.num_samples), mcmc.kernel
     stats = {}
-    if all(chain and "divergences" in chain for chain in mcmc._diagnostics):
+    if all(chain and "divergences" in chain for chain in mcmc_diagnostics(mcmc)):
         stats["diverging"] = torch.zeros(shape, dtype=torch.bool, device="cpu")
-        for chain, diagnostics in enumerate(mcmc._diagnostics):
+        for chain, diagnostics in enumerate(mcmc_diagnostics(mcmc)):
             stats["diverging"][chain, diagnostics["divergences"]] = True
     # The kernel keeps the step size of the last chain that ran in this process, and of no other.
-    if isinstance(kernel, HMC) and isinstance(mcmc.sampler, _UnarySampler) and shape[0] == 1:
+    if isinstance(kernel, HMC) and runs_in_this_process(mcmc) and shape[0] == 1:
         step_size = float(kernel.step_size)
         stats["step_size"] = torch.full(shape, step_size, dtype=torch.float64, device="cpu")
         if not isinstance(kernel, NUTS):
@@ -127,9 +133,10 @@ def _is_own_model(mcmc: Any, request: Request) -> bool:
     return (
         (request.model is None or unwrap(request.model) == unwrap(mcmc.kernel.model))
         and (
-            request.args is None or same(dict(enumerate(request.args)), dict(enumerate(mcmc._args)))
+            request.args is None
+            or same(dict(enumerate(request.args)), dict(enumerate(mcmc_args(mcmc))))
         )
-        and (request.kwargs is None or same(request.kwargs, mcmc._kwargs))
+        and (request.kwargs is None or same(request.kwargs, mcmc_kwargs(mcmc)))
     )
 
 

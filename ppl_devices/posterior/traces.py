@@ -17,6 +17,7 @@ from ppl_devices.models.pyro.forward.traces import Node, describe, kind_of, samp
 from ppl_devices.posterior.notices import warn_of_likelihood
 from ppl_devices.posterior.samples import with_chain_axis
 from ppl_devices.posterior.source import Group, Request, Source
+from ppl_devices.transfer.pyro_private import PREDICTIVE_PLATE, enumeration_dim
 
 
 def read(obj: Any, request: Request) -> Source:
@@ -38,7 +39,7 @@ def read(obj: Any, request: Request) -> Source:
     def values_of(names: Sequence[str]) -> Group:
         return {name: stacked(name, [run[name]["value"] for run in runs]) for name in names}
 
-    enumerated = [name for name, node in first.items() if "_enumerate_dim" in node["infer"]]
+    enumerated = [name for name, node in first.items() if enumeration_dim(node)]
     names = [
         name
         for name, node in first.items()
@@ -117,7 +118,7 @@ def _check_alike(traces: list[Any], runs: list[dict[str, Node]]) -> None:
     if not runs[0]:
         raise InvalidValueError("The trace has no sample sites. Pass a trace of a Pyro model.")
     plates = [name for name, node in traces[0].nodes.items() if site_is_subsample(node)]
-    if "_num_predictive_samples" in {
+    if PREDICTIVE_PLATE in {
         frame.name for node in runs[0].values() for frame in node["cond_indep_stack"]
     }:
         raise InvalidValueError(

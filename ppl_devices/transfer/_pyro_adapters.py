@@ -8,19 +8,31 @@ from typing import Any
 from ppl_devices.core.errors import warn
 from ppl_devices.core.placement import Placement
 from ppl_devices.transfer.adapters import IMMUTABLE, RECORD, Attributes, adapt, qualified_name
-from ppl_devices.transfer.store import (
+from ppl_devices.transfer.pyro_private import (
     BASELINE_PREFIX,
+    GUIDE_MODEL,
+    JIT_LOSSES,
+    JIT_POTENTIAL,
+    PLATE_INDICES,
+    POTENTIAL_MAKER,
+    declared_params,
+    global_store,
+    has_local_parameters,
+    module_context,
+    module_name,
+    pending_states,
+    run_chains_in_turn,
+    runs_in_this_process,
+)
+from ppl_devices.transfer.store import (
     BOUND_TO_STORE,
     StoreEntry,
     UsesStore,
     entries_named,
     entries_of,
-    global_store,
 )
 from ppl_devices.transfer.torch_adapters import Module
 from ppl_devices.transfer.wrap import rewrap
-
-_POTENTIAL_MAKER = "pyro.infer.mcmc.util._PEMaker"
 
 
 def _wrap_parts(parts: dict[Any, Any], placement: Placement, *names: str, **options: bool) -> None:
@@ -29,16 +41,12 @@ def _wrap_parts(parts: dict[Any, Any], placement: Placement, *names: str, **opti
             parts[name] = rewrap(parts[name], placement, **options)
 
 
-def _has_local_parameters(module: Any) -> bool:
-    return "param_state" in vars(module._pyro_context)
-
-
 class _PyroModule(Module):
     def entries(self, obj: Any) -> list[StoreEntry]:
         # By name as well: at its next call the module takes whatever the store has under its names.
-        prefix = f"{obj._pyro_name}." if obj._pyro_name else ""
-        takes_from_store = obj._pyro_context.used and not _has_local_parameters(obj)
-        names = [prefix + name for name in obj._pyro_params] if takes_from_store else []
+        prefix = f"{module_name(obj)}." if module_name(obj) else ""
+        takes_from_store = module_context(obj).used and not has_local_parameters(obj)
+        names = [prefix + name for name in declared_params(obj)] if takes_from_store else []
         return super().entries(obj) + entries_named(names)
 
     def copy_obstacle(self, obj: Any) -> str | None:
@@ -50,13 +58,13 @@ class _AutoGuide(_PyroModule):
 
     def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
         # A guide that has not run yet takes its device from a run of the model.
-        if parts.get("_model"):
-            (model,) = parts["_model"]
+        if parts.get(GUIDE_MODEL):
+            (model,) = parts[GUIDE_MODEL]
             if (wrapped := rewrap(model, placement)) is not model:
-                parts["_model"] = (wrapped,)
+                parts[GUIDE_MODEL] = (wrapped,)
 
     def copy_obstacle(self, obj: Any) -> str | None:
-        return None if _has_local_parameters(obj) else BOUND_TO_STORE
+        return None if has_local_parameters(obj) else BOUND_TO_STORE
 
 
 class _RunsModels(Module):
@@ -70,7 +78,7 @@ class _RunsModels(Module):
 
 class _PyroOptim(UsesStore):
     def entries(self, obj: Any) -> list[StoreEntry]:
-        return entries_of(obj.optim_objs) + entries_named(obj._state_waiting_to_be_consumed)
+        return entries_of(obj.optim_objs) + entries_named(pending_states(obj))
 
     def copy_obstacle(self, obj: Any) -> str:
         return BOUND_TO_STORE
@@ -87,7 +95,7 @@ class _SVI(UsesStore):
 
 
 class _Elbo(UsesStore):
-    caches = ("_loss_and_surrogate_loss", "_differentiable_loss", "_jit_loss_and_surrogate_loss")
+    caches = JIT_LOSSES
 
 
 class _GraphElbo(_Elbo):
@@ -107,30 +115,22 @@ class _Kernel(Attributes):
 
 def _is_made_by_pyro(potential: Any) -> bool:
     method = potential.func if type(potential) is functools.partial else potential
-    return qualified_name(type(getattr(method, "__self__", None))) == _POTENTIAL_MAKER
+    return qualified_name(type(getattr(method, "__self__", None))) == POTENTIAL_MAKER
 
 
 class _MCMC(Attributes):
     stateful = always_settles = True  # Its kernel may have been built with a wrapped model.
 
     def settle(self, obj: Any, placement: Placement) -> None:
-        from pyro.infer.mcmc.api import _MultiSampler, _UnarySampler
-
-        parallel = obj.sampler
-        if placement.device.type == "cpu" or not isinstance(parallel, _MultiSampler):
+        if placement.device.type == "cpu" or runs_in_this_process(obj):
             return
-        if parallel.ctx.get_start_method() != "fork":
+        if obj.sampler.ctx.get_start_method() != "fork":
             return
         warn(
             f"Forked processes cannot use {placement.device}, so this MCMC will run its chains one "
             'after another. For parallel chains, build it with mp_context="spawn".'
         )
-        # Only the thread that draws the progress bars was told whether to, and a run ends it.
-        disable_progbar = getattr(parallel.log_thread, "_args", [False])[-1]
-        sizes = obj.num_samples, obj.warmup_steps, obj.num_chains
-        obj.sampler = _UnarySampler(
-            obj.kernel, *sizes, disable_progbar, parallel.initial_params, parallel.hook
-        )
+        run_chains_in_turn(obj)
 
 
 class _NamesDevice(Attributes):
@@ -169,10 +169,10 @@ adapt(_Elbo(), "pyro.infer.elbo.ELBO")
 adapt(_GraphElbo(), "pyro.infer.tracegraph_elbo.TraceGraph_ELBO")
 adapt(Attributes(stateful=True, caches=("compiled",)), "pyro.ops.jit.CompiledFunction")
 adapt(_Kernel(), "pyro.infer.mcmc.mcmc_kernel.MCMCKernel")
-adapt(_CallsModel(models=("model",), caches=("_compiled_fn",)), _POTENTIAL_MAKER)
+adapt(_CallsModel(models=("model",), caches=(JIT_POTENTIAL,)), POTENTIAL_MAKER)
 adapt(_MCMC(), "pyro.infer.mcmc.api.AbstractMCMC")
 adapt(_NamesDevice(stateful=True), "pyro.poutine.indep_messenger.IndepMessenger")
-adapt(_NamesDevice(), "pyro.poutine.subsample_messenger._Subsample")
+adapt(_NamesDevice(), PLATE_INDICES)
 adapt(_CallsModel(models=("fn",)), "pyro.poutine.trace_messenger.TraceHandler")
 adapt(RECORD, "pyro.poutine.trace_struct.Trace")
 adapt(IMMUTABLE, "pyro.distributions.distribution.Distribution")

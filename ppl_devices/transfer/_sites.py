@@ -12,14 +12,21 @@ from pyro.distributions import Distribution as PyroDistribution
 from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.replay_messenger import ReplayMessenger
-from pyro.poutine.runtime import _PYRO_PARAM_STORE, _PYRO_STACK, default_process_message
-from pyro.poutine.subsample_messenger import _Subsample
+from pyro.poutine.runtime import default_process_message
 from pyro.poutine.trace_struct import Trace
 from torch.distributions import Distribution as TorchDistribution
 
 from ppl_devices.core.placement import HALF_DTYPES
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.transfer._mode import PlacingMode
+from ppl_devices.transfer.adapters import qualified_name
+from ppl_devices.transfer.pyro_private import (
+    PLATE_INDICES,
+    global_store,
+    handler_stack,
+    postprocess,
+    process,
+)
 from ppl_devices.transfer.rewrite import replace_tensors
 from ppl_devices.transfer.tensor import as_tensor
 from ppl_devices.transfer.walk import Walk
@@ -67,9 +74,9 @@ class PlacingMessenger(Messenger):
         # runs the outer ones itself, in the order that Pyro would.
         self._convert_data(msg)
         outer = []
-        for handler in reversed(_PYRO_STACK[: _PYRO_STACK.index(self)]):
+        for handler in reversed(handler_stack()[: handler_stack().index(self)]):
             outer.append(handler)
-            handler._process_message(msg)
+            process(handler, msg)
             if msg["stop"]:
                 break
         self._convert_data(msg)
@@ -77,7 +84,7 @@ class PlacingMessenger(Messenger):
         with DisableTorchFunction():
             self._place(msg)
         for handler in reversed(outer):
-            handler._postprocess_message(msg)
+            postprocess(handler, msg)
         msg["stop"] = True
 
     def _pyro_post_sample(self, msg: dict[str, Any]) -> None:
@@ -87,7 +94,7 @@ class PlacingMessenger(Messenger):
         initial = msg["args"][1] if len(msg["args"]) > 1 else None
         with DisableTorchFunction():
             self._meet_parameter(msg["name"], initial)
-            if msg["name"] in _PYRO_PARAM_STORE or initial is None:
+            if msg["name"] in global_store() or initial is None:
                 return
             if isinstance(initial, torch.Tensor):
                 if initial.requires_grad and initial.is_leaf:
@@ -103,7 +110,7 @@ class PlacingMessenger(Messenger):
         value = msg["value"]
         if value is None or isinstance(value, torch.Tensor):
             return
-        is_index_list = isinstance(msg["fn"], _Subsample) and not hasattr(value, "__array__")
+        is_index_list = _is_plate(msg["fn"]) and not hasattr(value, "__array__")
         is_data = hasattr(value, "__array__") or isinstance(value, int | float | list | tuple)
         if isinstance(msg["fn"], _DISTRIBUTIONS) and is_data and not is_index_list:
             with DisableTorchFunction():
@@ -159,7 +166,7 @@ class PlacingMessenger(Messenger):
 
 def _with_methods(distribution: Any, decorate: Callable[[Any], Any]) -> Any:
     """A twin with decorated log probabilities. Its class is kept, since Pyro dispatches on it."""
-    if not isinstance(distribution, _DISTRIBUTIONS) or isinstance(distribution, _Subsample):
+    if not isinstance(distribution, _DISTRIBUTIONS) or _is_plate(distribution):
         return distribution
     twin = copy.copy(distribution)
     for name in ("log_prob", "score_parts"):
@@ -168,14 +175,18 @@ def _with_methods(distribution: Any, decorate: Callable[[Any], Any]) -> Any:
     return twin
 
 
+def _is_plate(distribution: object) -> bool:
+    return qualified_name(type(distribution)) == PLATE_INDICES
+
+
 def _is_enumerating_elbo() -> bool:
     """`TraceEnum_ELBO` contracts its terms even where no site is enumerated."""
-    return {EnumMessenger, ReplayMessenger} <= set(map(type, _PYRO_STACK))
+    return {EnumMessenger, ReplayMessenger} <= set(map(type, handler_stack()))
 
 
 def _widen_recorded_sites() -> None:
     """Enumeration multiplies the terms of model and guide by `einsum`, which takes one dtype."""
-    for handler in _PYRO_STACK:
+    for handler in handler_stack():
         if isinstance(trace := getattr(handler, "trace", None), Trace):
             for site in trace.nodes.values():
                 if site["type"] == "sample" and "fn" in site and not _is_widened(site["fn"]):

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ppl_devices.core.placement import Placement
 from ppl_devices.transfer.adapters import Adapter, Attributes, Parts, adapt, qualified_name
+from ppl_devices.transfer.pyro_private import (
+    STORE_NAMES,
+    STORE_TABLES,
+    global_store,
+    stored_constraints,
+    stored_tensors,
+)
 
 BOUND_TO_STORE = "it is bound to Pyro's global parameter store, which a copy would share"
-BASELINE_PREFIX = "__baseline_avg_downstream_cost_"  # of the names of `TraceGraph_ELBO`'s baselines
 
 
 class StoreEntry(NamedTuple):
@@ -19,18 +24,12 @@ class StoreEntry(NamedTuple):
     name: str
 
 
-def global_store() -> Any:
-    """The store, or None in a process that has not imported Pyro."""
-    runtime = sys.modules.get("pyro.poutine.runtime")
-    return None if runtime is None else runtime._PYRO_PARAM_STORE
-
-
 def entries_of(parameters: Iterable[Any]) -> list[StoreEntry]:
     store = global_store()
     if not store:
         return []
     names = ((store.param_name(each), each) for each in parameters if each is not None)
-    return [StoreEntry(name) for name, each in names if store._params.get(name) is each]
+    return [StoreEntry(name) for name, each in names if stored_tensors(store).get(name) is each]
 
 
 def entries_named(names: Iterable[str]) -> list[StoreEntry]:
@@ -64,7 +63,7 @@ class _Entry(Adapter):
 
     def parts(self, obj: StoreEntry) -> Parts:
         store = global_store()
-        parts = store._params[obj.name], store._constraints[obj.name], _NAMES
+        parts = stored_tensors(store)[obj.name], stored_constraints(store)[obj.name], _NAMES
         return ("unconstrained", "constraint", "names"), parts
 
     def build(self, obj: StoreEntry, blank: None, keys: Any, parts: Any) -> StoreEntry:
@@ -72,7 +71,9 @@ class _Entry(Adapter):
 
     def put(self, obj: StoreEntry, key: str, part: Any) -> None:
         store = global_store()
-        (store._constraints if key == "constraint" else store._params)[obj.name] = part
+        (stored_constraints(store) if key == "constraint" else stored_tensors(store))[obj.name] = (
+            part
+        )
 
 
 class _Names:
@@ -96,7 +97,7 @@ class _Store(Attributes):
     stateful = owns_parameters = True
 
     def parts(self, obj: Any) -> Parts:
-        return ("_params", "_constraints"), (obj._params, obj._constraints)
+        return STORE_TABLES, (stored_tensors(obj), stored_constraints(obj))
 
     def settle(self, obj: Any, placement: Placement) -> None:
         _renew_names(obj)
@@ -113,13 +114,13 @@ def _renew_names(store: Any) -> None:
 
     Every parameter of an autoguide has such a predecessor.
     """
-    current = store._params
+    current = stored_tensors(store)
     still_beside = {
         tensor: name
-        for tensor, name in getattr(store, "_param_to_name", {}).items()
+        for tensor, name in getattr(store, STORE_NAMES, {}).items()
         if name in current and Placement(tensor.device, tensor.dtype).holds(current[name])
     }
-    store._param_to_name = {tensor: name for name, tensor in current.items()} | still_beside
+    setattr(store, STORE_NAMES, {tensor: name for name, tensor in current.items()} | still_beside)
 
 
 _NAMES = _Names()

@@ -20,6 +20,7 @@ from ppl_devices.transfer.adapters import (
     adapt,
     qualified_name,
 )
+from ppl_devices.transfer.pyro_private import MODULE_PRIORS
 from ppl_devices.transfer.store import StoreEntry, UsesStore, entries_of
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -65,7 +66,7 @@ class Module(UsesStore):
 class _Recurrent(Module):
     def settle(self, obj: Any, placement: Placement) -> None:
         # cuDNN wants the weights in one block. A PyroModule draws its weights afresh at each call.
-        if placement.device.type == "cuda" and "_pyro_samples" not in vars(obj):
+        if placement.device.type == "cuda" and MODULE_PRIORS not in vars(obj):
             obj.flatten_parameters()
 
 

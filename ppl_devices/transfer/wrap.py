@@ -19,8 +19,9 @@ from ppl_devices.transfer._mode import PlacingMode
 from ppl_devices.transfer.activate import default_dtype
 from ppl_devices.transfer.adapters import Adapter, Parts, adapt, qualified_name
 from ppl_devices.transfer.captured import CapturedCopies
+from ppl_devices.transfer.pyro_private import global_store, stored_tensors
 from ppl_devices.transfer.rewrite import replace_tensors
-from ppl_devices.transfer.store import StoreEntry, global_store
+from ppl_devices.transfer.store import StoreEntry
 from ppl_devices.transfer.walk import Walk
 
 _RUNNING: contextvars.ContextVar[PlacingMode | None] = contextvars.ContextVar("wrap", default=None)
@@ -158,7 +159,7 @@ def _adopt(wrapped: Wrapped, placement: Placement, name: str, initial: Any) -> N
 
     if not wrapped._wrap_adopts or name in wrapped._wrap_met:
         return
-    stored = global_store()._params.get(name)
+    stored = stored_tensors(global_store()).get(name)
     parameter = initial if stored is None else stored
     if _is_free_to_move(parameter) and not placement.holds(parameter):
         owner = SimpleNamespace(parameter=parameter) if stored is None else StoreEntry(name)

@@ -15,6 +15,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ppl_devices.core.torch_private import DisableTorchFunction
+from ppl_devices.transfer.pyro_private import is_deterministic
 from ppl_devices.transfer.walk import Walk
 
 
@@ -35,7 +36,7 @@ class SharedSites(Messenger):
         for label, site in self._sites.items():
             if _is_computed(site["fn"]):
                 yield f"{label}, value", site["value"]
-            if not site["infer"].get("_deterministic"):
+            if not is_deterministic(site):
                 log_prob = site["fn"].log_prob(site["value"], *site["args"], **site["kwargs"])
                 yield f"{label}, log_prob", scale_and_mask(log_prob, site["scale"], site["mask"])
 

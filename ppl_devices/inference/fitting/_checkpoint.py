@@ -25,6 +25,13 @@ from ppl_devices.inference.fitting._stock import assign
 from ppl_devices.ranks.collectives import Ranks
 from ppl_devices.results.fit import FitResult, Stop
 from ppl_devices.transfer.move import move
+from ppl_devices.transfer.pyro_private import (
+    pending_states,
+    start_optimizer,
+    stored_constraints,
+    stored_names,
+    stored_tensors,
+)
 from ppl_devices.transfer.store import StoreEntry
 
 _KIND = "FitResult"
@@ -76,7 +83,7 @@ class Checkpoint:
         if not done or (done, stop) == self._saved or not self._may_save:
             return
         result = self._result(stop)
-        stock, store = self._stock, pyro.get_param_store()._params
+        stock, store = self._stock, stored_tensors(pyro.get_param_store())
         optimizers = stock.svi.optim.optim_objs
         with self._ranks.together():
             own = self._own_part()
@@ -229,10 +236,10 @@ class Checkpoint:
         if name not in store:
             held = self._memory.tensor_at(path)
             parameter = value.clone().requires_grad_() if held is None else held
-            store._params[name], store._constraints[name] = parameter, constraint
-            store._param_to_name[parameter] = name
+            stored_tensors(store)[name], stored_constraints(store)[name] = parameter, constraint
+            stored_names(store)[parameter] = name
         move(StoreEntry(name), self._placement)
-        stock.parameters[name], stock.constraints[name] = store._params[name], constraint
+        stock.parameters[name], stock.constraints[name] = stored_tensors(store)[name], constraint
 
     def _fill(self, parameters: Data, values: Data) -> None:
         stock, optim = self._stock, self._stock.svi.optim
@@ -241,17 +248,15 @@ class Checkpoint:
             parameter = stock.parameters[name] = stock.parameters.pop(name)  # in the stored order
             assign([(parameter, values[name][0])])
             if stored["successor"] is not None:
-                assign([(pyro.get_param_store()._params[name], stored["successor"])])
+                assign([(stored_tensors(pyro.get_param_store())[name], stored["successor"])])
             # An optimiser skips a parameter that never had a gradient, but not one with zeros.
             if not stored["has_gradient"]:
                 parameter.grad = None
             elif parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             if stored["optimizer"] is not None:
-                optim._state_waiting_to_be_consumed.pop(name, None)
-                optim.optim_objs[parameter] = optim._get_optim(parameter)
-                optim.grad_clip[parameter] = optim._get_grad_clip(parameter)
-                fill_optimizer(optim.optim_objs[parameter], stored["optimizer"])
+                pending_states(optim).pop(name, None)
+                fill_optimizer(start_optimizer(optim, parameter), stored["optimizer"])
 
     def _take_over(self, own: Data, done: int) -> None:
         is_moved = own["place"] != self._place

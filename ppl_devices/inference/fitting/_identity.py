@@ -22,6 +22,7 @@ from ppl_devices.core.tolerances import restart_tolerance
 from ppl_devices.core.torch_private import keystr, tree_flatten_with_path
 from ppl_devices.inference.fitting._batches import Call
 from ppl_devices.inference.fitting._stock import StockSteps, log_probs
+from ppl_devices.transfer.pyro_private import clip_arguments, optimizer_arguments
 
 _PIECE = 2**18
 _MOST_BATCHES = 64
@@ -49,7 +50,7 @@ def parameters_of(stock: StockSteps) -> dict[str, str]:
     optim = stock.svi.optim
     return {
         label(name): f"of shape {tuple(each.shape)} with "
-        + _text({**optim._get_optim_args(each), **(optim._get_grad_clip_args(each) or {})})
+        + _text({**optimizer_arguments(optim, each), **clip_arguments(optim, each)})
         for name, each in stock.parameters.items()
     }
 

@@ -15,6 +15,7 @@ from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import host_states, random_states, set_host_states, set_random_states
 from ppl_devices.inference.fitting._stock import StockSteps, assign
 from ppl_devices.inference.fitting.step.state import optimizer_of
+from ppl_devices.transfer.pyro_private import stored_constraints, stored_tensors
 from ppl_devices.transfer.python_state import PythonState
 
 _MOST_REPORTED = 16
@@ -128,7 +129,12 @@ class Memory:
         tables = [*(each.param_groups[0] for each in optimizers)]
         tables += [state for each in optimizers for state in each.state.values()]
         values += [(x, _spare(x)) for t in tables for x in t.values() if isinstance(x, Tensor)]
-        tables += [stock.parameters, stock.constraints, store._params, store._constraints]
+        tables += [
+            stock.parameters,
+            stock.constraints,
+            stored_tensors(store),
+            stored_constraints(store),
+        ]
         copies = [copy.copy(table) for table in tables]
         previous, generators, host = stock.previous, random_states([stock.device]), host_states()
 

@@ -29,6 +29,7 @@ from ppl_devices.models.shards_survey import (
     warn_of_copy,
 )
 from ppl_devices.ranks.collectives import Ranks
+from ppl_devices.transfer.pyro_private import enumeration_dim
 
 # In each, the loss and its gradient are linear in an observed site's log probability.
 _LINEAR_LOSSES = (
@@ -315,7 +316,7 @@ def _refuse_summing_out(sites: Sequence[Site], names: Sequence[str]) -> None:
         # A site that the guide enumerates comes twice, and is averaged over, which is linear.
         earlier = _since_last(sites[:index], site["name"])
         counts = Counter(each["name"] for each in earlier)
-        dims = {each["infer"].get("_enumerate_dim"): each["name"] for each in earlier}
+        dims = {enumeration_dim(each): each["name"] for each in earlier}
         for _, log_prob in log_probs([site]):
             for dim, name in dims.items():
                 if dim and counts[name] == 1 and log_prob.dim() >= -dim and log_prob.shape[dim] > 1:

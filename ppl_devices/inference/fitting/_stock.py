@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.random import RandomStates, random_states, set_random_states
 from ppl_devices.inference.fitting._batches import Call
+from ppl_devices.transfer.pyro_private import clip_arguments
 
 Noise = Callable[[], AbstractContextManager[Any]]
 Site = dict[str, Any]
@@ -194,7 +195,7 @@ class StockSteps:
         for name, parameter in self.parameters.items():
             if parameter.grad is None or (gradient := parameter.grad.to_dense()).isfinite().all():
                 continue
-            clips = optim._get_grad_clip_args(parameter) or {}
+            clips = clip_arguments(optim, parameter)
             clamps = optim.pt_optim_constructor is ClippedAdam or "clip_value" in clips
             if gradient.isnan().any() or not clamps or "clip_norm" in clips:
                 site = _gradient_culprit(again()[1], parameter)

@@ -39,6 +39,7 @@ from ppl_devices.results.fit import FitResult, HeldParameters, NonFiniteLossErro
 from ppl_devices.results.sample import HeldCall, ModelCall
 from ppl_devices.transfer.activate import default_dtype
 from ppl_devices.transfer.move import move, to_cpu
+from ppl_devices.transfer.pyro_private import stored_constraints
 from ppl_devices.transfer.wrap import unwrap
 
 _DEFAULT_RATE = 0.01
@@ -189,7 +190,7 @@ def _fitting_context(placement: Placement) -> Iterator[None]:
 
 def _snapshot(stock: StockSteps) -> dict[str, tuple[Tensor, Any]]:
     """Each parameter's unconstrained value and its constraint, on the host."""
-    kinds = {**stock.constraints, **pyro.get_param_store()._constraints}
+    kinds = {**stock.constraints, **stored_constraints(pyro.get_param_store())}
     return {
         name: (parameter.detach().to(CPU, copy=True), to_cpu(kinds[name]))
         for name, parameter in stock.parameters.items()

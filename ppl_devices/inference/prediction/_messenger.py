@@ -9,6 +9,7 @@ from pyro.infer.autoguide import AutoMessenger
 
 from ppl_devices.checkpoint.pyro_optim import trained_by
 from ppl_devices.results.fit import FitResult
+from ppl_devices.transfer.pyro_private import GUIDE_SITE_PARAMS, module_name, pending_states
 from ppl_devices.transfer.search import joined
 from ppl_devices.transfer.wrap import unwrap
 
@@ -30,7 +31,7 @@ def trained_names(posterior: Any) -> Collection[str]:
         return posterior.params.keys()
     if isinstance(posterior, SVI):
         optim = posterior.optim
-        if names := {*trained_by(optim), *optim._state_waiting_to_be_consumed}:
+        if names := {*trained_by(optim), *pending_states(optim)}:
             return names
     return set(pyro.get_param_store())
 
@@ -38,12 +39,12 @@ def trained_names(posterior: Any) -> Collection[str]:
 def keep_to_trained_sites(guide: Any, trained: Collection[str], others: set[str]) -> None:
     """Make `guide` leave all other sites to the model, and note them in `others`."""
     guide = unwrap(guide)
-    if not isinstance(guide, AutoMessenger) or not hasattr(guide, "_get_params"):
+    if not isinstance(guide, AutoMessenger) or not hasattr(guide, GUIDE_SITE_PARAMS):
         return
-    prefix = joined(guide._pyro_name, "locs.")
+    prefix = joined(module_name(guide), "locs.")
     if not any(name.startswith(prefix) for name in trained):
         return
-    own_params, own_posterior = guide._get_params, guide.get_posterior
+    own_params, own_posterior = getattr(guide, GUIDE_SITE_PARAMS), guide.get_posterior
 
     def get_params(name: str, prior: Any) -> Any:
         if prefix + name not in trained:
@@ -57,4 +58,4 @@ def keep_to_trained_sites(guide: Any, trained: Collection[str], others: set[str]
             others.add(name)
             return prior
 
-    vars(guide).update(_get_params=get_params, get_posterior=get_posterior)
+    vars(guide).update({GUIDE_SITE_PARAMS: get_params, "get_posterior": get_posterior})

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from pyro.infer import HMC, NUTS
-from pyro.infer.mcmc.api import _UnarySampler
 from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, quoted
@@ -20,6 +19,15 @@ from ppl_devices.nuts.state import ChainState, on_host, start_chains, step_accep
 from ppl_devices.nuts.tick import Summary
 from ppl_devices.nuts.window import empty_window, extend_window, fit_metric
 from ppl_devices.results.sample import ModelCall
+from ppl_devices.transfer.pyro_private import (
+    kernel_adapter,
+    max_tree_depth,
+    mcmc_args,
+    mcmc_diagnostics,
+    mcmc_kwargs,
+    mcmc_samples,
+    runs_in_this_process,
+)
 
 _STEP_SIZE_TUNING = 100
 _LEAST_ACCEPTANCE = 0.3
@@ -27,7 +35,7 @@ _DEFAULTS = Settings(warmup=0, target_accept=0.8, max_depth=10, fits_metric=Fals
 
 
 def draws_of(mcmc: Any) -> Group:
-    if not mcmc._samples or not mcmc.num_samples:
+    if not mcmc_samples(mcmc) or not mcmc.num_samples:
         raise InvalidValueError("The MCMC has no draws. Call its run(...) before resuming it.")
     if getattr(mcmc.kernel, "save_params", None) is not None:
         raise InvalidValueError(
@@ -43,7 +51,7 @@ def draws_of(mcmc: Any) -> Group:
 
 
 def call_of(mcmc: Any) -> ModelCall:
-    return ModelCall(mcmc.kernel.model, tuple(mcmc._args or ()), mcmc._kwargs or {})
+    return ModelCall(mcmc.kernel.model, tuple(mcmc_args(mcmc) or ()), mcmc_kwargs(mcmc) or {})
 
 
 def adopt(
@@ -61,11 +69,11 @@ def adopt(
 
     settings, metric, step = _DEFAULTS, None, None
     if isinstance(kernel, HMC):
-        settings = settings._replace(target_accept=float(kernel._adapter.target_accept_prob))
-        if isinstance(mcmc.sampler, _UnarySampler):
+        settings = settings._replace(target_accept=float(kernel_adapter(kernel).target_accept_prob))
+        if runs_in_this_process(mcmc):
             metric = _kernel_metric(kernel, density.layout, positions[:, -1])
     if isinstance(kernel, NUTS):
-        settings = settings._replace(max_depth=min(kernel._max_tree_depth, 20))
+        settings = settings._replace(max_depth=min(max_tree_depth(kernel), 20))
     if metric is None:
         window = extend_window(empty_window(positions[:, -1]), positions, gradients)
         metric = fit_metric(window, torch.ones_like(positions[:, -1]))
@@ -112,7 +120,7 @@ def _kernel_metric(kernel: Any, layout: Layout, like: Tensor) -> Metric | None:
             return None
         places = torch.cat([torch.arange(dimension, device=CPU)[layout.slices[n]] for n in names])
         blocks[places] = block.detach().to(CPU).to(like.dtype)
-    if sum(len(block) for block in blocks.values()) != dimension or kernel._adapter is None:
+    if sum(len(block) for block in blocks.values()) != dimension or kernel_adapter(kernel) is None:
         return None
     if sum(len(block) for block in blocks.values() if block.dim() == 2) > rank_for(dimension):
         return None
@@ -137,7 +145,7 @@ def _kernel_metric(kernel: Any, layout: Layout, like: Tensor) -> Metric | None:
 def _earlier_statistics(mcmc: Any, log_density: Tensor) -> Group:
     """Pyro records only divergences. What it does not is NaN, or zero for a count."""
     diverging, unknown = torch.zeros_like(log_density), torch.full_like(log_density, torch.nan)
-    for chain, diagnostics in enumerate(mcmc._diagnostics):
+    for chain, diagnostics in enumerate(mcmc_diagnostics(mcmc)):
         diverging[chain, (diagnostics or {}).get("divergences", [])] = 1
     none = torch.zeros_like(log_density)
     return statistics(Summary(log_density, unknown, unknown, none, unknown, diverging, none))

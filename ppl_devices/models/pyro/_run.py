@@ -13,6 +13,7 @@ from torch.distributions import Transform, biject_to, constraints, transform_to
 
 from ppl_devices.models.layout import ModelError
 from ppl_devices.models.pyro.wrappers import base_distribution
+from ppl_devices.transfer.pyro_private import is_deterministic, stored_constraints
 
 Site = dict[str, Any]
 # Gives the unconstrained value of a latent site or parameter.
@@ -108,7 +109,7 @@ class Run(Messenger):
         name, fn, value = site["name"], site["fn"], site["value"]
         if isinstance(base_distribution(fn), dist.Delta) and name not in self.values:
             self.deterministic[name] = value
-        if not self._score or site["mask"] is False or site["infer"].get("_deterministic"):
+        if not self._score or site["mask"] is False or is_deterministic(site):
             return
         try:
             log_prob = fn.log_prob(value, *site["args"], **site["kwargs"])
@@ -168,7 +169,7 @@ def declared_param(site: Site) -> tuple[constraints.Constraint, Any]:
     store, name = pyro.get_param_store(), site["name"]
     declared = site["args"][1] if len(site["args"]) > 1 else None
     if name in store:
-        return store._constraints[name], declared
+        return stored_constraints(store)[name], declared
     return site["kwargs"].get("constraint", constraints.real), declared
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ppl_devices.core.errors import quoted
 from ppl_devices.models.layout import ModelError
 from ppl_devices.models.pyro._run import Term
+from ppl_devices.transfer.pyro_private import enumeration_ids
 
 
 def sum_terms(terms: Mapping[str, Term], *, scale_marginal: bool) -> list[Tensor]:
@@ -63,7 +64,7 @@ def _marginal(terms: Mapping[str, Term], log_probs: Mapping[str, Tensor]) -> Ten
 
 def enumerated_dims(term: Term) -> dict[int, int]:
     shape = term.log_prob.shape
-    known = term.site["infer"].get("_dim_to_id", {})
+    known = enumeration_ids(term.site)
     return {dim: key for dim, key in known.items() if len(shape) >= -dim and shape[dim] > 1}
 
 

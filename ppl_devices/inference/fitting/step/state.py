@@ -13,6 +13,7 @@ from torch import Tensor
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.core.placement import dtype_name
 from ppl_devices.inference.fitting.step._updates import UPDATES, clipped, decayed_rates
+from ppl_devices.transfer.pyro_private import clip_arguments
 
 # Small parameters share their loops. Joining large ones would only cost a copy.
 _LARGEST_JOINED = 4096
@@ -48,7 +49,7 @@ class _Group:
     def __init__(self, optim: PyroOptim, parameters: list[Tensor]) -> None:
         self.parameters = parameters
         self.optimizers = [optimizer_of(optim, parameter) for parameter in parameters]
-        self.clips = [optim._get_grad_clip_args(parameter) or {} for parameter in parameters]
+        self.clips = [clip_arguments(optim, parameter) for parameter in parameters]
         first = self.optimizers[0]
         self.update = UPDATES[type(first)](first.param_groups[0])
         state = first.state.get(parameters[0], {})

@@ -17,10 +17,12 @@ from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.placement import Placement
+from ppl_devices.core.threads import replaced_in_this_thread
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.models.pyro.forward.site import misfit
 from ppl_devices.models.pyro.forward.traces import Node, kind_of
 from ppl_devices.models.pyro.wrappers import base_distribution
+from ppl_devices.transfer.pyro_private import CHOOSE_ROWS
 
 # What becomes of a latent site that has no value: any point of its support, or a true draw.
 Missing = Literal["fill", "draw"]
@@ -161,7 +163,7 @@ def fixed_rows(widened: dict[str, tuple[int, int]], *, all_rows: bool) -> Iterat
     `subsample_size` in the model's source. So its method is replaced while the model runs.
     The plates that get more rows than they asked for are added to `widened`, with both counts.
     """
-    original = vars(SubsampleMessenger)["_subsample"]
+    original = getattr(SubsampleMessenger, CHOOSE_ROWS)
 
     def choose(
         name: str,
@@ -179,10 +181,7 @@ def fixed_rows(widened: dict[str, tuple[int, int]], *, all_rows: bool) -> Iterat
                 subsample_size = None
             else:
                 subsample = torch.arange(subsample_size, device=device)
-        return original.__func__(name, size, subsample_size, subsample, use_cuda, device)
+        return original(name, size, subsample_size, subsample, use_cuda, device)
 
-    SubsampleMessenger._subsample = staticmethod(choose)
-    try:
+    with replaced_in_this_thread(SubsampleMessenger, CHOOSE_ROWS, choose):
         yield
-    finally:
-        SubsampleMessenger._subsample = original

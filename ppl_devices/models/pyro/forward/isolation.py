@@ -13,6 +13,7 @@ from torch import nn
 from ppl_devices.core.errors import quoted, warn
 from ppl_devices.core.random import next_seed, seeded
 from ppl_devices.core.undo import remember
+from ppl_devices.transfer.pyro_private import module_name
 from ppl_devices.transfer.wrap import unwrap
 
 
@@ -58,7 +59,7 @@ def _prefer_own_parameters(module: PyroModule) -> list[str]:
     store = pyro.get_param_store()
     stored = dict(store.named_parameters())
     differing = []
-    for local, own in module.named_parameters(module._pyro_name, recurse=False):
+    for local, own in module.named_parameters(module_name(module), recurse=False):
         name = local.removesuffix("_unconstrained")
         if name != local and stored.get(name, own) is not own:
             del store[name]

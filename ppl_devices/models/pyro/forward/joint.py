@@ -12,6 +12,7 @@ from pyro.ops.rings import LogRing
 from torch import Tensor
 
 from ppl_devices.models.pyro.forward.traces import Node, has_density, log_prob
+from ppl_devices.transfer.pyro_private import PACKED_DIMS, dim_symbols
 
 
 def log_joint(nodes: Mapping[str, Node]) -> Tensor:
@@ -24,7 +25,7 @@ def marginal_log_joint(trace: Any, nodes: Mapping[str, Node]) -> Tensor:
     trace.symbolize_dims()
     by_plates: OrderedDict[frozenset[str], list[Any]] = OrderedDict()
     for node in filter(has_density, nodes.values()):
-        term = packed.pack(log_prob(node, scaled=True), node["infer"]["_dim_to_symbol"])
+        term = packed.pack(log_prob(node, scaled=True), dim_symbols(node))
         frames = [frame for frame in node["cond_indep_stack"] if frame.vectorized]
         plates = frozenset(trace.plate_to_symbol[frame.name] for frame in frames)
         by_plates.setdefault(plates, []).append(term)
@@ -38,16 +39,16 @@ class _BatchableLogRing(LogRing):
     def sumproduct(self, terms: list[Any], dims: Collection[str]) -> Any:
         # Symbols sort in the model's order, which eliminates a Markov chain from one end.
         for dim in sorted(dims):
-            if using := [term for term in terms if dim in term._pyro_dims]:
+            if using := [term for term in terms if dim in getattr(term, PACKED_DIMS)]:
                 total = _added(using)
-                summed = total.logsumexp(total._pyro_dims.index(dim))
-                summed._pyro_dims = total._pyro_dims.replace(dim, "")
-                terms = [*(term for term in terms if dim not in term._pyro_dims), summed]
+                summed = total.logsumexp(getattr(total, PACKED_DIMS).index(dim))
+                setattr(summed, PACKED_DIMS, getattr(total, PACKED_DIMS).replace(dim, ""))
+                terms = [*(term for term in terms if dim not in getattr(term, PACKED_DIMS)), summed]
         return _added(terms)
 
 
 def _added(terms: list[Any]) -> Any:
     aligned = packed.broadcast_all(*terms)
     total: Any = reduce(torch.add, aligned)[...]  # a new object, to carry its own symbols
-    total._pyro_dims = aligned[0]._pyro_dims
+    setattr(total, PACKED_DIMS, getattr(aligned[0], PACKED_DIMS))
     return total

@@ -8,6 +8,7 @@ from torch import Tensor
 from ppl_devices.core.errors import quoted
 from ppl_devices.models.pyro.forward.site import Site
 from ppl_devices.models.pyro.forward.traces import Node, has_density, log_prob
+from ppl_devices.transfer.pyro_private import enumeration_dim, enumeration_ids
 
 
 class Cluster(NamedTuple):
@@ -47,12 +48,12 @@ def find_clusters(nodes: Mapping[str, Node], sites: Mapping[str, Site]) -> list[
     clusters = []
     for members in groups.values():
         observed = tuple(name for name in members if sites[name].kind == "observed")
-        discrete = tuple(name for name in members if "_enumerate_dim" in nodes[name]["infer"])
+        discrete = tuple(name for name in members if enumeration_dim(nodes[name]))
         cluster = Cluster(
             observed,
             tuple(name for name in members if name not in observed),
             discrete,
-            tuple(nodes[name]["infer"]["_enumerate_dim"] for name in discrete),
+            tuple(dim for name in discrete if (dim := enumeration_dim(nodes[name]))),
         )
         if observed or discrete:
             clusters.append(cluster._replace(obstacle=_obstacle(cluster, sites, uses)))
@@ -62,9 +63,9 @@ def find_clusters(nodes: Mapping[str, Node], sites: Mapping[str, Site]) -> list[
 def _owners(nodes: Mapping[str, Node]) -> dict[int, str]:
     """The enumerated sites, under the numbers by which Pyro tells which of them a site uses."""
     return {
-        node["infer"]["_dim_to_id"][node["infer"]["_enumerate_dim"]]: name
+        enumeration_ids(node)[dim]: name
         for name, node in nodes.items()
-        if "_enumerate_dim" in node["infer"]
+        if (dim := enumeration_dim(node))
     }
 
 
@@ -72,7 +73,7 @@ def _discrete_sites_used(node: Node, owners: Mapping[int, str]) -> set[str]:
     shape = log_prob(node).shape
     return {
         owners[identity]
-        for dim, identity in node["infer"].get("_dim_to_id", {}).items()
+        for dim, identity in enumeration_ids(node).items()
         if len(shape) >= -dim and shape[dim] > 1
     }
 
@@ -137,5 +138,5 @@ def log_probs_at(
             chosen = nodes[used]["value"] == values[used]
             for _ in nodes[used]["fn"].event_shape:
                 chosen = chosen.all(-1)
-            result = result.where(chosen, 0).sum(nodes[used]["infer"]["_enumerate_dim"], True)
+            result = result.where(chosen, 0).sum(enumeration_dim(nodes[used]), True)
         yield name, result

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppl_devices.models.pyro.forward.site import Kind, Plate, Site
 from ppl_devices.models.pyro.wrappers import base_distribution, layers
+from ppl_devices.transfer.pyro_private import distribution_mask, is_deterministic
 
 Node = dict[str, Any]
 
@@ -44,7 +45,7 @@ def log_prob(node: Node, *, scaled: bool = False) -> Tensor:
 
 def has_density(node: Node) -> bool:
     """False for what `pyro.deterministic` makes, whose zeros can be as large as its plates."""
-    return not node["infer"].get("_deterministic")
+    return not is_deterministic(node)
 
 
 def subsampled_plates(nodes: dict[str, Node]) -> dict[str, tuple[int, int]]:
@@ -59,7 +60,7 @@ def subsampled_plates(nodes: dict[str, Node]) -> dict[str, tuple[int, int]]:
 
 def describe(node: Node) -> Site:
     fn, kind = node["fn"], kind_of(node)
-    masks = [node["mask"], *(getattr(layer, "_mask", None) for layer in layers(fn)[:-1])]
+    masks = [node["mask"], *(distribution_mask(layer) for layer in layers(fn)[:-1])]
     try:
         point_shape = tuple(log_prob(node).shape) if has_density(node) else ()
     except NotImplementedError:
