@@ -70,20 +70,22 @@ def work(folder):
     import pymc as pm
 
     from ppl_devices import DevicePolicy
-    from ppl_devices.inference import _find_map, _map_problem  # noqa: F401
-    from ppl_devices.models import _pymc  # noqa: F401  (imports are not part of the figures)
+
+    # Imports are not part of the figures.
+    from ppl_devices.inference.mode import find_map
+    from ppl_devices.models.pymc import model as pymc_model  # noqa: F401
     from ppl_devices.optimize.derivatives import Autograd
 
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     figures = {"exchanges": 0}
-    solve = _map_problem.Problem.solve
+    solve = find_map.with_objective
 
-    def measured_solve(problem, *arguments):
+    def measured_solve(density, *arguments, **options):
         start, sent = time.perf_counter(), loopback_bytes()
-        result = solve(problem, *arguments)
+        result = solve(density, *arguments, **options)
         figures.update(search=time.perf_counter() - start, traffic=loopback_bytes() - sent)
         figures["matrix"] = sum(
-            part.nbytes for csr, _ in problem.density._builder.kernels.values() for part in csr[:3]
+            part.nbytes for csr, _ in density._builder.kernels.values() for part in csr[:3]
         )
         return result
 
@@ -94,7 +96,7 @@ def work(folder):
 
         return call
 
-    _map_problem.Problem.solve = measured_solve
+    find_map.with_objective = measured_solve
     for name in ("__init__", "gradient", "curvature", "sketch"):
         setattr(Autograd, name, counted(getattr(Autograd, name)))
 

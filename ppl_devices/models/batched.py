@@ -18,8 +18,8 @@ from ppl_devices.compiler.trace.record import Function, Trace
 from ppl_devices.core.errors import warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.tolerances import agree, posterior_allowance
-from ppl_devices.models.layout import ModelError
-from ppl_devices.models.pyro.density import PyroDensity
+from ppl_devices.models.density import Density
+from ppl_devices.models.errors import ModelError
 
 _UNFAITHFUL = "its graph gives other values than it does at new points"
 _CHECKED_POINTS = 3
@@ -38,7 +38,7 @@ def is_rejection(error: Exception) -> bool:
 class Model(Protocol):
     """What the sampler asks of a `BatchedModel`, or of the sum of several ranks' shares of one."""
 
-    density: PyroDensity
+    density: Density
 
     def __call__(self, points: Tensor) -> Sequence[Tensor]: ...
 
@@ -57,7 +57,7 @@ class BatchedModel:
         reason: why there is none.
     """
 
-    def __init__(self, density: PyroDensity) -> None:
+    def __init__(self, density: Density) -> None:
         self.density = density
         self.graph: Trace | None = None
         self.reason: str | None = None

@@ -7,12 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_devices.core.errors import PplDevicesError, quoted
-
-
-class ModelError(PplDevicesError, ValueError):
-    """A model cannot be turned into a log density, or that density is not finite."""
-
 
 class Block(NamedTuple):
     """One variable's unconstrained coordinates."""
@@ -24,14 +18,6 @@ class Block(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-
-class Share(NamedTuple):
-    """One rank's part of a log density: all of its `sites`, and every other term over `ranks`."""
-
-    sites: frozenset[str]
-    ranks: int
-    deterministic: frozenset[str]  # Those that are the same on every rank.
 
 
 class Layout:
@@ -61,11 +47,3 @@ class Layout:
     def names_where(self, mask: Tensor) -> tuple[str, ...]:
         """The variables that have a true coordinate in the flat `mask`."""
         return tuple(name for name, part in self.slices.items() if mask[part].any())
-
-
-def check_gradient(layout: Layout, total: Tensor, flat: Tensor, where: str, remedy: str) -> None:
-    """Name the variables in `flat` for which the gradient of `total` is not finite."""
-    if total.requires_grad:
-        (gradient,) = torch.autograd.grad(total, flat)
-        if names := list(layout.names_where(~gradient.isfinite())):
-            raise ModelError(f"The gradient for {quoted(names)} is not finite at {where}. {remedy}")

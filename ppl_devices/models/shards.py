@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.autograd import differentiating
-from ppl_devices.core.calls import is_pymc_model
 from ppl_devices.core.errors import (
     DisagreementError,
     InvalidValueError,
@@ -23,7 +22,8 @@ from ppl_devices.core.errors import (
 from ppl_devices.core.placement import CPU, dtype_name
 from ppl_devices.core.random import private_randomness
 from ppl_devices.core.tolerances import rank_tolerance
-from ppl_devices.models.layout import Layout, Share
+from ppl_devices.models.density import Density, Share
+from ppl_devices.models.layout import Layout
 from ppl_devices.models.shards_survey import (
     Survey,
     Surveyor,
@@ -61,12 +61,12 @@ def checked_sites(shard_sites: Any) -> tuple[str, ...]:
     return tuple(sorted(set(map(str, shard_sites))))
 
 
-def share_density(density: Any, sites: Sequence[str], ranks: Ranks) -> None:
-    """Make a `PyroDensity` or `PyMCDensity` this rank's share, starting where rank 0's does."""
+def share_density(density: Density, sites: Sequence[str], ranks: Ranks) -> None:
+    """Make `density` this rank's share, starting where rank 0's does."""
     layout, dtype = density.layout, density.start.dtype
     ranks.require_same("the call", {"shard_sites": sorted(sites), "dtype": dtype_name(dtype)})
     with ranks.together(), torch.no_grad():
-        surveyor = _surveyor(density, sites)
+        surveyor = density.surveyor(sites)
     if ranks.size == 1:
         return
     require_same_shapes(layout.shapes, ranks)
@@ -86,12 +86,11 @@ def share_density(density: Any, sites: Sequence[str], ranks: Ranks) -> None:
     density.share = Share(frozenset(sites), ranks.size, frozenset(common))
 
 
-def confirm_shares(density: Any, ranks: Ranks, point: Tensor | None) -> None:
+def confirm_shares(density: Density, ranks: Ranks, point: Tensor | None) -> None:
     """Compare the ranks again, at rank 0's `point`: near the posterior, no huge term hides any."""
-    if ranks.size > 1:
+    if density.share is not None:
         point = ranks.from_first(point).detach().to(density.start.device)
-        sites = density.share.sites
-        _compared(_surveyor(density, ()), sites, point, ranks)
+        _compared(density.surveyor(()), density.share.sites, point, ranks)
 
 
 def require_same_shapes(shapes: Mapping[str, Sequence[int]], ranks: Ranks) -> None:
@@ -109,16 +108,6 @@ def require_same_shapes(shapes: Mapping[str, Sequence[int]], ranks: Ranks) -> No
                     f"{there} on rank {rank}. All ranks share every parameter, so there can be no "
                     f"latent for each of a rank's rows. {_BEFORE_THE_SPLIT}"
                 )
-
-
-def _surveyor(density: Any, sites: Sequence[str]) -> Surveyor:
-    if is_pymc_model(density.model):
-        from ppl_devices.models.pymc.shards import PyMCSurveyor
-
-        return PyMCSurveyor(density, sites)
-    from ppl_devices.models.pyro.shards import PyroSurveyor
-
-    return PyroSurveyor(density, sites)
 
 
 def _compared(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppl_devices.core.errors import quoted, warn
 from ppl_devices.core.torch_private import tree_leaves
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 
 _ROWS_PROBED = 5
 _INDICES = {

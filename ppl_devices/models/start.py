@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.errors import quoted
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 
 
 def given_values(init: Any) -> Mapping[str, Any] | None:
@@ -25,13 +25,16 @@ def given_value(name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
         if not isinstance(value, Tensor):
             value = torch.from_numpy(np.array(value, dtype=np.float64))
     except (TypeError, ValueError) as error:
-        raise ModelError(f'The starting value of "{name}" is not numeric: {value!r}.') from error
+        message = f'The starting value of "{name}" is not numeric: {value!r}.'
+        raise ModelError(message, site=name, kind="start") from error
     try:
         return value.detach().expand(shape)
     except RuntimeError:
         raise ModelError(
             f'The starting value of "{name}" has shape {tuple(value.shape)}; expected {shape}, '
-            f"or a shape that broadcasts to it."
+            f"or a shape that broadcasts to it.",
+            site=name,
+            kind="start",
         ) from None
 
 
@@ -39,5 +42,7 @@ def check_names(given: Collection[str], free: Collection[str], ignored: Collecti
     unknown = [name for name in given if name not in free and name not in ignored]
     if unknown:
         raise ModelError(
-            f"init names {quoted(unknown)}, but the model's free variables are {quoted(free)}."
+            f"init names {quoted(unknown)}, but the model's free variables are {quoted(free)}.",
+            site=unknown[0],
+            kind="start",
         )

@@ -26,13 +26,14 @@ def read(result: MapResult, request: Request) -> Source:
         },
     )
     fit = result._fit.get()
-    model = fit.model if request.model is None and fit is not None else request.model
-    if fit is not None and is_pymc_model(fit.model):
-        if model is not fit.model:
+    held = None if fit is None else fit.model
+    model = held.source if request.model is None and held is not None else request.model
+    if fit is not None and held is not None and held.library == "pymc":
+        if model is not held.source:
             raise InvalidValueError(
                 "This is the result of a PyMC model, which it holds. Omit model=."
             )
-        is_current = fit.density.has_same_data(fit.position)
+        is_current = fit.density.has_same_data(fit.position)  # type: ignore[attr-defined]
         return _with_pymc_model(source, fit.density, fit.position if is_current else None, request)
     if is_pymc_model(model):
         return _with_pymc_model(source, *_at_saved_mode(model, result), request)
@@ -45,7 +46,7 @@ def read(result: MapResult, request: Request) -> Source:
     dtype = next(value.dtype for value in result.values.values() if value.is_floating_point())
     placement = Placement(torch.device("cpu") if fit is None else fit.position.device, dtype)
     request.isolation.protect(model)
-    arguments = ((), {}) if fit is None else (fit.args, fit.kwargs)
+    arguments = ((), {}) if held is None else (held.args, held.kwargs)
     program = request.bind_function(
         with_parameters(model, params, placement), source.draws, *arguments
     )

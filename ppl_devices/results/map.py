@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
@@ -11,15 +11,22 @@ from ppl_devices.compiler.engine import Engine
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.results.held import Held  # Pickles of version 0.1.0 look for it here.
 
+if TYPE_CHECKING:
+    from ppl_devices.models.density import Density
+    from ppl_devices.models.model import Model
+
 
 class Fit(Protocol):
     """What a result keeps of its model."""
 
-    model: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    density: Any
-    position: Tensor
+    @property
+    def model(self) -> Model | None: ...
+
+    @property
+    def density(self) -> Density: ...
+
+    @property
+    def position(self) -> Tensor: ...
 
     def standard_errors(self, name: str, index: Any) -> Tensor: ...
 

@@ -22,8 +22,8 @@ from ppl_devices.diagnose.profiling._bench import Bench, Limits
 from ppl_devices.diagnose.profiling.report import ProfileReport
 from ppl_devices.models.batched import BatchedModel
 from ppl_devices.models.chain_starts import first_point
+from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
-from ppl_devices.models.pyro.density import PyroDensity
 from ppl_devices.models.pyro.forward.isolation import isolated
 from ppl_devices.nuts.random import chain_keys
 from ppl_devices.transfer.activate import default_dtype
@@ -89,7 +89,7 @@ class _Placer:
 
     def __call__(self, placement: Placement) -> tuple[BatchedModel, Tensor]:
         model, args, kwargs = self._call
-        batched = BatchedModel(PyroDensity(model, args, kwargs, placement, jacobian=True))
+        batched = BatchedModel(as_model(model, args, kwargs, placement).density(jacobian=True))
         if self._point is None:
             self._point = first_point(batched, None, chain_keys(0, 1, CPU))
         return batched, self._point.to(placement.device)

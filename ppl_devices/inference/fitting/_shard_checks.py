@@ -21,7 +21,7 @@ from ppl_devices.inference.fitting._batches import Call
 from ppl_devices.inference.fitting._identity import difference, sketches_of
 from ppl_devices.inference.fitting._memory import Memory
 from ppl_devices.inference.fitting._stock import Site, StockSteps, log_probs
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pyro.shards import check_sharded_sites
 from ppl_devices.models.shards_survey import (
     local_latent,

@@ -1,22 +1,27 @@
 """`find_map`: the mode of a Pyro or PyMC model."""
 
 import math
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ppl_devices.compiler.engine import Engine, joined_reasons
+from ppl_devices.compiler.engine import joined_reasons
 from ppl_devices.core.autograd import differentiating, without_autocast
 from ppl_devices.core.checks import is_number
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.progress import progress_bar
-from ppl_devices.inference.mode._problem import Problem, make_problem, prepare
+from ppl_devices.inference.mode._mode import Mode
+from ppl_devices.inference.mode._objective import has_wrong_curvature, values_at, with_objective
+from ppl_devices.models.density import Density
+from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
-from ppl_devices.models.shards import checked_sites, confirm_shares
+from ppl_devices.models.shards import checked_sites, confirm_shares, share_density
 from ppl_devices.optimize.newton import Optimum, maximize
 from ppl_devices.optimize.objective import Objective
 from ppl_devices.optimize.verdict import Status
@@ -71,16 +76,16 @@ class _Limits(NamedTuple):
 
 def find_map(
     placement: Placement,
-    model: Any,
-    args: Any = (),
-    kwargs: Any = None,
+    model: object,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
     *,
-    init: Any = None,
+    init: object = None,
     progress: bool = True,
     tol: float | None = None,
     max_steps: int = 500,
     max_evaluations: int = 100_000,
-    shard_sites: Any = None,
+    shard_sites: str | Sequence[str] | None = None,
 ) -> MapResult:
     """See `DevicePolicy.find_map`."""
     sites = checked_sites(shard_sites)
@@ -89,44 +94,52 @@ def find_map(
         placement, moved_because = working_placement(placement, "find_map")
         limits = _checked_limits(placement, tol, max_steps, max_evaluations)
         ranks.require_same("the arguments of find_map", limits._asdict())
-        problem = make_problem(placement, model, args, kwargs, init)
-        prepare(problem, sites, ranks)
-        found = problem.solve(ranks, lambda whole: _search(problem, whole, limits, progress))
-        position = found.pop("position").to(problem.placement.device)
-        confirm_shares(problem.density, ranks, position)
-        complaints = ranks.gather(problem.complaint(position) if found["converged"] else None)
+
+        density = as_model(model, args, kwargs, placement).density(
+            jacobian=False, params=True, init=init, hessian=True
+        )
+        if density.placement != placement:
+            warn(f"find_map runs on the CPU, not on {placement.device}: {density.engine.reason}.")
+        if sites:
+            share_density(density, sites, ranks)
+        with ranks.together():
+            density.check(density.start)
+            use_differences = any(ranks.gather(has_wrong_curvature(density)))
+
+        found = with_objective(
+            density,
+            ranks,
+            lambda objective: _search(density, objective, limits, progress),
+            use_differences=use_differences,
+        )
+        position = found.pop("position").to(density.placement.device)
+
+        confirm_shares(density, ranks, position)
+        complaints = ranks.gather(_complaint(density, position) if found["converged"] else None)
         if complaint := next(filter(None, complaints), None):
             message = f"The model is not valid at the point found. {complaint}"
             found |= {"converged": False, "at_boundary": (), "message": message}
         if not found["converged"]:
             warn(f"find_map did not converge. {found['message']}")
-    problem.settle(position, found["logp"])
-    reason = joined_reasons(moved_because, problem.reason)
     return MapResult(
         **found,
-        engine=Engine(kind=problem.kind, device=problem.placement.device, reason=reason),
-        _params=problem.param_names,
-        _fit=Held(problem if ranks.size == 1 else _SharedFit(problem)),
+        engine=replace(density.engine, reason=joined_reasons(moved_because, density.engine.reason)),
+        _params=density.param_names,
+        _fit=Held(Mode(density, position, found["logp"], use_differences)),
     )
 
 
-class _SharedFit:
-    """Shows no model or data, lest one rank's rows be exported as the whole."""
-
-    def __init__(self, problem: Problem) -> None:
-        self._problem, self.position = problem, problem.position
-        self.model: Any = None
-        self.density: Any = None
-        self.args: tuple[Any, ...] = ()
-        self.kwargs: dict[str, Any] = {}
-
-    def standard_errors(self, name: str, index: Any) -> Tensor:
-        with join_ranks(self.position.device, "standard_errors") as ranks:
-            return self._problem.standard_errors(name, index, ranks)
+def _complaint(density: Density, position: Tensor) -> str | None:
+    """Why the model is not valid at `position`, although its density is finite there."""
+    try:
+        density.check(position, "the point found")
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _search(
-    problem: Problem, objective: Objective, limits: _Limits, progress: bool
+    density: Density, objective: Objective, limits: _Limits, progress: bool
 ) -> dict[str, Any]:
     """The optimum's position, and the fields of its result, as plain data."""
     objective.max_evaluations = limits.max_evaluations
@@ -139,9 +152,9 @@ def _search(
 
     with bar:
         optimum = maximize(
-            objective, problem.start, tol=limits.tol, max_steps=limits.max_steps, report=report
+            objective, density.start, tol=limits.tol, max_steps=limits.max_steps, report=report
         )
-    values = problem.constrain(optimum.position, deterministic=True)
+    values = values_at(density, optimum.position, deterministic=True)
     converged = optimum.verdict.status is Status.CONVERGED
     return {
         "position": optimum.position,

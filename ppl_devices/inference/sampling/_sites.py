@@ -15,7 +15,7 @@ from ppl_devices.core.placement import CPU
 from ppl_devices.inference.sampling._team import Team, slowest
 from ppl_devices.inference.sampling.engine import Options
 from ppl_devices.models.batched import BatchedModel
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 from ppl_devices.models.shards import confirm_shares
 from ppl_devices.nuts.state import ChainState, on_host
 from ppl_devices.nuts.stepper import Stepper, eager_stepper

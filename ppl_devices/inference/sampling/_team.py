@@ -14,7 +14,7 @@ from ppl_devices.core.tolerances import rank_tolerance
 from ppl_devices.core.torch_private import tree_flatten, tree_map, tree_unflatten
 from ppl_devices.inference.sampling.engine import Options, TickEngine
 from ppl_devices.models.batched import BatchedModel, Model
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 from ppl_devices.nuts.state import ChainState
 from ppl_devices.nuts.stepper import Stepper
 from ppl_devices.nuts.tick import Workspace

@@ -11,7 +11,8 @@ from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.tolerances import posterior_allowance, stored_allowance
 from ppl_devices.core.torch_private import tree_map
 from ppl_devices.models.batched import Model
-from ppl_devices.models.pyro.density import PyroDensity
+from ppl_devices.models.density import Density
+from ppl_devices.models.model import as_model
 from ppl_devices.nuts.state import ChainState, on_host, reevaluated
 from ppl_devices.results.sample import ModelCall, SampleResult
 
@@ -20,14 +21,14 @@ CHECKED_CHAINS = 4
 
 def density_for_draws(
     call: ModelCall, placement: Placement, samples: Mapping[str, Tensor]
-) -> PyroDensity:
+) -> Density:
     def last_draw(site: dict[str, Any]) -> Tensor | None:
         """The model may not run at the centres of its priors."""
         value = samples.get(site["name"])
         fits = value is not None and value.shape[1] > 0 and value.shape[2:] == site["fn"].shape()
         return value[0, -1] if value is not None and fits else None
 
-    return PyroDensity(*call, placement, jacobian=True, init=last_draw)
+    return as_model(*call, placement).density(jacobian=True, init=last_draw)
 
 
 def restored(run: SampleResult, model: Model) -> ChainState:
@@ -47,7 +48,7 @@ def restored(run: SampleResult, model: Model) -> ChainState:
     values = model.site_values(points[:1, None], 0, None)
     known = set(values)
     if model.density.share is not None:  # One process may have begun the run, with all rows.
-        known |= model.density.run(points[0].to(placement.device)).deterministic.keys()
+        known |= set(model.density.deterministic_names)
     if differing := (shapes.keys() - run.samples.keys()) | (run.samples.keys() - known):
         raise InvalidValueError(
             f"Only one of the model and the run has {quoted(sorted(differing))}. Resume with the "

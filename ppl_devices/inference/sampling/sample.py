@@ -17,8 +17,8 @@ from ppl_devices.inference.sampling.draw import draw, finished, sampling_context
 from ppl_devices.inference.sampling.engine import Options
 from ppl_devices.inference.sampling.shards import Shards
 from ppl_devices.models.chain_starts import first_point, starting_points
+from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
-from ppl_devices.models.pyro.density import PyroDensity
 from ppl_devices.nuts.random import chain_keys
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.nuts.state import on_host, start_chains
@@ -69,7 +69,7 @@ def sample(
                 return _run(team, request, seed, init, restart)
 
         with sampling_context(placement, seed):
-            density = PyroDensity(model, args, kwargs, placement, jacobian=True, init=init)
+            density = as_model(model, args, kwargs, placement).density(jacobian=True, init=init)
             call = ModelCall(density.model, *checked_arguments(args, kwargs))
             return shards.run(run, density, call, options, request.chains, ranks)
 

@@ -12,7 +12,7 @@ from ppl_devices.inference.sampling._sites import SiteTeam
 from ppl_devices.inference.sampling._team import Team
 from ppl_devices.inference.sampling.engine import Options
 from ppl_devices.models.batched import BatchedModel
-from ppl_devices.models.pyro.density import PyroDensity
+from ppl_devices.models.density import Density
 from ppl_devices.models.shards import checked_sites, share_density
 from ppl_devices.ranks.collectives import ALONE, Ranks, join_ranks
 from ppl_devices.results.sample import ModelCall, SampleResult
@@ -47,7 +47,7 @@ class Shards:
     def run(
         self,
         task: Callable[[Team], SampleResult],
-        density: PyroDensity,
+        density: Density,
         call: ModelCall,
         options: Options,
         chains: int,

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.placement import Placement, dtype_name
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 
 # With fewer entries than this each, threads cost more than they save.
 ENTRIES_PER_THREAD = 400_000

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ppl_devices.core.operations import reads_no_values, writes_first_argument
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.torch_private import DisableTorchFunction
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 from ppl_devices.models.products.kernels import Csr, DeviceKernel, Kernel, make_kernel
 from ppl_devices.models.products.product import Tape
 

@@ -1,6 +1,6 @@
 """A PyMC model as a log density of one flat, unconstrained tensor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,29 +13,40 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
 from torch import Tensor
 
+from ppl_devices.compiler.engine import Engine
 from ppl_devices.core.errors import UnsupportedTypeError, quoted
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.tolerances import same_evaluation
-from ppl_devices.models.layout import Block, Layout, ModelError, Share, check_gradient
+from ppl_devices.models.density import Share, require_finite
+from ppl_devices.models.errors import ModelError
+from ppl_devices.models.layout import Block, Layout
 from ppl_devices.models.products.kernels import Kernel
 from ppl_devices.models.products.product import Tape
 from ppl_devices.models.pymc.lowering.graph import lower_graph
 from ppl_devices.models.pymc.lowering.host import HostFunction
 from ppl_devices.models.pymc.lowering.program import Builder, NotLowered, Program
 from ppl_devices.models.pymc.lowering.rewrites import rewritten
+from ppl_devices.models.pymc.shards import PyMCSurveyor
 from ppl_devices.models.start import check_names, given_value, given_values
 
 
 class PyMCDensity:
-    """The log joint density without Jacobians, as `pm.find_MAP` maximises it, in torch.
+    """The `Density` of a `pm.Model`, in torch.
 
     The model's data is read once, here. `host_ops` names the Ops that PyTensor has to run; if
     there are any, `placement` is the CPU whatever was asked for.
     """
 
-    def __init__(self, model: Any, placement: Placement, init: Any = None) -> None:
+    param_names: tuple[str, ...] = ()
+
+    def __init__(
+        self, model: Any, placement: Placement, init: object = None, *, jacobian: bool = False
+    ) -> None:
         _check_variables(model)
-        self.model = model
+        self.model, self._jacobian = model, jacobian
+        self.args: tuple[Any, ...] = ()
+        self.kwargs: dict[str, Any] = {}
+        self.deterministic_names = tuple(variable.name for variable in model.deterministics)
         self.share: Share | None = None
         self._inputs = [model.rvs_to_values[rv] for rv in model.free_RVs]
         start = _initial_values(model, init)
@@ -45,9 +56,9 @@ class PyMCDensity:
         )
         if self.layout.size == 0:
             raise ModelError("The model's free variables are all empty: there is nothing to fit.")
-        self._start = torch.from_numpy(np.concatenate([np.ravel(value) for value in start]))
+        self._start = _joined(start)
         self._term_names = [v.name for v in model.free_RVs + model.observed_RVs + model.potentials]
-        terms = [term.sum() for term in model.logp(jacobian=False, sum=False)]
+        terms = [term.sum() for term in model.logp(jacobian=jacobian, sum=False)]
         if random := [n for n, t in zip(self._term_names, terms, strict=True) if _is_random([t])]:
             raise ModelError(
                 f"The log density of {quoted(random)} draws random numbers (a pm.Minibatch, a "
@@ -60,6 +71,10 @@ class PyMCDensity:
         if self.host_ops and placement.device != CPU:
             self._place(Placement(CPU, placement.dtype))
             self._terms = self._lower(terms)
+        reason = f"PyTensor runs {', '.join(self.host_ops)}, for want of a torch form"
+        self.engine = Engine(
+            kind="traced", device=self.placement.device, reason=reason if self.host_ops else None
+        )
         self._transformed = [rv for rv in model.free_RVs if model.rvs_to_transforms[rv] is not None]
         self._untransform = self._lower(self._in_values(self._transformed), stabilise=False)
         self._deterministics: tuple[list[str], Program] | None = None
@@ -107,25 +122,37 @@ class PyMCDensity:
     def has_same_data(self, flat: Tensor) -> bool:
         """Whether the model's density at `flat` is still what it was."""
         try:
-            (now,) = self._evaluate(["all"], [self.model.logp(jacobian=False)], flat).values()
+            graph = self.model.logp(jacobian=self._jacobian)
+            (now,) = self._evaluate(["all"], [graph], flat).values()
         except (ValueError, RuntimeError, IndexError):  # Shapes no longer fit.
             return False
         return same_evaluation(float(now), float(self.log_prob(flat)), flat.dtype)
 
-    def check(self, flat: Tensor, where: str = "the starting point") -> None:
-        """Name any variable whose density or gradient is not finite at `flat`."""
-        remedy = "Check the data for NaN and for values outside the support, or pass another init."
+    def initial_point(
+        self, init: object = None, *, seed: int = 0, spread: float | None = None
+    ) -> Tensor:
+        values = _initial_values(self.model, init)
+        if spread is not None:
+            given = {getattr(key, "name", key) for key in given_values(init) or ()}
+            generator = np.random.default_rng(seed)
+            for index, (rv, free) in enumerate(zip(self.model.free_RVs, self._inputs, strict=True)):
+                if not given & {rv.name, free.name}:
+                    values[index] = generator.uniform(-spread, spread, values[index].shape)
+        return _joined(values).to(self.start)
+
+    def check(
+        self, flat: Tensor, where: str = "the starting point", *, allow_random: bool = False
+    ) -> Tensor:
         flat = flat.detach().requires_grad_()
         with torch.enable_grad():
             terms = self.terms(flat)
             total = self._total(terms)
-        if not total.isfinite():
-            names = [name for name, term in terms.items() if not term.isfinite()]
-            raise ModelError(
-                f"The log density is {total.item()} at {where}, because of {quoted(names)}. "
-                f"{remedy}"
-            )
-        check_gradient(self.layout, total, flat, where, remedy)
+        return require_finite(
+            self.layout, total, flat, where, lambda: [k for k in terms if not terms[k].isfinite()]
+        )
+
+    def surveyor(self, sharded: Collection[str]) -> PyMCSurveyor:
+        return PyMCSurveyor(self, sharded)
 
     def _total(self, terms: Mapping[str, Tensor]) -> Tensor:
         if (share := self.share) is not None:
@@ -162,6 +189,10 @@ class PyMCDensity:
                 function = HostFunction(self._inputs, whole, str(error), self.start)
                 results = builder.emit_many(len(whole), function, *inputs, role=f"host:{error}")
         return builder.finish(inputs, results)
+
+
+def _joined(values: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate([np.ravel(value) for value in values]))
 
 
 def _is_random(outputs: Sequence[Any]) -> bool:
@@ -210,7 +241,9 @@ def _checked_start(model: Any, start: list[np.ndarray]) -> list[np.ndarray]:
         if not np.isfinite(value).all():
             raise ModelError(
                 f'The starting value of "{rv.name}" is not finite, or not strictly inside its '
-                f"support. Pass one that is, with init={{{rv.name!r}: ...}}."
+                f"support. Pass one that is, with init={{{rv.name!r}: ...}}.",
+                site=rv.name,
+                kind="start",
             )
     return start
 

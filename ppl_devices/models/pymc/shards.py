@@ -1,18 +1,22 @@
 """Which variables of a PyMC model can be summed over ranks, and what the model is at a point."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ppl_devices.core.placement import CPU, Placement
-from ppl_devices.models.layout import ModelError
-from ppl_devices.models.pymc.density import PyMCDensity
+from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pymc.lowering.graph import lower_graph
 from ppl_devices.models.pymc.lowering.program import Builder
 from ppl_devices.models.shards_survey import Survey, check_site_names, local_latent
+
+if TYPE_CHECKING:
+    from ppl_devices.models.pymc.density import PyMCDensity
 
 
 class PyMCSurveyor:

@@ -12,7 +12,7 @@ from torch.distributions import Transform
 
 from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.core.placement import Placement
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pyro._run import Site, declared_param
 from ppl_devices.models.start import given_value, given_values
 
@@ -67,7 +67,9 @@ class Initializer:
         if not (inside and free.isfinite().all()):
             raise ModelError(
                 f'The starting value of "{name}" is not finite, or not strictly inside its '
-                f"support, {transform.codomain}. Pass one that is, with init={{{name!r}: ...}}."
+                f"support, {transform.codomain}. Pass one that is, with init={{{name!r}: ...}}.",
+                site=name,
+                kind="start",
             )
         return free
 

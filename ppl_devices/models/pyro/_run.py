@@ -11,7 +11,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError, kind_of, without_values
 from ppl_devices.models.pyro.wrappers import base_distribution
 from ppl_devices.transfer.pyro_private import is_deterministic, stored_constraints
 
@@ -85,7 +85,8 @@ class Run(Messenger):
         self.sites[name] = site
         if not hasattr(fn, "log_prob"):
             raise ModelError(
-                f'Site "{name}" has {fn!r} where a distribution with a log_prob is expected.'
+                f'Site "{name}" has {fn!r} where a distribution with a log_prob is expected.',
+                site=name,
             )
         for key in ("enumerate", "num_samples", "expand"):
             site["infer"].pop(key, None)
@@ -116,7 +117,8 @@ class Run(Messenger):
         except (ValueError, RuntimeError) as error:
             if type(error) not in (ValueError, RuntimeError):
                 raise
-            raise ModelError(f'The log density of site "{name}" failed: {error}') from error
+            message = f'The log density of site "{name}" failed: {without_values(error)}.'
+            raise ModelError(message, site=name, kind=kind_of(error)) from error
         if name not in self.values and name not in self.discrete:
             log_prob = _within_moving_bounds(fn, value, log_prob)
         if isinstance(site["mask"], Tensor):
@@ -140,7 +142,8 @@ class Run(Messenger):
         if transform.inverse_shape(value.shape) != free.shape:
             raise ModelError(
                 f'The support of site "{name}" depends on an enumerated site. Draw it on a fixed '
-                f"support, such as Uniform(0, 1), and rescale it."
+                f"support, such as Uniform(0, 1), and rescale it.",
+                site=name,
             )
         site["value"] = value
         if not self._score:
@@ -185,14 +188,16 @@ def _continuous_support(name: str, fn: Any) -> constraints.Constraint:
     except (NotImplementedError, AttributeError):
         raise ModelError(
             f'Latent site "{name}" ({type(fn).__name__}) declares no support. '
-            f"Give the distribution a `support`, such as constraints.real."
+            f"Give the distribution a `support`, such as constraints.real.",
+            site=name,
         ) from None
     if is_discrete:
         raise ModelError(
             f'Latent site "{name}" ({type(base_distribution(fn)).__name__}) is discrete and '
             f"cannot be enumerated, so it has no gradient and cannot be summed out. Observe it, "
             f"give it a finite support (Bernoulli, Categorical or Binomial, in a plate rather than "
-            f"with .to_event), or sum it out by hand with pyro.factor."
+            f"with .to_event), or sum it out by hand with pyro.factor.",
+            site=name,
         )
     return support
 
@@ -206,7 +211,8 @@ def _transform(name: str, support: constraints.Constraint, *, bijective: bool) -
     raise ModelError(
         f'"{name}" has the support {support}, to which torch knows no bijection from real '
         f"numbers. Reparameterise it: a covariance as scales and an LKJCholesky factor, a "
-        f"direction with poutine.reparam."
+        f"direction with poutine.reparam.",
+        site=name,
     )
 
 
@@ -237,4 +243,4 @@ def _refuse_random_subsample(site: Site) -> None:
 
 
 def _repeated(name: str) -> ModelError:
-    return ModelError(f'The model has two sites named "{name}". Give each its own name.')
+    return ModelError(f'The model has two sites named "{name}". Give each its own name.', site=name)

@@ -10,27 +10,29 @@ from pyro.ops.packed import pack
 from torch import Tensor
 
 from ppl_devices.core.errors import quoted
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pyro._run import Term
 from ppl_devices.transfer.pyro_private import enumeration_ids
 
 
-def sum_terms(terms: Mapping[str, Term], *, scale_marginal: bool) -> list[Tensor]:
-    """Scalars that add up to the log joint density.
+def sum_terms(terms: Mapping[str, Term], *, scale_marginal: bool) -> dict[str, Tensor]:
+    """Scalars that add up to the log joint density, by name as in `Density.terms`.
 
     Pyro has two readings of a scaled enumerated site. Its NUTS scales each term before the sum
     over states; its ELBO scales the marginal (`scale_marginal`), as if the data were repeated.
     """
     coupled = {name: term for name, term in terms.items() if enumerated_dims(term)}
-    totals = [scaled(term).sum() for name, term in terms.items() if name not in coupled]
+    totals = {name: scaled(term).sum() for name, term in terms.items() if name not in coupled}
     if not coupled:
         return totals
     if scale_marginal and any(
         t.is_enumerated and not _is_one(t.site["scale"]) for t in coupled.values()
     ):
         log_probs = {name: term.log_prob for name, term in coupled.items()}
-        return [*totals, _common_scale(coupled) * _marginal(coupled, log_probs)]
-    return [*totals, _marginal(coupled, {name: scaled(term) for name, term in coupled.items()})]
+        marginal = _common_scale(coupled) * _marginal(coupled, log_probs)
+    else:
+        marginal = _marginal(coupled, {name: scaled(term) for name, term in coupled.items()})
+    return totals | {", ".join(coupled): marginal}
 
 
 def _marginal(terms: Mapping[str, Term], log_probs: Mapping[str, Tensor]) -> Tensor:
@@ -52,7 +54,8 @@ def _marginal(terms: Mapping[str, Term], log_probs: Mapping[str, Tensor]) -> Ten
             raise ModelError(
                 f'Site "{name}" involves an enumerated site, and its log density, of shape '
                 f"{tuple(log_probs[name].shape)}, has a dimension that no plate declares. Put "
-                f"the site in a pyro.plate, or use .to_event."
+                f"the site in a pyro.plate, or use .to_event.",
+                site=name,
             ) from error
         tree.setdefault(frozenset(plates.values()), []).append(packed)
     try:

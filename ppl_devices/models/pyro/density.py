@@ -1,10 +1,12 @@
 """A Pyro model as a log density of one flat, unconstrained tensor."""
 
-import contextlib
+from __future__ import annotations
+
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Any
 
 import pyro
 import torch
@@ -12,54 +14,52 @@ from pyro.poutine.enum_messenger import EnumMessenger
 from torch import Tensor
 from torch.distributions import Transform
 
-from ppl_devices.core.calls import checked_arguments
-from ppl_devices.core.errors import UnsupportedTypeError, quoted
+from ppl_devices.compiler.engine import Engine
+from ppl_devices.core.errors import quoted
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.random import private_randomness
 from ppl_devices.core.torch_private import tree_map_only
-from ppl_devices.models.layout import Block, Layout, ModelError, Share, check_gradient
+from ppl_devices.models.density import REMEDY, Share, require_finite
+from ppl_devices.models.errors import ModelError, kind_of, without_values
+from ppl_devices.models.layout import Block, Layout
 from ppl_devices.models.pyro._init import Initializer, read_init
 from ppl_devices.models.pyro._run import Run, Site
 from ppl_devices.models.pyro._substitute import Substitute
 from ppl_devices.models.pyro._sum import sum_terms
+from ppl_devices.models.pyro.shards import PyroSurveyor
 from ppl_devices.models.start import check_names
-from ppl_devices.transfer.wrap import unwrap, wrap
+from ppl_devices.transfer.wrap import wrap
 
-Arguments = Sequence[Any] | None
-Keywords = Mapping[str, Any] | None
+if TYPE_CHECKING:
+    from ppl_devices.models.products.kernels import Kernel
+    from ppl_devices.models.products.product import Tape
 
 
 class PyroDensity:
-    """The log joint density of a model with a fixed set of sites.
-
-    Args:
-        placement: must have a dtype; see `working_placement`.
-        jacobian: the density of the unconstrained values (to sample) or, if false, that of the
-            constrained ones (to maximise).
-        params: whether `pyro.param`s are coordinates too, rather than constants.
-        init: as for `initial_point`; for models that cannot run at their priors' centres.
-        context: entered around each run of the model, inside the wrap.
-    """
+    """The `Density` of a model with a fixed set of sites. `Model.density` explains the options."""
 
     def __init__(
         self,
         model: Callable[..., Any],
-        args: Arguments,
-        kwargs: Keywords,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
         placement: Placement,
         *,
         jacobian: bool,
         params: bool = False,
-        init: Any = None,
-        context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        init: object = None,
+        hessian: bool = False,
     ) -> None:
-        if not callable(model):
-            raise UnsupportedTypeError(f"model must be callable; found {type(model).__name__}.")
-        arguments = checked_arguments(args, kwargs)
+        self.model, self.placement = model, placement
+        self.engine = Engine(kind="eager", device=placement.device)
         self.share: Share | None = None
-        self.model, self.placement = unwrap(model), placement
-        self._jacobian, self._params, self._context = jacobian, params, context
-        self.args, self.kwargs = tree_map_only(Tensor, self._place, arguments)
+        self._jacobian, self._params = jacobian, params
+        self._products = None
+        if hessian:  # Imported here, since it brings in SciPy.
+            from ppl_devices.models.products.torch_mode import SparseProducts
+
+            self._products = SparseProducts(placement)
+        self.args, self.kwargs = tree_map_only(Tensor, self._place, (args, kwargs))
         self._has_module_params = params
         self._placed_call = wrap(_call_within, placement)
 
@@ -67,6 +67,7 @@ class PyroDensity:
         self._has_module_params = bool(first.module_params)
         self._batch_dims = first.batch_dims
         self._deterministic_shapes = {k: v.shape for k, v in first.deterministic.items()}
+        self.deterministic_names = tuple(first.deterministic)
         self.enumerated = tuple(first.discrete)
         self.param_names = tuple(first.param_names)
         self.layout = Layout(
@@ -80,22 +81,28 @@ class PyroDensity:
             )
         self.start = self.layout.join(first.unconstrained).detach()
 
-    def log_prob(self, flat: Tensor, args: Arguments = None, kwargs: Keywords = None) -> Tensor:
-        """The log density at `flat`, unvalidated. Reads nothing back from the device."""
-        with pyro.validation_enabled(False):
-            return self._total(self._run_at(flat, args, kwargs))
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [] if self._products is None else self._products.kernels
 
-    def constrain(
-        self,
-        flat: Tensor,
-        args: Arguments = None,
-        kwargs: Keywords = None,
-        *,
-        deterministic: bool = False,
-    ) -> dict[str, Tensor]:
-        """The values at `flat`, without deterministic sites that vary with an enumerated one."""
-        with pyro.validation_enabled(False):
-            run = self._run_at(flat, args, kwargs, score=False)
+    def log_prob(self, flat: Tensor, tape: Tape | None = None) -> Tensor:
+        """It reads nothing back from the device."""
+        if self._products is None:
+            return self._total(self.run(flat))
+        self._products.tape = tape
+        try:
+            return self._total(self.run(flat))
+        finally:
+            self._products.tape = None
+
+    def terms(self, flat: Tensor) -> dict[str, Tensor]:
+        run = self.run(flat)
+        terms = sum_terms(run.terms, scale_marginal=not self._jacobian)
+        return terms | {name: terms.get(name, 0) + each for name, each in run.corrections.items()}
+
+    def constrain(self, flat: Tensor, *, deterministic: bool = False) -> dict[str, Tensor]:
+        """Deterministic sites that vary with an enumerated one are left out."""
+        run = self.run(flat, score=False)
         if not deterministic:
             return run.values
         shapes = self._deterministic_shapes
@@ -103,19 +110,15 @@ class PyroDensity:
             shapes = {k: shape for k, shape in shapes.items() if k in self.share.deterministic}
         return run.values | {k: v for k, v in run.deterministic.items() if v.shape == shapes.get(k)}
 
-    def run(self, flat: Tensor) -> Run:
+    def run(self, flat: Tensor, *, score: bool = True) -> Run:
         """The sites and their terms at `flat`, unvalidated, and whole whatever `share` is."""
         with pyro.validation_enabled(False):
-            return self._run_at(flat, None, None)
+            return self._run_at(flat, score=score)
 
     def initial_point(
-        self, init: Any = None, *, seed: int = 0, spread: float | None = None
+        self, init: object = None, *, seed: int = 0, spread: float | None = None
     ) -> Tensor:
-        """A flat point from a dict of constrained values, an autoguide or a Pyro init strategy.
-
-        Sites that `init` leaves out are uniform in (-spread, spread), unconstrained, or at the
-        centres of their priors if `spread` is `None`.
-        """
+        """`init` may also be an autoguide or one of Pyro's init strategies."""
         run = self._initialize(init, seed, spread, score=False)
         self._check_same_sites(run)
         return self.layout.join(run.unconstrained).detach()
@@ -123,20 +126,20 @@ class PyroDensity:
     def check(
         self, flat: Tensor, where: str = "the starting point", *, allow_random: bool = False
     ) -> Tensor:
-        """The validated log density. Names any site whose density or gradient is not finite."""
-        remedy = "Check the data for NaN and for values outside the support, or pass another init."
         flat = flat.detach().requires_grad_()
         with private_randomness([flat.device], 0) as drew, torch.enable_grad():
             try:
-                run = self._run_at(flat, None, None)
+                run = self._run_at(flat)
             except (ValueError, torch.linalg.LinAlgError) as error:
-                if isinstance(error, ValueError) and not str(error).startswith("Expected param"):
+                if isinstance(error, ModelError) or kind_of(error) == "structure":
                     raise
-                found = str(error).partition(", but found")[0].rstrip(".")
                 culprits = self._culprits(flat)
                 because = f", because of {quoted(culprits)}" if culprits else ""
-                message = f"The model fails at {where}{because}: {found}. {remedy}"
-                raise ModelError(message) from error
+                raise ModelError(
+                    f"The model fails at {where}{because}: {without_values(error)}. {REMEDY}",
+                    site=next(iter(culprits), None),
+                    kind=kind_of(error),
+                ) from error
             total = self._total(run)
             if drew() and not allow_random:
                 raise ModelError(
@@ -144,32 +147,30 @@ class PyroDensity:
                     "dropout or a blocked site), so its log density changes at each evaluation. "
                     "Make each draw a pyro.sample site, or pass it in as an argument."
                 )
-        if not total.isfinite():
-            names = _not_finite(run)
-            raise ModelError(
-                f"The log density is {total.item()} at {where}, because of "
-                f"{quoted(names or run.corrections)}. {remedy}"
-            )
-        check_gradient(self.layout, total, flat, where, remedy)
-        return total.detach()
+        return require_finite(
+            self.layout, total, flat, where, lambda: _not_finite(run) or list(run.corrections)
+        )
+
+    def surveyor(self, sharded: Collection[str]) -> PyroSurveyor:
+        return PyroSurveyor(self, sharded)
 
     def _culprits(self, flat: Tensor) -> list[str]:
         """A distribution rejects its parameters before Pyro has seen the name of its site."""
-        with contextlib.suppress(ValueError, RuntimeError), pyro.validation_enabled(False):
-            return _not_finite(self._run_at(flat, None, None))
+        with suppress(ValueError, RuntimeError):
+            return _not_finite(self.run(flat))
         return []
 
     def _place(self, tensor: Tensor) -> Tensor:
         if tensor.is_inference():
             tensor = tensor.clone()  # Autograd would refuse to keep it.
-        if tensor.layout is not torch.strided and self._context is not contextlib.nullcontext:
-            return tensor  # The context keeps its own form of sparse matrices.
+        if tensor.layout is not torch.strided and self._products is not None:
+            return tensor  # Its kernel keeps a form of its own.
         if isinstance(tensor, torch.nn.Parameter):
             return tensor
         dtype = self.placement.dtype_for(tensor.dtype)
         return tensor.detach().to(dtype=dtype).to(self.placement.device)
 
-    def _initialize(self, init: Any, seed: int, spread: float | None, *, score: bool) -> Run:
+    def _initialize(self, init: object, seed: int, spread: float | None, *, score: bool) -> Run:
         with private_randomness([self.placement.device], seed), torch.no_grad():
             values, strategy = read_init(
                 init, lambda median: wrap(median, self.placement)(*self.args, **self.kwargs)
@@ -180,15 +181,13 @@ class PyroDensity:
             )
             # Discrete sites hold an arbitrary state here, so `check` validates instead.
             with pyro.validation_enabled(False):
-                self._execute(run, self.args, self.kwargs, contextlib.nullcontext())
+                self._execute(run)
         if isinstance(init, Mapping):
             ignored = [*run.deterministic, *run.discrete, *pyro.get_param_store()]
             check_names(values, run.unconstrained, ignored)
         return run
 
-    def _run_at(
-        self, flat: Tensor, args: Arguments, kwargs: Keywords, *, score: bool = True
-    ) -> Run:
+    def _run_at(self, flat: Tensor, *, score: bool = True) -> Run:
         pieces = self.layout.split(flat)
 
         def choose(site: Site, transform: Transform) -> Tensor:
@@ -199,23 +198,18 @@ class PyroDensity:
         run = Run(
             choose, jacobian=self._jacobian, params=self._params, enumerate_=True, score=score
         )
-        self._execute(
-            run,
-            self.args if args is None else args,
-            self.kwargs if kwargs is None else kwargs,
-            EnumMessenger(-1 - self._batch_dims) if self.enumerated else contextlib.nullcontext(),
-        )
+        self._execute(run, EnumMessenger(-1 - self._batch_dims) if self.enumerated else None)
         self._check_same_sites(run)
         return run
 
-    def _execute(self, run: Run, args: Any, kwargs: Any, enumeration: Any) -> None:
+    def _execute(self, run: Run, enumeration: EnumMessenger | None = None) -> None:
         def call() -> None:
             swap = Substitute(run.module_params) if self._has_module_params else None
-            with self._context(), swap or contextlib.nullcontext():
-                self.model(*args, **kwargs)
+            with self._products or nullcontext(), swap or nullcontext():
+                self.model(*self.args, **self.kwargs)
 
         # Blocked, so that handlers around our caller do not see these runs.
-        with pyro.poutine.block(), enumeration, run:
+        with pyro.poutine.block(), enumeration or nullcontext(), run:
             self._placed_call(call)
 
     def _check_same_sites(self, run: Run) -> None:
@@ -226,12 +220,12 @@ class PyroDensity:
     def _total(self, run: Run) -> Tensor:
         sharded = () if self.share is None else self.share.sites
         common = {name: term for name, term in run.terms.items() if name not in sharded}
-        parts = sum_terms(common, scale_marginal=not self._jacobian)
+        parts = list(sum_terms(common, scale_marginal=not self._jacobian).values())
         parts += run.corrections.values()
         if self.share is not None:
             own = {name: term for name, term in run.terms.items() if name in sharded}
             parts = [part / self.share.ranks for part in parts]
-            parts += sum_terms(own, scale_marginal=False)
+            parts += sum_terms(own, scale_marginal=False).values()
         if not parts:
             return next(iter(run.unconstrained.values())).sum() * 0
         return functools.reduce(operator.add, parts)
@@ -248,5 +242,6 @@ def _call_within(call: Callable[[], None]) -> None:
 def _changing_sites(names: Sequence[str]) -> ModelError:
     return ModelError(
         f"The model has {quoted(names)} in some runs and not in others. Its set of latent sites "
-        f"must not depend on their values: sample every site, and switch with poutine.mask."
+        f"must not depend on their values: sample every site, and switch with poutine.mask.",
+        site=names[0],
     )

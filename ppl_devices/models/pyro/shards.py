@@ -1,18 +1,23 @@
 """Which sites of a Pyro model can be summed over ranks, and what the model is at a point."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from pyro.distributions import Delta
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pyro._run import Site
 from ppl_devices.models.pyro._sum import enumerated_dims, scaled
-from ppl_devices.models.pyro.density import PyroDensity
 from ppl_devices.models.pyro.wrappers import base_distribution
 from ppl_devices.models.shards_survey import Survey, check_site_names, local_latent
+
+if TYPE_CHECKING:
+    from ppl_devices.models.pyro.density import PyroDensity
 
 
 def check_sharded_sites(sites: Mapping[str, Site], sharded: Collection[str]) -> None:

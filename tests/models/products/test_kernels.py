@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppl_devices.core.placement import CPU, Placement
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 from ppl_devices.models.products import kernels
 from ppl_devices.models.products.product import Tape
 

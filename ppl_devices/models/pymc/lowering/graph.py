@@ -17,7 +17,7 @@ from pytensor.tensor import TensorType
 from pytensor.tensor.elemwise import Elemwise
 from torch import Tensor
 
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pymc.lowering._linalg import is_linalg, lower_linalg
 from ppl_devices.models.pymc.lowering._scalar import lower_scalar, op_name
 from ppl_devices.models.pymc.lowering._sparse import is_sparse, lower_product, lower_stock

@@ -12,7 +12,7 @@ from pytensor.gradient import NullTypeGradError
 from pytensor.graph.utils import MethodNotDefined
 from torch import Tensor
 
-from ppl_devices.models.layout import ModelError
+from ppl_devices.models.errors import ModelError
 
 
 class HostFunction:

@@ -1,0 +1,75 @@
+"""The one way from a user's Pyro or PyMC model to an algorithm."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+from ppl_devices.core.calls import checked_arguments, is_pymc_model
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.models.density import Density
+from ppl_devices.transfer.wrap import unwrap
+
+_ON_THE_CPU = Placement(CPU, None)
+
+
+class Model(Protocol):
+    """A model with its data, and where it is to run.
+
+    Attributes:
+        source: the user's own object: a callable, out of any `policy.wrap`, or a `pm.Model`.
+    """
+
+    library: Literal["pyro", "pymc"]
+    source: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    placement: Placement
+
+    def density(
+        self, *, jacobian: bool, params: bool = False, init: object = None, hessian: bool = False
+    ) -> Density:
+        """The log joint density. `placement` must have a dtype; see `working_placement`.
+
+        Args:
+            jacobian: the density of the unconstrained values (to sample) or, if false, that of the
+                constrained ones (to maximise).
+            params: whether `pyro.param`s are coordinates too, rather than constants.
+            init: gives `Density.start`. A model may be unable to run at its priors' centres.
+            hessian: whether it will be differentiated twice. Sparse products then go to our own
+                kernels, since torch's have no second derivative.
+        """
+
+
+def as_model(
+    model: object,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    placement: Placement = _ON_THE_CPU,
+    *,
+    pyro_only: str | None = None,
+) -> Model:
+    """Check a user's model and arguments. Nothing is run or moved yet.
+
+    Args:
+        pyro_only: the message with which to refuse a PyMC model, if the call cannot take one.
+    """
+    # Each library takes seconds to import, so only the model's own is.
+    if is_pymc_model(model):
+        if pyro_only is not None:
+            raise UnsupportedTypeError(pyro_only)
+        if (args is not None and len(args)) or kwargs:
+            raise InvalidValueError(
+                "A PyMC model holds its own data, so it takes no args or kwargs. Change the data "
+                "with pm.set_data or SparseMatrix.set_value."
+            )
+        from ppl_devices.models.pymc.model import PyMCModel
+
+        return PyMCModel(model, placement)
+    if not callable(model):
+        expected = "a Pyro model" if pyro_only else "a pm.Model or a Pyro model"
+        raise UnsupportedTypeError(
+            f"model must be {expected} (a callable); found {type(model).__name__}."
+        )
+    from ppl_devices.models.pyro.model import PyroModel
+
+    return PyroModel(unwrap(model), *checked_arguments(args, kwargs), placement)

@@ -1,0 +1,22 @@
+"""A `pm.Model` as a `Model`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ppl_devices.core.placement import Placement
+from ppl_devices.models.pymc.density import PyMCDensity
+
+
+@dataclass(eq=False)
+class PyMCModel:
+    source: Any
+    placement: Placement
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    library: Literal["pyro", "pymc"] = "pymc"
+
+    def density(
+        self, *, jacobian: bool, params: bool = False, init: object = None, hessian: bool = False
+    ) -> PyMCDensity:
+        """A PyMC model has no `pyro.param`s, and its sparse products always use our kernels."""
+        return PyMCDensity(self.source, self.placement, init, jacobian=jacobian)

@@ -1,0 +1,23 @@
+"""A Pyro model and its arguments as a `Model`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ppl_devices.core.placement import Placement
+from ppl_devices.models.pyro.density import PyroDensity
+
+
+@dataclass(eq=False)
+class PyroModel:
+    source: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    placement: Placement
+    library: Literal["pyro", "pymc"] = "pyro"
+
+    def density(
+        self, *, jacobian: bool, params: bool = False, init: object = None, hessian: bool = False
+    ) -> PyroDensity:
+        call = self.source, self.args, self.kwargs, self.placement
+        return PyroDensity(*call, jacobian=jacobian, params=params, init=init, hessian=hessian)
