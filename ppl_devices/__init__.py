@@ -11,6 +11,7 @@ from ppl_devices._former_names import FormerNames
 from ppl_devices.core.errors import PplDevicesError, PplDevicesWarning
 
 if TYPE_CHECKING:
+    from ppl_devices.checkpoint.errors import CheckpointError
     from ppl_devices.export.to_arviz import to_arviz
     from ppl_devices.policy import DevicePolicy
     from ppl_devices.results.fit import FitResult, NonFiniteLossError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ppl_devices.transfer.register import register_type
 
 __all__ = [
+    "CheckpointError",
     "DevicePolicy",
     "FitResult",
     "MapResult",
@@ -34,6 +36,7 @@ __all__ = [
 
 # Loaded at first use: torch, Pyro, PyMC and ArviZ take seconds to import, and Pyro patches torch.
 _HOMES = {
+    "CheckpointError": "ppl_devices.checkpoint.errors",
     "DevicePolicy": "ppl_devices.policy",
     "FitResult": "ppl_devices.results.fit",
     "MapResult": "ppl_devices.results.map",

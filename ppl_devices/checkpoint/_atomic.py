@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ppl_devices.checkpoint._errors import CheckpointAccessError, access_error
+from ppl_devices.checkpoint.errors import CheckpointAccessError, access_error
 
 _ABANDONED_AFTER_SECONDS = 3600
 _LONGEST_STEM = 40  # characters, so that the name of a partial file is never too long

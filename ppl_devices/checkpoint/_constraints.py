@@ -8,7 +8,7 @@ from torch.distributions import transform_to
 from torch.distributions.constraints import Constraint
 
 from ppl_devices.checkpoint._content import field, require, require_same
-from ppl_devices.checkpoint._errors import CheckpointError
+from ppl_devices.checkpoint.errors import CheckpointError
 
 _CONSTANTS = {
     name: getattr(constraints, name)

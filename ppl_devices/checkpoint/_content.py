@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ppl_devices.checkpoint._errors import CheckpointError
+from ppl_devices.checkpoint.errors import CheckpointError
 from ppl_devices.core.errors import quoted
 
 

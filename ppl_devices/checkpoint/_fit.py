@@ -13,8 +13,8 @@ from ppl_devices.checkpoint._awaited import await_declarations
 from ppl_devices.checkpoint._constraints import UsersConstraint
 from ppl_devices.checkpoint._content import field, require, table
 from ppl_devices.checkpoint._describe import Declared, declared_by, declared_in
-from ppl_devices.checkpoint._errors import CheckpointError
 from ppl_devices.checkpoint._fill import checked_target, fill, fill_roles
+from ppl_devices.checkpoint.errors import CheckpointError
 from ppl_devices.checkpoint.file import Stored
 from ppl_devices.checkpoint.filling import Filling, decode_entries
 from ppl_devices.checkpoint.reach import Reach

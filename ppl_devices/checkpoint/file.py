@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ppl_devices.checkpoint._atomic import replacing
-from ppl_devices.checkpoint._errors import CheckpointError, access_error
+from ppl_devices.checkpoint.errors import CheckpointError, access_error
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import CPU, dtype_name
 from ppl_devices.core.plain import join, split

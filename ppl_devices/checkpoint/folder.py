@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.checkpoint._atomic import sync_folder
-from ppl_devices.checkpoint._errors import (
+from ppl_devices.checkpoint.errors import (
     CheckpointAccessError,
     CheckpointError,
     CheckpointNotFoundError,

@@ -7,7 +7,7 @@ import torch
 
 from ppl_devices.checkpoint import results
 from ppl_devices.checkpoint._content import Malformed, field, misfit
-from ppl_devices.checkpoint._errors import CheckpointError
+from ppl_devices.checkpoint.errors import CheckpointError
 from ppl_devices.checkpoint.file import Stored, write_file
 from ppl_devices.checkpoint.folder import read_checkpoint
 from ppl_devices.core.autograd import outside_inference_mode

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ppl_devices.checkpoint._errors import CheckpointAccessError, CheckpointError
+from ppl_devices.checkpoint.errors import CheckpointAccessError, CheckpointError
 from ppl_devices.checkpoint.folder import Folder
 from ppl_devices.core.checks import is_number
 from ppl_devices.core.errors import InvalidValueError, warn
