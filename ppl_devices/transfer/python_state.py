@@ -4,6 +4,8 @@ Two recordings of such a model agree, and the counter would stand still while th
 this looks at what the model can reach: closures, globals that its code names, and attributes.
 """
 
+import contextlib
+import dis
 import functools
 import io
 import itertools
@@ -11,8 +13,9 @@ import logging
 import operator
 import pickle
 import random
+import re
 import types
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -22,6 +25,7 @@ from pyro.params.param_store import ParamStoreDict
 from pyro.poutine.trace_struct import Trace
 from torch import Tensor, nn
 
+from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.core.errors import warn
 from ppl_devices.core.torch_private import version_of
 from ppl_devices.transfer.adapters import attributes_of
@@ -45,6 +49,22 @@ _LARGEST_TENSOR = 64
 Parts = Iterable[tuple[str, Any]]
 
 
+@contextlib.contextmanager
+def requiring_fixed_state(roots: Mapping[str, object]) -> Iterator[None]:
+    """Goes around the recording of code that has run before, and so has filled its caches.
+
+    Raises `UntraceableError` if that changes what `roots` can reach, and warns if not all of it
+    could be searched.
+    """
+    before = PythonState(roots)
+    before.require_visible()
+    yield
+    after = PythonState(roots)
+    if path := before.difference(after):
+        raise UntraceableError(f"`{path}` changes from run to run{after.at_line(path)}")
+    after.warn_if_cut_short()
+
+
 class PythonState:
     """A snapshot of what `roots` can reach, nearest first.
 
@@ -66,8 +86,33 @@ class PythonState:
         self._small: dict[str, bytes] = {}
         self._versions: dict[str, int] = {}
         self._uses: Counter[str] = Counter()
+        self._codes: list[types.CodeType] = []
         stopped_at = search(roots.items(), self._visit, _MOST_OBJECTS)
         self.cut_short_at = self.cut_short_at or stopped_at
+
+    def require_visible(self) -> None:
+        if (path := self.hidden) is not None:
+            raise UntraceableError(
+                f"it may read `{path}`, an iterator or the like{self.at_line(path)}"
+            )
+
+    def at_line(self, path: str) -> str:
+        """Ends a message with the user's line that spells most of `path`, and best of all its end.
+
+        An assignment is preferred. If no line spells any of it, the first function's is given.
+        """
+        names = re.findall(r"\w+", path)
+        scores: defaultdict[str, set[float]] = defaultdict(set)
+        for code in self._codes:
+            scores.setdefault(f"{code.co_filename}:{code.co_firstlineno}", set())
+            for each in dis.get_instructions(code):
+                if each.argval in names and each.positions and each.positions.lineno:
+                    scores[f"{code.co_filename}:{each.positions.lineno}"] |= {
+                        2 ** names.index(each.argval),
+                        0.5 * (code.co_name in names),
+                        0.25 * each.opname.startswith("STORE"),
+                    }
+        return f", at {max(scores, key=lambda line: sum(scores[line]))}" if scores else ""
 
     def warn_if_cut_short(self) -> None:
         """Call this once a graph has taken the place of the code."""
@@ -264,6 +309,7 @@ class PythonState:
             keys = ("__defaults__", "__kwdefaults__")
             defaults = [(f"{path}.{key}", getattr(function, key)) for key in keys]
             found.insert(len(code.co_freevars), defaults)
+            self._codes += codes_in(code) if code.co_name != "__init__" else ()
         return parts + [part for each in found for part in each]
 
 

@@ -11,7 +11,8 @@ from torch import nn
 
 from ppl_devices import PplDevicesWarning
 from ppl_devices.checkpoint.reach import Reach
-from ppl_devices.transfer.python_state import PythonState
+from ppl_devices.compiler.errors import UntraceableError
+from ppl_devices.transfer.python_state import PythonState, requiring_fixed_state
 
 SHARED = nn.Linear(1, 1, bias=False)
 SETTINGS = types.ModuleType("settings")
@@ -90,3 +91,18 @@ def test_too_many_objects_give_a_warning_that_says_where():
     rows = [[(float(i),) for i in range(300)] for _ in range(200)]
     with pytest.warns(PplDevicesWarning, match=r"Python .* cut short at `rows\["):
         PythonState({"rows": rows, "data": torch.zeros(10**5)}).warn_if_cut_short()
+
+
+def test_a_change_during_a_recording_is_refused_with_its_line():
+    settings = types.SimpleNamespace(rate=0.1, counts={"steps": 0})
+
+    def model(is_counted):
+        rate = settings.rate
+        settings.counts["steps"] += is_counted
+        return rate
+
+    with requiring_fixed_state({"model": model}):
+        model(False)
+    message = rf"counts\['steps'\]` changes .*test_search.py:{model.__code__.co_firstlineno + 2}$"
+    with pytest.raises(UntraceableError, match=message), requiring_fixed_state({"model": model}):
+        model(True)
