@@ -355,6 +355,19 @@ def test_pinned_memory_and_non_blocking():
     assert torch.equal(back, batch)
 
 
+def test_a_late_copy_runs_when_its_event_is_awaited_and_no_sooner():
+    source, targets = torch.ones(2, device=SIM), torch.zeros(2, 2).pin_memory()
+    with simdevice.late_copies():
+        targets[0].copy_(source, non_blocking=True)
+        first = torch.accelerator.current_stream().record_event()
+        targets[1].copy_(source, non_blocking=True)
+        assert not targets.any() and not first.query()
+        first.synchronize()
+        assert targets.tolist() == [[1, 1], [0, 0]]
+        torch.accelerator.synchronize()
+        assert targets.all()
+
+
 def test_accelerator_queries():
     assert torch.accelerator.current_accelerator().type == "sim"
     assert torch.accelerator.device_count() == 2
