@@ -40,6 +40,7 @@ tree_leaves, tree_map, tree_map_only = pytree.tree_leaves, pytree.tree_map, pytr
 
 current_autograd_node = torch._C._current_autograd_node
 next_autograd_number = torch.autograd._get_sequence_nr
+foreach_mul = torch._foreach_mul
 has_storage = torch._C._has_storage
 jit_tracing_state = torch._C._get_tracing_state
 make_subclass = Tensor._make_subclass
@@ -83,6 +84,10 @@ def overload_name(op: Any) -> str:
 
 def dispatch_modes_are_off() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+
+
+def forward_ad_is_on() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def inductor_compile(module: torch.fx.GraphModule, examples: Any, options: dict[str, Any]) -> Any:

@@ -138,6 +138,8 @@ class Dict(_Container):
     def items(self, obj: Any) -> Parts:
         source = _dict_base(obj)
         keys, items = list(source.keys(obj)), list(source.values(obj))
+        if _PLAIN_KEYS.issuperset(map(type, keys)):
+            return keys, items
         for position in range(len(keys)):
             if type(keys[position]) not in _PLAIN_KEYS:
                 items.append(keys[position])
@@ -157,9 +159,12 @@ class Dict(_Container):
         while keys and type(keys[-1]) is _KeyAt:
             keys[keys[-1].position] = items[len(keys) - 1]
             keys.pop()
-        set_item = _dict_base(blank).__setitem__
-        for key, item in zip(keys, items, strict=False):
-            set_item(blank, key, item)
+        # `OrderedDict.update` would go through a subclass's `__setitem__`.
+        if (base := _dict_base(blank)) is dict:
+            dict.update(blank, zip(keys, items, strict=False))
+        else:
+            for key, item in zip(keys, items, strict=False):
+                base.__setitem__(blank, key, item)
         return blank
 
 

@@ -18,13 +18,8 @@ from ppl_devices.core.placement import (
     dtype_name,
     has_float64,
 )
-from ppl_devices.core.torch_private import (
-    DisableTorchFunction,
-    TorchDispatchMode,
-    dispatch_modes,
-    jit_tracing_state,
-    maybe_current_level,
-)
+from ppl_devices.core.torch_private import DisableTorchFunction
+from ppl_devices.core.tracers import is_being_transformed
 from ppl_devices.transfer.captured import CapturedCopies, Copy, GradientBridge
 from ppl_devices.transfer.copies import copy_data
 from ppl_devices.transfer.mixed_dtypes import call_in_dtype, common_dtype, retry_in_one_dtype
@@ -203,7 +198,7 @@ class PlacingMode(TorchFunctionMode):
 
     def _copy_captured(self, tensor: Tensor) -> tuple[Tensor, Copy | None]:
         with torch.enable_grad():  # The first use may be under no_grad, and a later one not.
-            if not tensor.is_leaf or tensor.is_nested or _is_being_transformed():
+            if not tensor.is_leaf or tensor.is_nested or is_being_transformed():
                 return copy_data(tensor, self.placement), None
             copy = self.copies.current(tensor, self.placement)
             return GradientBridge.apply(tensor, copy) if tensor.requires_grad else copy.data, copy
@@ -226,20 +221,6 @@ def _is_still_good(source: Tensor, placed: Tensor, copy: Copy | None) -> bool:
     if source.requires_grad and not placed.requires_grad:
         return False
     return copy is None or copy.matches(source, thorough=False)
-
-
-def _is_being_transformed() -> bool:
-    """Under a tracer or `vmap`, the copy must be part of the graph, and must not outlive it."""
-    return (
-        jit_tracing_state() is not None
-        or maybe_current_level() is not None
-        or any(map(_is_tracer, dispatch_modes()))
-    )
-
-
-def _is_tracer(mode: TorchDispatchMode) -> bool:
-    """Torch's and ours. A user's mode, which counts or profiles, must not change what happens."""
-    return mode.is_infra_mode() or type(mode).__module__.startswith("ppl_devices.")
 
 
 def _must_return_itself(function: Any, args: Any) -> bool:

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from ppl_devices.core.errors import PlacementError
 from ppl_devices.core.memory import OutOfMemoryError, format_bytes, is_out_of_memory
 from ppl_devices.core.placement import Placement, check_dtype_fits, has_float64
+from ppl_devices.core.staging import copy_to, has_link, packed_copies
 from ppl_devices.core.torch_private import base_of, stored_count
 from ppl_devices.transfer.adapters import as_leaf_like
 from ppl_devices.transfer.walk import Node, Walk
@@ -25,9 +26,9 @@ def copy_data(
     strides = tensor.stride()
     # Each element of a trainable leaf has a gradient of its own, even where they share memory.
     if 0 not in strides or (tensor.requires_grad and tensor.is_leaf):
-        return tensor.to(placement.device, dtype, non_blocking, True)
+        return copy_to(tensor, placement.device, dtype, non_blocking=non_blocking)
     compact = tensor[tuple(slice(None if stride else 1) for stride in strides)]
-    return compact.to(placement.device, dtype, non_blocking, True).expand(tensor.shape)
+    return copy_to(compact, placement.device, dtype, non_blocking=non_blocking).expand(tensor.shape)
 
 
 class Copier:
@@ -49,7 +50,7 @@ class Copier:
         self._detach = detach
         # A non-blocking copy to the host lands in pinned memory, which is slow to get, never given
         # back and unreadable after a fork. On MPS it may outlive its source.
-        self._non_blocking = placement.device.type not in ("cpu", "meta", "mps")
+        self._non_blocking = has_link(placement.device)
         self._twins: dict[int, torch.Tensor] = {}
         self._bases: dict[Node, Node] = {}
         self._copied = False
@@ -60,9 +61,9 @@ class Copier:
         self._check_dtypes(nodes)
         self._find_bases(nodes)
         # Bases go first, so that their views can be views again.
-        views = [node for node in nodes if node in self._bases]
+        views = list(self._bases)
         bases = [node for node in nodes if node not in self._bases] if views else nodes
-        for group, make in ((bases, self._twin), (views, self._view_twin)):
+        for group, make in ((self._pack(bases), self._twin), (views, self._view_twin)):
             for node in group:
                 try:
                     if (twin := make(node)) is not None:
@@ -75,10 +76,28 @@ class Copier:
             torch.accelerator.synchronize(self._placement.device)
         return self._twins
 
+    def _pack(self, nodes: list[Node]) -> list[Node]:
+        """Copy the small tensors together. Gives the nodes whose twins are still to be finished."""
+        tensors = [node.value for node in nodes]
+        special = [each for each in tensors if each.requires_grad or type(each) is not torch.Tensor]
+        left_out = {*self._walk.pins}
+        if not self._detach:
+            left_out.update(id(each) for each in special if not each.is_leaf)
+        if left_out:
+            tensors = [each for each in tensors if id(each) not in left_out]
+        self._twins = packed_copies(tensors, self._placement)
+        self._copied = bool(self._twins)
+        if len(self._twins) == len(nodes) and not special:
+            return []
+        finished = self._twins.keys() - map(id, special)
+        return [node for node in nodes if id(node.value) not in finished]
+
     def _twin(self, node: Node) -> torch.Tensor | None:
         tensor = node.value
         target = self._walk.placement_for(node, self._placement)
         detach = self._detach and self._loses_history(node)
+        if (packed := self._twins.get(id(tensor))) is not None:
+            return packed if detach else as_leaf_like(packed, tensor)
         if target.holds(tensor) and not self._copy:
             changes = detach and (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
             return tensor.detach().resolve_conj().resolve_neg() if changes else None

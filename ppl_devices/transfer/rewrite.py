@@ -40,8 +40,7 @@ class Rewrite:
         return self._twins.get(id(obj), obj)
 
     def new_parts(self, node: Node) -> Sequence[Any]:
-        twins = self._twins
-        parts = [twins.get(id(part), part) for part in node.parts]
+        parts = list(map(self._twins.get, map(id, node.parts), node.parts))
         if not node.adapter.revises or self._placement is None:
             return parts
         named = dict(zip(node.keys, parts, strict=True))
@@ -52,13 +51,11 @@ class Rewrite:
         """The nodes to build: all that need a twin, but for replaced tensors without parts."""
         walk = self._walk
         affected = dict.fromkeys(stale)
-        pending = [*affected, *(walk.nodes[key] for key in self._twins)]
-        affected.update((node, None) for node in pending if node.parts)
-        while pending:
-            for holder in walk.holders(pending.pop()):
-                if holder not in affected and holder not in in_place:
-                    affected[holder] = None
-                    pending.append(holder)
+        level = [*affected, *map(walk.nodes.__getitem__, self._twins)]
+        affected.update((node, None) for node in level if node.parts)
+        while level:
+            level = [n for n in walk.all_holders(level) if n not in affected and n not in in_place]
+            affected.update(dict.fromkeys(level))
         return affected
 
     def _build(self, affected: dict[Node, None]) -> None:

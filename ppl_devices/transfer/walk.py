@@ -23,14 +23,13 @@ class Node:
 
     __slots__ = ("adapter", "key", "keys", "parent", "parts", "value")
 
-    keys: Sequence[Any]
-    parts: Sequence[Any]
-
     def __init__(self, value: Any, adapter: Adapter, parent: Node | None, key: Any) -> None:
         self.value = value
         self.adapter = adapter
         self.parent = parent
         self.key = key
+        self.keys: Sequence[Any] = ()
+        self.parts: Sequence[Any] = ()
 
     def path(self, root_name: str = "") -> str:
         """The expression that reaches this object from the root."""
@@ -53,8 +52,8 @@ class Walk:
         self.nodes: dict[int, Node] = {}
         self.tensors: list[Node] = []
         self.others: list[Node] = []
+        self.pins: dict[int, Pin] = {}
         self._later_holders: dict[int, list[Node]] = {}
-        self._pins: dict[int, Pin] = {}
         self._visit(shallow)
         self._link_weak_references()
 
@@ -62,6 +61,13 @@ class Walk:
         """The objects that have `node` as a part."""
         first = [] if node.parent is None else [node.parent]
         return first + self._later_holders.get(id(node.value), [])
+
+    def all_holders(self, nodes: list[Node]) -> list[Node]:
+        """The objects that have any of `nodes` as a part, each once."""
+        found = dict.fromkeys([node.parent for node in nodes])
+        if later := self._later_holders:
+            found.update((each, None) for node in nodes for each in later.get(id(node.value), ()))
+        return [each for each in found if each is not None]
 
     def reach(self, starts: Iterable[Node], through: Callable[[Adapter], bool]) -> set[Node]:
         """The parts of `starts`, and the parts of those whose adapters satisfy `through`."""
@@ -78,14 +84,14 @@ class Walk:
 
     def placement_for(self, node: Node, placement: Placement) -> Placement:
         """Where a tensor belongs: at `placement`, unless torch wants it otherwise."""
-        pin = self._pins.get(id(node.value))
-        if pin is Pin.HOST or (node.value.dtype is torch.uint8 and _is_generator_state(node)):
+        pin = self.pins.get(id(node.value))
+        if pin is Pin.HOST:
             return _HOST
         return Placement(placement.device) if pin is Pin.DTYPE else placement
 
     def is_parameter(self, node: Node) -> bool:
         """Whether a tensor is known to be one, whatever holds it."""
-        pin = self._pins.get(id(node.value))
+        pin = self.pins.get(id(node.value))
         return pin is Pin.TRAINABLE or isinstance(node.value, torch.nn.Parameter)
 
     def describe(self, node: Node) -> str:
@@ -96,42 +102,50 @@ class Walk:
         root_adapter = adapter_for(root_type)
         if root_adapter is None:
             return
-        nodes = self.nodes
         level = [Node(self.root, root_adapter, None, None)]
-        nodes[id(self.root)] = level[0]
+        self.nodes[id(self.root)] = level[0]
         for _ in range(MAX_DEPTH + 1):
-            below = []
-            for node in level:
-                adapter = node.adapter
-                if shallow and (adapter is TENSOR or adapter.stateful):
-                    node.keys = node.parts = ()
-                else:
-                    node.keys, node.parts = adapter.parts(node.value)
-                if adapter is TENSOR:
-                    self.tensors.append(node)
-                    if not node.parts:
-                        continue
-                else:
-                    self.others.append(node)
-                    for pinned, pin in adapter.pins(node.value):
-                        self._pins[id(pinned)] = pin
-                for key, part in zip(node.keys, node.parts, strict=True):
-                    part_type: type = type(part)
-                    if (part_adapter := adapter_for(part_type)) is None:
-                        continue
-                    if id(part) in nodes:
-                        self._later_holders.setdefault(id(part), []).append(node)
-                    else:
-                        nodes[id(part)] = child = Node(part, part_adapter, node, key)
-                        below.append(child)
-            if not below:
+            tensors = [node for node in level if node.adapter is TENSOR]
+            others = [node for node in level if node.adapter is not TENSOR]
+            self.tensors += tensors
+            self.others += others
+            for node in others:
+                if not (shallow and node.adapter.stateful):
+                    node.keys, node.parts = node.adapter.parts(node.value)
+                self.pins.update((id(each), pin) for each, pin in node.adapter.pins(node.value))
+            if not shallow:
+                self._open_tensors(tensors)
+            level = [child for node in level if node.parts for child in self._children(node)]
+            if not level:
                 return
-            level = below
         raise NestingError(
             f"This {root_type.__name__} is nested more than {MAX_DEPTH:,} levels deep, along "
             f"{self.describe(level[0])[:60]}... Flatten it, or pass its parts one at a time. "
             "Nothing was changed."
         )
+
+    def _open_tensors(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            tensor = node.value
+            # Most have no parts, and a move of many small tensors is only as quick as this loop.
+            if tensor.__dict__ or (tensor.is_leaf and tensor.grad is not None):
+                node.keys, node.parts = TENSOR.parts(tensor)
+            if tensor.dtype is torch.uint8 and _is_generator_state(node):
+                self.pins[id(tensor)] = Pin.HOST
+
+    def _children(self, node: Node) -> list[Node]:
+        """New nodes for those of its parts that have not been met before."""
+        nodes, children = self.nodes, []
+        for key, part in zip(node.keys, node.parts, strict=True):
+            part_type: type = type(part)
+            if (adapter := adapter_for(part_type)) is None:
+                continue
+            if (identity := id(part)) in nodes:
+                self._later_holders.setdefault(identity, []).append(node)
+            else:
+                nodes[identity] = child = Node(part, adapter, node, key)
+                children.append(child)
+        return children
 
     def _link_weak_references(self) -> None:
         for node in self.others:

@@ -17,7 +17,7 @@ def test_what_is_read_from_tensors_and_operators_is_still_there():
     assert private.autograd_number((tensor.requires_grad_() * 2).grad_fn) == number
     assert private.schema_of(torch.ops.aten.add_.Tensor).is_mutable
     assert private.overload_name(torch.ops.aten.add.Tensor) == "Tensor"
-    assert not private.dispatch_modes_are_off()
+    assert not private.dispatch_modes_are_off() and not private.forward_ad_is_on()
     assert "_should_skip_dynamo" in vars(private.TorchDispatchMode)
 
 

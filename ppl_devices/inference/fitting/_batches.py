@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.placement import Placement, check_dtype_fits
+from ppl_devices.core.staging import copy_to
 from ppl_devices.core.torch_private import tree_flatten, tree_unflatten
 from ppl_devices.inference.fitting._source import Source
 from ppl_devices.transfer.activate import default_dtype
@@ -47,7 +48,7 @@ class Batch:
         at = self._placement
         for tensor in self.tensors:
             check_dtype_fits(at.dtype_for(tensor.dtype), at.device, "A tensor of a minibatch")
-        return [x.to(at.device, at.dtype_for(x.dtype), copy=True) for x in self.tensors]
+        return [copy_to(x, at.device, at.dtype_for(x.dtype)) for x in self.tensors]
 
     def item(self, tensors: Iterable[Tensor]) -> Any:
         given = iter(tensors)
