@@ -232,12 +232,11 @@ class DevicePolicy:
             shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
             progress: whether to show a progress bar.
         """
-        from ppl_devices.inference.sampling.engine import Options
         from ppl_devices.inference.sampling.sample import sample
-        from ppl_devices.inference.sampling.shards import Shards
+        from ppl_devices.inference.sampling.sharding import checked_sharding
 
         return sample(
-            Options(self._placement, self.memory_limit, self.compile, progress),
+            self._options(progress),
             model,
             args,
             kwargs,
@@ -250,7 +249,7 @@ class DevicePolicy:
             max_depth=max_depth,
             checkpoint=checkpoint,
             checkpoint_every=checkpoint_every,
-            shards=Shards(shard_chains, shard_sites),
+            sharding=checked_sharding(shard_chains, shard_sites),
         )
 
     def resume(
@@ -276,19 +275,17 @@ class DevicePolicy:
             shard_sites: as for `sample`.
             progress: whether to show a progress bar.
         """
-        from ppl_devices.inference.sampling.engine import Options
         from ppl_devices.inference.sampling.resume import resume
-        from ppl_devices.inference.sampling.shards import Shards
+        from ppl_devices.inference.sampling.sharding import checked_sharding
 
-        options = Options(self._placement, self.memory_limit, self.compile, progress)
         return resume(
-            options,
+            self._options(progress),
             run,
             extra_draws=extra_draws,
             model=model,
             args=args,
             kwargs=kwargs,
-            shards=Shards(shard_chains, shard_sites),
+            sharding=checked_sharding(shard_chains, shard_sites),
         )
 
     def to_arviz(self, obj: Any, **options: Any) -> Any:

@@ -19,10 +19,10 @@ def encode_run(run: SampleResult) -> dict[str, Any]:
     content = {
         "samples": dict(run.samples),
         "stats": dict(run.stats),
-        "state": _as_dict(run.state),
+        "state": as_dict(run.state),
         "engine": encode_engine(run.engine),
     }
-    return content if run._origin is None else content | {"origin": _as_dict(run._origin)}
+    return content if run._origin is None else content | {"origin": as_dict(run._origin)}
 
 
 def decode_run(content: Any) -> SampleResult:
@@ -35,21 +35,21 @@ def decode_run(content: Any) -> SampleResult:
         stats=stats,
         state=_decode_state(field(content, "state", dict), shape[0]),
         engine=decode_engine(content),
-        _origin=_from_dict(Origin, content["origin"]) if "origin" in content else None,
+        _origin=from_dict(Origin, content["origin"]) if "origin" in content else None,
     )
 
 
 def _decode_state(state: Any, count: int) -> Any:
     if "reason" in state:
         return NoState(field(state, "reason", str))
-    chains = _from_dict(ChainState, field(state, "chains", dict))
+    chains = from_dict(ChainState, field(state, "chains", dict))
     listed = field(state, "shapes", dict)
     shapes = {name: sequence(listed, name, int) for name in listed}
     size = (count, sum(torch.Size(shape).numel() for shape in shapes.values()))
     vectors = (chains.position, chains.gradient, chains.metric.scale)
     require(all(each.shape == size for each in vectors), "the state does not fit the sites")
     require(all(each.shape[:1] == (count,) for each in tree_leaves(chains)), "a chain has no state")
-    return SampleState(chains, _from_dict(Settings, field(state, "settings", dict)), shapes)
+    return SampleState(chains, from_dict(Settings, field(state, "settings", dict)), shapes)
 
 
 def encode_mode(mode: MapResult) -> dict[str, Any]:
@@ -97,16 +97,16 @@ def decode_engine(content: Any) -> Engine:
     return Engine(kind=kind, device=device, reason=reason)
 
 
-def _as_dict(value: Any) -> Any:
+def as_dict(value: Any) -> Any:
     if not hasattr(value, "_fields"):
         return value
-    return {name: _as_dict(item) for name, item in value._asdict().items()}
+    return {name: as_dict(item) for name, item in value._asdict().items()}
 
 
-def _from_dict(cls: Any, content: Any) -> Any:
+def from_dict(cls: Any, content: Any) -> Any:
     """A named tuple, each field checked against its annotation."""
     return cls._make(
-        _from_dict(hint, field(content, name, dict))
+        from_dict(hint, field(content, name, dict))
         if hasattr(hint, "_fields")
         else field(content, name, hint)
         for name, hint in get_type_hints(cls).items()

@@ -127,7 +127,9 @@ def packed_copies(tensors: Sequence[Tensor], placement: Placement) -> dict[int, 
     # lies in one tensor they will name it.
     with contextlib.suppress(RuntimeError, MemoryError), torch.no_grad():
         for pack in _packs(tensors, placement.device):
-            copies.update(zip(map(id, chain.from_iterable(pack)), _send(pack, placement), strict=True))
+            copies.update(
+                zip(map(id, chain.from_iterable(pack)), _send(pack, placement), strict=True)
+            )
     return copies
 
 

@@ -7,16 +7,13 @@ import torch
 
 from ppl_devices.compiler.engine import Engine
 from ppl_devices.core.errors import InvalidValueError, PplDevicesError, PplDevicesWarning, warn
+from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.random import seeded
-from ppl_devices.inference.sampling.draw import sampling_context
+from ppl_devices.inference.sampling.driver import sampling_context
 from ppl_devices.inference.sampling.identity import density_for_draws
-from ppl_devices.inference.sampling.resume_mcmc import (
-    adopt,
-    call_of,
-    draws_of,
-    unconstrained_draws,
-)
+from ppl_devices.inference.sampling.resume_mcmc import call_of, draws_of, prepared_segment
+from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.models.batched import BatchedModel
 from ppl_devices.posterior.mcmc import named_draws, recorded_stats
 from ppl_devices.results.sample import NoState, Origin, SampleResult, SampleState
@@ -42,16 +39,15 @@ def as_run(mcmc: Any) -> SampleResult:
         with seeded(0), sampling_context(_PLACEMENT, 0), warnings.catch_warnings():
             warnings.simplefilter("ignore", PplDevicesWarning)  # They are about speed.
             model = BatchedModel(density_for_draws(call_of(mcmc), _PLACEMENT, samples))
-            positions = unconstrained_draws(samples, model)
-            model.trace(positions[0, -1])
-            chains, settings, (values, stats) = adopt(mcmc, samples, positions, model, None)
+            runner = Runner(model, RunOptions(_PLACEMENT, compile=False), mcmc.num_chains, None)
+            chains, settings, _, earlier = prepared_segment(runner, mcmc, samples, None, 0)
     except Exception as error:  # Whatever the model does, the draws must not be lost.
         reason = f"Its model could not be run when it was saved: {error}"
         warn(f"Only the draws of the MCMC are saved, so it cannot be resumed. {reason}")
         return _draws_only(mcmc, reason, known)
-    shapes = model.density.layout.shapes
-    state = SampleState(chains, settings, shapes)
-    return SampleResult(samples=values, stats=stats, state=state, **known)
+    assert earlier is not None
+    state = SampleState(chains, settings, model.density.layout.shapes)
+    return SampleResult(samples=earlier.samples, stats=earlier.stats, state=state, **known)
 
 
 def _draws_only(mcmc: Any, reason: str, known: dict[str, Any]) -> SampleResult:

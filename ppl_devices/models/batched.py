@@ -44,10 +44,6 @@ class Model(Protocol):
 
     def check(self, point: Tensor, where: str) -> Tensor: ...
 
-    def site_values(
-        self, draws: Tensor, first: int, memory_limit: int | None
-    ) -> dict[str, Tensor]: ...
-
 
 class BatchedModel:
     """The log density, gradient and site values at rows of points. It begins eager.

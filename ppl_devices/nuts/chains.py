@@ -1,17 +1,13 @@
 """Running chains through warm-up and sampling, a block at a time."""
 
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
-from ppl_devices.nuts.block import Block, BlockRun
+from ppl_devices.nuts.block import Block
 from ppl_devices.nuts.metric import restore_gradients, whiten_gradient
 from ppl_devices.nuts.schedule import Settings, Stage, warmup_stages
 from ppl_devices.nuts.state import ChainState, with_step
-from ppl_devices.nuts.stepper import Stepper
-from ppl_devices.nuts.tick import Workspace
 from ppl_devices.nuts.window import empty_window, extend_window, fit_metric, set_aside, take_back
 
 
@@ -23,45 +19,30 @@ class Advance(NamedTuple):
     interrupted: bool = False
 
 
+class RunBlock(Protocol):
+    """Makes up to `draws` draws of every chain, and at least one."""
+
+    def __call__(
+        self, state: ChainState, draws: int, *, max_depth: int, adapting: bool
+    ) -> Advance: ...
+
+
 def advance(
-    state: ChainState,
-    settings: Settings,
-    stepper: Stepper,
-    work: Workspace,
-    until: int,
-    watch: Callable[[int], None] = lambda iteration: None,
-    *,
-    seconds: float = math.inf,
-    agree: Callable[[int], int] = lambda finished: finished,
-    keeps_interrupted: bool = True,
+    state: ChainState, settings: Settings, run_block: RunBlock, length: int, until: int
 ) -> Advance:
-    """Make one block of draws, going no further than iteration `until`.
+    """Make one block of at most `length` draws, going no further than iteration `until`.
 
-    Ctrl-C cuts a block short, and so does the end of `seconds`, once there is one draw. Where
-    blocks end changes no draw.
-
-    Args:
-        agree: gives how many of the finished draws to keep, if other chains run elsewhere.
-        keeps_interrupted: if false, Ctrl-C is raised.
+    Where blocks end changes no draw.
     """
-    start, length = int(state.iteration[0]), work.momenta.shape[1] - 2
+    start = int(state.iteration[0])
     stage = next((stage for stage in warmup_stages(settings) if stage.end > start), None)
     aside = start - stage.start - int(state.window.seen[0]) if stage and stage.fits_metric else 0
     end = min(start + max(1, length - aside), until if stage is None else stage.end)
     max_depth = (stage or settings).max_depth
-    run = BlockRun(state, work, min(end, until) - start, max_depth=max_depth, adapting=bool(stage))
-    interrupted = False
-    try:
-        run.run(stepper, lambda finished: watch(start + finished), seconds)
-    except KeyboardInterrupt:
-        if run.finished == 0 or not keeps_interrupted:
-            raise
-        interrupted = True
-    run.finished = agree(run.finished)
-    state, block = run.collect()
-    if stage is None:
-        return Advance(state, block, interrupted)
-    return Advance(_adapt(state, block, stage, aside, end), None, interrupted)
+    step = run_block(state, min(end, until) - start, max_depth=max_depth, adapting=bool(stage))
+    if stage is None or step.draws is None:
+        return step
+    return Advance(_adapt(step.state, step.draws, stage, aside, end), None, step.interrupted)
 
 
 def _adapt(state: ChainState, block: Block, stage: Stage, aside: int, end: int) -> ChainState:

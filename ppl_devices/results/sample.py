@@ -82,8 +82,8 @@ class SampleResult:
 
     Attributes:
         samples: latent and deterministic sites by name, as CPU tensors (chain, draw, ...).
-        stats: `diverging`, `lp`, `energy`, `step_size`, `n_steps`, `tree_depth` and
-            `acceptance_rate`, each (chain, draw).
+        stats: `diverging`, `lp`, `energy`, `step_size`, `n_steps`, `tree_depth`,
+            `acceptance_rate` and `reached_max_treedepth`, each (chain, draw).
         state: where the chains stopped. It is opaque, and `policy.resume` reads it.
         engine: how the model was run.
     """

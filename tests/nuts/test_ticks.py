@@ -6,8 +6,8 @@ import torch
 from ppl_devices.compiler.backends.cpp.program import Program
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.trace.functionalize import trace_pure
-from ppl_devices.nuts.block import new_workspace, trial_run
-from ppl_devices.nuts.chains import advance
+from ppl_devices.nuts.block import BlockRun, new_workspace, trial_run
+from ppl_devices.nuts.chains import Advance, advance
 from ppl_devices.nuts.metric import strongest_directions
 from ppl_devices.nuts.native import native_stepper
 from ppl_devices.nuts.random import chain_keys
@@ -47,8 +47,14 @@ def traced(density, state, work):
 def run(make_stepper, density, state, settings, draws, length, device=CPU):
     work = new_workspace(state.position, settings, length, device)
     stepper, blocks = make_stepper(density, state, work), []
+
+    def run_block(state, count, **options):
+        block = BlockRun(state, work, count, **options)
+        block.run(stepper, lambda finished: None)
+        return Advance(*block.collect())
+
     while state.iteration[0] < settings.warmup + draws:
-        state, block, _ = advance(state, settings, stepper, work, settings.warmup + draws)
+        state, block, _ = advance(state, settings, run_block, length, settings.warmup + draws)
         blocks += [] if block is None else [[block.positions, *block.summary]]
     return [torch.cat(parts, dim=1) for parts in zip(*blocks, strict=True)]
 

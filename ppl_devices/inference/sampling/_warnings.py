@@ -1,7 +1,5 @@
 """Warnings about draws that should not be trusted."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -16,8 +14,7 @@ _NUMBERS_AT_ONCE = 2**18
 _FEWEST_RANKED = 2
 
 
-def warn_of_trouble(run: SampleResult, latent: Iterable[str], saturations: int, new: int) -> None:
-    """`saturations` counts the draws that stopped at the depth limit, among the `new` a chain."""
+def warn_of_trouble(run: SampleResult) -> None:
     settings, diverging = run.state.settings, run.stats["diverging"]
     chains, draws = diverging.shape
     if divergences := int(diverging.sum()):
@@ -26,9 +23,10 @@ def warn_of_trouble(run: SampleResult, latent: Iterable[str], saturations: int, 
             f"be biased. Raise target_accept from {settings.target_accept:g}, or reparameterise "
             f'the model (non-centred, for a hierarchy). run.stats["diverging"] marks them.'
         )
-    if saturations > _SATURATED_SHARE * chains * new:
+    saturations = int(run.stats.get("reached_max_treedepth", torch.zeros(0)).sum())
+    if saturations > _SATURATED_SHARE * chains * draws:
         warn(
-            f"{saturations} of {chains * new} draws stopped at the maximum tree depth, so the "
+            f"{saturations} of {chains * draws} draws stopped at the maximum tree depth, so the "
             f"chains move slowly. Raise max_depth from {settings.max_depth}, or warm up for longer."
         )
     if draws >= _FEWEST_DRAWS:
@@ -37,7 +35,7 @@ def warn_of_trouble(run: SampleResult, latent: Iterable[str], saturations: int, 
                 f"{int(stuck)} of {chains} chains rejected nearly every step, so their draws do "
                 f"not represent the posterior. Warm up for longer, or pass init=."
             )
-        worst = {name: largest_r_hat(run.samples[name]) for name in latent}
+        worst = {name: largest_r_hat(run.samples[name]) for name in run.state.shapes}
         if high := sorted((n for n in worst if worst[n] > _HIGH_R_HAT), key=lambda n: -worst[n]):
             warn(
                 f"R-hat is above {_HIGH_R_HAT} for {quoted(high)} (up to {worst[high[0]]:.2f}), so "

@@ -1,7 +1,5 @@
 """Choosing how ticks are run: the fastest way that the model, the device and the policy allow."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
 from ppl_devices.compiler.backends.cpp.program import Program
@@ -11,7 +9,6 @@ from ppl_devices.compiler.engine import Engine, joined_reasons
 from ppl_devices.compiler.errors import CompileError
 from ppl_devices.compiler.fallback import Compile, reason_to_replay
 from ppl_devices.compiler.payoff import compiling_pays
-from ppl_devices.core.placement import Placement
 from ppl_devices.models.batched import BatchedModel
 from ppl_devices.nuts.block import behave_alike, trial_run
 from ppl_devices.nuts.native import native_stepper
@@ -28,17 +25,6 @@ from ppl_devices.nuts.tick import Workspace
 
 _TYPICAL_TICKS_PER_DRAW = 12
 _OPERATIONS_PER_TICK = 250
-
-
-class Options(NamedTuple):
-    """What the policy and the caller say about how to run."""
-
-    placement: Placement
-    memory_limit: int | None
-    compile: Compile
-    progress: bool
-    why_not: str = "the policy has compile=False"
-    why_moved: str | None = None  # to the CPU
 
 
 class TickEngine:

@@ -1,85 +1,81 @@
 """`resume`: more draws from a run, on any device."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from pyro.infer import MCMC
-from torch import Tensor
-
-from ppl_devices.core.calls import checked_arguments
 from ppl_devices.core.checks import whole_number
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
-from ppl_devices.inference.sampling._run import Earlier, Leg
-from ppl_devices.inference.sampling._team import Team
-from ppl_devices.inference.sampling.draw import draw, sampling_context
-from ppl_devices.inference.sampling.engine import Options
-from ppl_devices.inference.sampling.identity import (
-    CHECKED_CHAINS,
-    density_for_draws,
-    require_density,
-    restored,
-)
-from ppl_devices.inference.sampling.resume_mcmc import (
-    adopt,
-    call_of,
-    draws_of,
-    unconstrained_draws,
-)
-from ppl_devices.inference.sampling.shards import Shards
+from ppl_devices.core.options import RunOptions
+from ppl_devices.inference.sampling._buffer import Segment, segment_after
+from ppl_devices.inference.sampling.driver import holding_call, run_segment, sampling_context
+from ppl_devices.inference.sampling.identity import density_for_draws, restored
+from ppl_devices.inference.sampling.runner import Runner, planned_iterations
+from ppl_devices.inference.sampling.sharding import Sharding
 from ppl_devices.models.batched import BatchedModel
+from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
 from ppl_devices.nuts.state import on_host, reevaluated
+from ppl_devices.ranks.collectives import ALONE
 from ppl_devices.results.sample import ModelCall, SampleResult
-from ppl_devices.transfer.wrap import unwrap
 
 
 def resume(
-    options: Options,
-    run: Any,
+    options: RunOptions,
+    run: object,
     *,
     extra_draws: int,
-    model: Callable[..., Any] | None,
+    model: object,
     args: Sequence[Any] | None,
     kwargs: Mapping[str, Any] | None,
-    shards: Shards,
+    sharding: Sharding | None,
 ) -> SampleResult:
     """See `DevicePolicy.resume`."""
-    if not isinstance(run, SampleResult | MCMC):
+    if isinstance(run, SampleResult):
+        samples, held, chains = run.samples, run._call.get(), run.state.chains
+        agreed = {"the run's last draw": chains.position, "the run's seed": chains.key}
+        count = len(chains.key)
+        seed = (int(chains.key[0]) + int(chains.iteration[0])) % 2**63  # for a random model
+    elif "pyro" in sys.modules and isinstance(run, sys.modules["pyro"].infer.MCMC):
+        from ppl_devices.inference.sampling import resume_mcmc
+
+        samples, held, seed = resume_mcmc.draws_of(run), resume_mcmc.call_of(run), 0
+        agreed = {f"the draws of {name}": value for name, value in samples.items()}
+        count = len(next(iter(samples.values())))
+    else:
         raise UnsupportedTypeError(
             f"resume takes the result of policy.sample, or a Pyro MCMC that has run; found "
             f"{type(run).__name__}."
         )
     draws = whole_number("extra_draws", extra_draws, 1)
-    if isinstance(run, SampleResult):
-        samples, held, chains = run.samples, run._call.get(), run.state.chains
-        identity = {"the run's last draw": chains.position, "the run's seed": chains.key}
-        count = len(chains.key)
-        seed = (int(chains.key[0]) + int(chains.iteration[0])) % 2**63  # for a random model
-    else:
-        samples, held, seed = draws_of(run), call_of(run), 0
-        identity = {f"the draws of {name}": value for name, value in samples.items()}
-        count = len(next(iter(samples.values())))
     call = _call(run, held, model, args, kwargs)
-    is_replaced = any(given is not None for given in (model, args, kwargs))
+    replaced = None if model is None and args is None and kwargs is None else held
 
-    def more(team: Team) -> SampleResult:
+    def task(runner: Runner) -> SampleResult:
         if isinstance(run, SampleResult):
-            leg = _leg_after_run(team, run, draws)
+            segment = _prepared_segment(runner, run, draws)
         else:
-            leg = _leg_after_mcmc(team, run, samples, held if is_replaced else None, draws)
-        evaluate = on_host(team.model, team.model.density.placement.device)
-        return draw(team, leg, lambda: leg._replace(state=reevaluated(leg.state, evaluate)))
+            segment = resume_mcmc.prepared_segment(runner, run, samples, replaced, draws)
+        while (longer := run_segment(runner, segment)) is None:
+            evaluate = on_host(runner.model, runner.device)
+            segment = segment._replace(state=reevaluated(segment.state, evaluate))
+        return longer
 
-    with shards.joined(options.placement, "resume", {"extra_draws": draws, **identity}) as ranks:
-        placement, moved = working_placement(options.placement, "resume")
-        options = _keeping_engine(options._replace(why_moved=moved), run, placement.device)
+    with (
+        sharding.joined(options.placement.device, "resume", {"extra_draws": draws, **agreed})
+        if sharding
+        else contextlib.nullcontext(ALONE)
+    ) as ranks:
+        placement, why_moved = working_placement(options.placement, "resume")
         with sampling_context(placement, seed):
             density = density_for_draws(call, placement, samples)
-            return shards.run(more, density, call, options, count, ranks)
+            parts = BatchedModel(density), options, count, why_moved
+            longer = sharding.run(task, ranks, *parts) if sharding else task(Runner(*parts))
+    return holding_call(longer, call, density)
 
 
-def _call(run: Any, held: ModelCall | None, model: Any, args: Any, kwargs: Any) -> ModelCall:
+def _call(run: object, held: ModelCall | None, model: object, args: Any, kwargs: Any) -> ModelCall:
     if held is not None:
         model = held.model if model is None else model
         args = held.args if args is None else args
@@ -88,35 +84,14 @@ def _call(run: Any, held: ModelCall | None, model: Any, args: Any, kwargs: Any) 
         raise InvalidValueError(
             f"The {type(run).__name__} holds no model. Pass model=, with its args= and kwargs=."
         )
-    return ModelCall(unwrap(model), *checked_arguments(args, kwargs))
+    checked = as_model(model, args, kwargs)
+    return ModelCall(checked.source, checked.args, checked.kwargs)
 
 
-def _leg_after_run(team: Team, run: SampleResult, draws: int) -> Leg:
-    state, settings = restored(run, team.model), run.state.settings
-    warmup = max(0, settings.warmup - int(state.iteration[0]))
-    team.prepare(state.position[0], team.iterations(warmup, draws))
-    return Leg(team.own(state), settings, draws, Earlier(run.samples, run.stats))
-
-
-def _leg_after_mcmc(
-    team: Team, mcmc: Any, samples: dict[str, Tensor], replaced: ModelCall | None, draws: int
-) -> Leg:
-    model, placement = team.model, team.model.density.placement
-    positions = unconstrained_draws(samples, model)
-    if replaced is not None:
-        theirs = BatchedModel(density_for_draws(replaced, placement, samples))
-        last = positions[:CHECKED_CHAINS, -1]
-        require_density(model, last, on_host(theirs, placement.device)(last)[0])
-    team.prepare(positions[0, -1], team.iterations(0, draws))
-    state, settings, earlier = adopt(mcmc, samples, positions, model, team.options.memory_limit)
-    return Leg(team.own(state), settings, draws, Earlier(*earlier))
-
-
-def _keeping_engine(options: Options, run: Any, device: torch.device) -> Options:
-    is_ours = isinstance(run, SampleResult) and run._origin is None
-    if options.compile != "auto" or not is_ours or run.engine.device != device:
-        return options
-    return options._replace(
-        compile=run.engine.kind == "compiled",
-        why_not="the run began uncompiled, and keeps its engine unless compile=True",
-    )
+def _prepared_segment(runner: Runner, run: SampleResult, draws: int) -> Segment:
+    state = restored(run, runner)
+    warmup = max(0, run.state.settings.warmup - int(state.iteration[0]))
+    began_here = run._origin is None and run.engine.device == runner.device
+    began_as = run.engine.kind if began_here else None
+    runner.prepare(state.position[0], planned_iterations(warmup, draws), began_as=began_as)
+    return segment_after(run, state, draws)

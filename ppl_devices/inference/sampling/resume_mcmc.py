@@ -9,13 +9,19 @@ from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.placement import CPU
-from ppl_devices.inference.sampling._run import Group, statistics
-from ppl_devices.models.batched import Model
+from ppl_devices.inference.sampling._buffer import Draws, Group, Segment, statistics
+from ppl_devices.inference.sampling.identity import (
+    CHECKED_CHAINS,
+    density_for_draws,
+    require_density,
+)
+from ppl_devices.inference.sampling.runner import Runner, planned_iterations
+from ppl_devices.models.batched import BatchedModel, Model
 from ppl_devices.models.layout import Layout
 from ppl_devices.nuts.metric import Metric, diagonal_metric, rank_for, strongest_directions
 from ppl_devices.nuts.random import chain_keys
 from ppl_devices.nuts.schedule import Settings
-from ppl_devices.nuts.state import ChainState, on_host, start_chains, step_acceptance
+from ppl_devices.nuts.state import on_host, start_chains, step_acceptance
 from ppl_devices.nuts.tick import Summary
 from ppl_devices.nuts.window import empty_window, extend_window, fit_metric
 from ppl_devices.results.sample import ModelCall
@@ -54,16 +60,28 @@ def call_of(mcmc: Any) -> ModelCall:
     return ModelCall(mcmc.kernel.model, tuple(mcmc_args(mcmc) or ()), mcmc_kwargs(mcmc) or {})
 
 
-def adopt(
-    mcmc: Any, samples: Group, positions: Tensor, model: Model, memory_limit: int | None
-) -> tuple[ChainState, Settings, tuple[Group, Group]]:
-    """Chains at the last draws, how to go on, and the earlier samples and statistics.
+def prepared_segment(
+    runner: Runner, mcmc: Any, samples: Group, replaced: ModelCall | None, draws: int
+) -> Segment:
+    """`replaced` is the MCMC's own model and arguments, if the runner has others."""
+    model = runner.model
+    positions = _unconstrained_draws(samples, model)
+    if replaced is not None:
+        theirs = BatchedModel(density_for_draws(replaced, model.density.placement, samples))
+        last = positions[:CHECKED_CHAINS, -1]
+        require_density(model, last, on_host(theirs, runner.device)(last)[0])
+    runner.prepare(positions[0, -1], planned_iterations(0, draws))
+    return _adopted(runner, mcmc, samples, positions, draws)
+
+
+def _adopted(runner: Runner, mcmc: Any, samples: Group, positions: Tensor, draws: int) -> Segment:
+    """Chains at the last draws, with the kernel's adaptation.
 
     Where the kernel's adaptation is lost (with chains in other processes) or does not carry over,
     the metric is fitted to the draws, and the step size is tuned in a few discarded iterations.
     """
-    density, kernel = model.density, mcmc.kernel
-    chains, evaluate = len(positions), on_host(model, density.placement.device)
+    density, kernel = runner.model.density, mcmc.kernel
+    chains, evaluate = len(positions), on_host(runner.model, runner.device)
     evaluations = [evaluate(points) for points in positions.unbind(1)]
     log_density, gradients = (torch.stack(parts, dim=1) for parts in zip(*evaluations, strict=True))
 
@@ -89,11 +107,11 @@ def adopt(
         # After a short warm-up Pyro's step can be so long that a chain hardly ever moves.
         state = start_chains(evaluate, state.position, keys, metric)
         settings = settings._replace(warmup=_STEP_SIZE_TUNING)
-    values = model.site_values(positions, 0, memory_limit) | samples
-    return state, settings, (values, _earlier_statistics(mcmc, log_density))
+    values = runner.site_values(positions, 0) | samples
+    return Segment(state, settings, draws, Draws(values, _earlier_statistics(mcmc, log_density)))
 
 
-def unconstrained_draws(samples: Group, model: Model) -> Tensor:
+def _unconstrained_draws(samples: Group, model: Model) -> Tensor:
     """Through the model, draw by draw, since a support may depend on other sites."""
     density = model.density
     if differing := samples.keys() ^ density.layout.slices.keys():

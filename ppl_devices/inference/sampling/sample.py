@@ -1,35 +1,39 @@
-"""`sample`: joins a Pyro model to the No-U-Turn sampler."""
+"""`sample`: from a model to chains that are ready to run."""
 
+import contextlib
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 from ppl_devices.checkpoint.restart import Restart
-from ppl_devices.core.calls import checked_arguments, is_pymc_model
 from ppl_devices.core.checks import checked_seed, whole_number
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import CPU
-from ppl_devices.inference.sampling._restart import Beginning, Request, Saver
-from ppl_devices.inference.sampling._run import Leg
-from ppl_devices.inference.sampling._team import Team
-from ppl_devices.inference.sampling.draw import draw, finished, sampling_context
-from ppl_devices.inference.sampling.engine import Options
-from ppl_devices.inference.sampling.shards import Shards
+from ppl_devices.inference.sampling._buffer import Segment
+from ppl_devices.inference.sampling._checkpoint import Beginning, Checkpoint, Request, read_saved
+from ppl_devices.inference.sampling._warnings import warn_of_trouble
+from ppl_devices.inference.sampling.driver import holding_call, run_segment, sampling_context
+from ppl_devices.inference.sampling.runner import Runner, planned_iterations
+from ppl_devices.inference.sampling.sharding import Sharding
+from ppl_devices.models.batched import BatchedModel
 from ppl_devices.models.chain_starts import first_point, starting_points
 from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
 from ppl_devices.nuts.random import chain_keys
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.nuts.state import on_host, start_chains
+from ppl_devices.ranks.collectives import ALONE
 from ppl_devices.results.sample import ModelCall, SampleResult
 
+_PYRO_ONLY = "policy.sample takes a Pyro model, and found a PyMC model. Use pm.sample for it."
 _GREATEST_DEPTH = 20
 
 
 def sample(
-    options: Options,
-    model: Callable[..., Any],
+    options: RunOptions,
+    model: object,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
     *,
@@ -37,12 +41,12 @@ def sample(
     warmup: int,
     chains: int,
     seed: int | None,
-    init: Any,
+    init: object,
     target_accept: float,
     max_depth: int,
     checkpoint: object,
     checkpoint_every: float,
-    shards: Shards,
+    sharding: Sharding | None,
 ) -> SampleResult:
     """See `DevicePolicy.sample`."""
     request = Request(
@@ -55,50 +59,51 @@ def sample(
             max_depth=whole_number("max_depth", max_depth, 1, _GREATEST_DEPTH),
         ),
     )
-    if is_pymc_model(model):
-        raise UnsupportedTypeError(
-            "policy.sample takes a Pyro model, and found a PyMC model. Use pm.sample for it."
-        )
-    with shards.joined(options.placement, "sample", request.by_name()) as ranks:
-        placement, moved = working_placement(options.placement, "sample")
-        options = options._replace(why_moved=moved)
-        seed = ranks.from_first(secrets.randbits(63) if seed is None else request.seed)
+    seed = secrets.randbits(63) if request.seed is None else request.seed
 
-        def run(team: Team) -> SampleResult:
-            with Restart(checkpoint, checkpoint_every, team.ranks) as restart:
-                return _run(team, request, seed, init, restart)
+    def task(runner: Runner) -> SampleResult:
+        with Restart(checkpoint, checkpoint_every, ALONE) as restart:
+            return _run(runner, request, seed, init, restart)
 
+    with (
+        sharding.joined(options.placement.device, "sample", request.by_name())
+        if sharding
+        else contextlib.nullcontext(ALONE)
+    ) as ranks:
+        placement, why_moved = working_placement(options.placement, "sample")
+        checked = as_model(model, args, kwargs, placement, pyro_only=_PYRO_ONLY)
         with sampling_context(placement, seed):
-            density = as_model(model, args, kwargs, placement).density(jacobian=True, init=init)
-            call = ModelCall(density.model, *checked_arguments(args, kwargs))
-            return shards.run(run, density, call, options, request.chains, ranks)
+            density = checked.density(jacobian=True, init=init)
+            parts = BatchedModel(density), options, request.chains, why_moved
+            run = sharding.run(task, ranks, *parts) if sharding else task(Runner(*parts))
+    return holding_call(run, ModelCall(checked.source, checked.args, checked.kwargs), density)
 
 
-def _run(team: Team, request: Request, seed: int, init: Any, restart: Restart) -> SampleResult:
-    model, settings = team.model, request.settings
-    saver = Saver(restart, team)
-    stored = saver.read(request)
-    keys = chain_keys(seed if stored is None else stored.beginning.seed, request.chains, CPU)
-    first = team.ranks.from_first(first_point(model, init, keys))
-    if stored is None:
-        iterations = team.iterations(settings.warmup, request.draws)
-        team.prepare(first, iterations)
-        points = team.ranks.from_first(starting_points(model, init, keys, first))
-        beginning = Beginning(seed, first, points, iterations)
+def _run(
+    runner: Runner, request: Request, seed: int, init: object, restart: Restart
+) -> SampleResult:
+    model, settings = runner.model, request.settings
+    saved = read_saved(restart, request, runner)
+    keys = chain_keys(seed if saved is None else saved.beginning.seed, request.chains, CPU)
+    first = first_point(model, init, keys)
+    if saved is None:
+        iterations = planned_iterations(settings.warmup, request.draws)
+        runner.prepare(first, iterations)
+        beginning = Beginning(seed, first, starting_points(model, init, keys, first), iterations)
     else:
-        beginning = stored.beginning
+        beginning = saved.beginning
         beginning.warn_unless_from(first)
-        if not stored.leg.draws:
-            return finished(team, stored.run, stored.leg)
-        team.prepare(beginning.first, beginning.iterations, is_trusted=stored.is_trusted)
+        if not saved.rest.draws:
+            warn_of_trouble(saved.run)
+            return saved.run
+        runner.prepare(beginning.first, beginning.iterations, saved.is_trusted)
 
-    def afresh() -> Leg:
-        evaluate = on_host(model, model.density.placement.device)
-        points = team.own(beginning.points).to(first.dtype)
-        return Leg(start_chains(evaluate, points, team.own(keys)), settings, request.draws)
-
-    saver.beginning = beginning
-    return draw(team, afresh() if stored is None else stored.leg, afresh, saver)
+    checkpoint = Checkpoint(restart, beginning, runner.is_trusted) if restart.saves else None
+    run = None if saved is None else run_segment(runner, saved.rest, checkpoint)
+    while run is None:  # A run whose graph proves unfaithful begins again, eagerly.
+        state = start_chains(on_host(model, runner.device), beginning.points.to(first.dtype), keys)
+        run = run_segment(runner, Segment(state, settings, request.draws), checkpoint)
+    return run
 
 
 def _checked_target(target: object) -> float:

@@ -7,7 +7,7 @@ import torch
 from pyro.infer import HMC, MCMC, NUTS
 
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning, to_arviz, to_cpu
-from ppl_devices.inference.sampling._run import Gathering
+from ppl_devices.inference.sampling._buffer import DrawBuffer
 from ppl_devices.nuts.block import BlockRun
 from ppl_devices.nuts.metric import velocity, whiten_gradient
 from tests.inference.sampling.support import (
@@ -84,7 +84,7 @@ def test_a_run_keeps_its_engine():
     [
         (BlockRun, "noise", 5, False),  # in warm-up
         (BlockRun, "collect", 9, True),
-        (Gathering, "keep", 9, True),
+        (DrawBuffer, "add", 9, True),
     ],
 )
 def test_ctrl_c_returns_a_run_that_resumes_as_if_uninterrupted(

@@ -1,0 +1,135 @@
+"""The loop that `sample` and `resume` share: from chains that are ready to a result."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Iterator
+
+import torch
+from tqdm.auto import tqdm
+
+from ppl_devices.compiler.engine import joined_reasons
+from ppl_devices.core.autograd import outside_inference_mode, without_autocast
+from ppl_devices.core.errors import warn
+from ppl_devices.core.memory import explaining_out_of_memory
+from ppl_devices.core.placement import Placement
+from ppl_devices.core.progress import progress_bar
+from ppl_devices.core.random import private_randomness
+from ppl_devices.core.torch_private import tree_map
+from ppl_devices.inference.sampling._buffer import DrawBuffer, Segment
+from ppl_devices.inference.sampling._checkpoint import Checkpoint
+from ppl_devices.inference.sampling._warnings import warn_of_trouble
+from ppl_devices.inference.sampling.runner import Runner
+from ppl_devices.models.density import Density
+from ppl_devices.nuts.chains import Advance, advance
+from ppl_devices.nuts.state import ChainState
+from ppl_devices.results.sample import HeldCall, ModelCall, SampleResult, SampleState
+from ppl_devices.transfer.activate import default_dtype
+
+
+def run_segment(
+    runner: Runner, segment: Segment, checkpoint: Checkpoint | None = None
+) -> SampleResult | None:
+    """Finish any warm-up and make the segment's draws, or as many as there are at Ctrl-C.
+
+    Returns `None` if the model's graph proves unfaithful. The runner is then eager, and the caller
+    starts again from chains that it has evaluated afresh.
+    """
+    settings, latest = segment.settings, Advance(segment.state, None)
+    length = runner.begin(segment.state, settings)
+    buffer = DrawBuffer(runner, segment)
+    begun, until = int(segment.state.iteration[0]), buffer.until
+    seconds_a_draw = math.inf
+
+    with progress_bar(
+        shown=runner.options.progress, total=until, initial=begun, unit="draw"
+    ) as bar:
+        try:
+            while (done := int(latest.state.iteration[0])) < until and not latest.interrupted:
+                _describe(bar, latest.state, done < settings.warmup, buffer)
+                most, seconds = until - done, math.inf
+                if checkpoint is not None:
+                    if done > begun and checkpoint.is_due():
+                        if (run := _confirmed(runner, segment, latest.state, buffer)) is None:
+                            return None
+                        checkpoint.save(run, runner.is_trusted, is_last=False)
+                    most, seconds = checkpoint.next_block(seconds_a_draw, most)
+                watch = functools.partial(_show_progress, bar, done)
+                run_block = functools.partial(runner.run_block, seconds=seconds, watch=watch)
+                began = time.perf_counter()
+                latest = advance(latest.state, settings, run_block, length, done + most)
+                made = int(latest.state.iteration[0]) - done
+                seconds_a_draw = (time.perf_counter() - began) / made
+                buffer.add(latest)
+        except KeyboardInterrupt:
+            if not runner.survives_ctrl_c:
+                raise
+            buffer.add(latest)
+        _describe(bar, latest.state, False, buffer)
+
+    if (run := _confirmed(runner, segment, latest.state, buffer)) is None:
+        return None
+    if checkpoint is not None:
+        checkpoint.save(run, runner.is_trusted, is_last=True)
+    if not buffer.missing:
+        warn_of_trouble(run)
+        return run
+    remedy = f"Continue it with policy.resume(run, extra_draws={buffer.missing})."
+    if checkpoint is not None:
+        remedy = "The same call continues it from its checkpoint."
+    made = segment.draws - buffer.missing
+    warn(f"Sampling was interrupted after {made} of {segment.draws} draws a chain. {remedy}")
+    samples, stats = tree_map(torch.Tensor.contiguous, buffer.filled())
+    return dataclasses.replace(run, samples=samples, stats=stats)
+
+
+def _confirmed(
+    runner: Runner, segment: Segment, state: ChainState, buffer: DrawBuffer
+) -> SampleResult | None:
+    """The run so far, if the model itself gives the log densities of its latest draws."""
+    has_draws = int(state.iteration[0]) > segment.settings.warmup
+    if has_draws and not runner.confirms(state.position, state.log_density):
+        return None
+    samples, stats = buffer.filled()
+    reason = joined_reasons(runner.why_moved, runner.engine.reason)
+    return SampleResult(
+        samples=samples,
+        stats=stats,
+        state=SampleState(state, segment.settings, runner.model.density.layout.shapes),
+        engine=dataclasses.replace(runner.engine, reason=reason),
+    )
+
+
+def _show_progress(bar: tqdm, before: int, finished: int) -> None:
+    bar.update(before + finished - bar.n)
+
+
+def _describe(bar: tqdm, state: ChainState, warming_up: bool, buffer: DrawBuffer) -> None:
+    if not bar.disable:
+        step = float(state.step_size.log_step_average.median().exp())
+        divergences = int(buffer.filled().stats["diverging"].count_nonzero())
+        bar.set_description("Warm-up" if warming_up else "Sampling", refresh=False)
+        bar.set_postfix_str(f"{divergences} divergences, step size {step:.2g}", refresh=False)
+
+
+def holding_call(run: SampleResult, call: ModelCall, density: Density) -> SampleResult:
+    """A result keeps its model and arguments, unless each rank has only its own rows."""
+    return dataclasses.replace(run, _call=HeldCall(call if density.share is None else None))
+
+
+@contextlib.contextmanager
+def sampling_context(placement: Placement, seed: int) -> Iterator[None]:
+    """Shields the caller's random state from the model, and the sampler from the caller's modes."""
+    with (
+        explaining_out_of_memory(
+            f"Sampling ran out of memory on {placement.device}, where all chains evaluate the "
+            f"model at once. Run fewer chains, or give the policy a memory_limit or float32."
+        ),
+        outside_inference_mode(),
+        without_autocast(),
+        default_dtype(placement.dtype),  # as when the graph was recorded
+        private_randomness([placement.device], seed),
+    ):
+        yield

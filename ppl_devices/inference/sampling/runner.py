@@ -1,0 +1,127 @@
+"""Running the model and the ticks in this process. A sharded run overrides the same methods."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ppl_devices.compiler.engine import Engine
+from ppl_devices.core.options import RunOptions
+from ppl_devices.inference.sampling.engine import TickEngine
+from ppl_devices.models.batched import BatchedModel, Model
+from ppl_devices.nuts.block import BlockRun, block_length, new_workspace
+from ppl_devices.nuts.chains import Advance
+from ppl_devices.nuts.schedule import Settings
+from ppl_devices.nuts.state import ChainState
+from ppl_devices.nuts.stepper import Stepper
+
+
+class Runner:
+    """Holds the compiled code and the device's buffers. The chains' state is the driver's.
+
+    Call `prepare` once, `begin` before each segment of a run, and then `run_block`.
+
+    Attributes:
+        model: evaluates the whole log density.
+        engine: how the ticks run, after `begin`.
+        why_moved: why the run is not on the policy's device, if it is not.
+        is_trusted: false once a graph has proved unfaithful, and the model runs eagerly.
+        survives_ctrl_c: whether Ctrl-C can return the draws so far.
+    """
+
+    engine: Engine
+    survives_ctrl_c = True
+
+    def __init__(
+        self, model: BatchedModel, options: RunOptions, chains: int, why_moved: str | None
+    ) -> None:
+        self.model: Model = model
+        self.options, self.why_moved, self.is_trusted = options, why_moved, True
+        self._batched, self._chains = model, chains
+        self.device = model.density.placement.device
+
+    def prepare(
+        self, point: Tensor, iterations: int, is_trusted: bool = True, began_as: str | None = None
+    ) -> None:
+        """Trace the model at `point`, and choose the engine.
+
+        Args:
+            iterations: the length of run for which to choose.
+            began_as: the kind of engine to keep, unless the policy insists on another.
+        """
+        model, compile, why_not = (
+            self._batched,
+            self.options.compile,
+            "the policy has compile=False",
+        )
+        if compile == "auto" and began_as is not None:
+            compile = began_as == "compiled"
+            why_not = "the run began uncompiled, and keeps its engine unless compile=True"
+        model.trace(point.to(model.density.start.dtype).to(self.device))
+        if not is_trusted:
+            self._distrust()
+        self._ticks = TickEngine(model, self._chains, compile, iterations, why_not)
+
+    def begin(self, state: ChainState, settings: Settings) -> int:
+        """Make the buffers and the ticks. Returns the most draws that a block can have."""
+        length = block_length(state.position, settings, self.device, self.options.memory_limit)
+        self._work = new_workspace(state.position, settings, length, self.device)
+        self._stepper, self.engine = self._new_stepper(state)
+        return length
+
+    def run_block(
+        self,
+        state: ChainState,
+        draws: int,
+        *,
+        max_depth: int,
+        adapting: bool,
+        seconds: float,
+        watch: Callable[[int], None],
+    ) -> Advance:
+        """Ctrl-C cuts a block short, and so does the end of `seconds`, once there is one draw.
+
+        Args:
+            watch: is told now and then how many of the draws all chains have made.
+        """
+        run = BlockRun(state, self._work, draws, max_depth=max_depth, adapting=adapting)
+        interrupted = False
+        try:
+            run.run(self._stepper, watch, seconds)
+        except KeyboardInterrupt:
+            if run.finished == 0 or not self.survives_ctrl_c:
+                raise
+            interrupted = True
+        run.finished = self._finished_by_all(run.finished)
+        return Advance(*run.collect(), interrupted)
+
+    def site_values(self, positions: Tensor, first: int) -> dict[str, Tensor]:
+        """On the host, for positions (chain, draw, dimension) that begin with draw `first`."""
+        return self._batched.site_values(positions, first, self.options.memory_limit)
+
+    def confirms(self, positions: Tensor, log_density: Tensor) -> bool:
+        """Whether the model itself has these log densities. If not, it runs eagerly from now on."""
+        if not self._is_faithful(positions, log_density):
+            self._distrust()
+            return False
+        return True
+
+    def _new_stepper(self, state: ChainState) -> tuple[Stepper, Engine]:
+        return self._ticks.stepper(state, self._work)
+
+    def _finished_by_all(self, finished: int) -> int:
+        return finished
+
+    def _is_faithful(self, positions: Tensor, log_density: Tensor) -> bool:
+        return self._batched.confirms(positions, log_density)
+
+    def _distrust(self) -> None:
+        self.is_trusted = False
+        self._batched.distrust_graph()
+
+
+def planned_iterations(warmup: int, draws: int) -> int:
+    """The run length used to decide whether to compile.
+
+    It is at least twice the warm-up, so that a short run and its extension choose the same engine.
+    """
+    return warmup + max(draws, warmup)
