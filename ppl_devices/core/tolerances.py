@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ppl_devices.core.placement import CPU
+from ppl_devices.core.placement import CPU, HALF_DTYPES
 
 _Real = TypeVar("_Real", float, Tensor)
 
@@ -38,7 +38,7 @@ def same_update(old: Tensor, found: Tensor, expected: Tensor) -> bool:
 
 def rank_tolerance(dtype: torch.dtype) -> float:
     """By what share of its size a value may differ between ranks."""
-    return 1e-8 if dtype is torch.float64 else 2e-5
+    return 2e-5 if dtype in (torch.float32, torch.complex64, *HALF_DTYPES) else 1e-8
 
 
 def restart_tolerance(in_float64: bool) -> float:

@@ -17,7 +17,7 @@ from ppl_devices.models.layout import Layout
 if TYPE_CHECKING:
     from ppl_devices.models.products.kernels import Kernel
     from ppl_devices.models.products.product import Tape
-    from ppl_devices.models.shards_survey import Surveyor
+    from ppl_devices.models.shard_checks import Surveyor
 
 REMEDY = "Check the data for NaN and for values outside the support, or pass another init."
 

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ppl_devices.core.memory import is_out_of_memory
+
 Context = Callable[[], AbstractContextManager[object]]
 
 
@@ -63,7 +65,8 @@ class Autograd:
             with context():
                 return self._backward(along, create_graph=False)
         except RuntimeError as error:
-            if not _lacks_second_derivative(error):
+            # Torch has no one class for a missing derivative, and differences always serve.
+            if is_out_of_memory(error):
                 raise
             return None
 
@@ -78,9 +81,3 @@ class Autograd:
                 allow_unused=True,
             )
         return torch.zeros_like(self._leaf) if result is None else result
-
-
-def _lacks_second_derivative(error: RuntimeError) -> bool:
-    """Torch says so in several ways. The last is that of arithmetic on sparse tensors."""
-    signs = ("not implemented", "expected layout")
-    return isinstance(error, NotImplementedError) or any(sign in str(error) for sign in signs)

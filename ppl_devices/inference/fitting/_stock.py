@@ -2,14 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro.distributions import constraints
-from pyro.distributions.util import scale_and_mask
 from pyro.infer import SVI
 from pyro.infer.util import zero_grads
 from pyro.optim.clipped_adam import ClippedAdam
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.random import RandomStates, random_states, set_random_states
 from ppl_devices.inference.fitting._batches import Call
+from ppl_devices.models.pyro.scores import log_probs
 from ppl_devices.transfer.pyro_private import clip_arguments
 
 Noise = Callable[[], AbstractContextManager[Any]]
@@ -206,17 +206,6 @@ def assign(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     with torch.no_grad():
         for tensor, value in pairs:
             tensor.copy_(value)
-
-
-def log_probs(sites: Sequence[Site]) -> Iterator[tuple[str, Tensor]]:
-    for site in sites:
-        try:
-            with pyro.validation_enabled(False):
-                log_prob = site["fn"].log_prob(site["value"], *site["args"], **site["kwargs"])
-                log_prob = scale_and_mask(log_prob, site["scale"], site["mask"])
-        except (ValueError, RuntimeError, IndexError, AttributeError):
-            continue
-        yield site["name"], torch.as_tensor(log_prob)
 
 
 def _culprit(sites: Sequence[Site]) -> str | None:

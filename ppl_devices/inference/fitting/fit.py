@@ -27,12 +27,12 @@ from ppl_devices.inference.fitting._checkpoint import Checkpoint
 from ppl_devices.inference.fitting._identity import settings_of
 from ppl_devices.inference.fitting._loop import Loop, Patience
 from ppl_devices.inference.fitting._random import states_from, stored_states
-from ppl_devices.inference.fitting._shard_checks import ShardChecks, Weighted, check_loss
 from ppl_devices.inference.fitting._shards import SharedLoop
 from ppl_devices.inference.fitting._source import Source
 from ppl_devices.inference.fitting._stock import BadStep, StockSteps
 from ppl_devices.inference.fitting.step.losses import without_jit
 from ppl_devices.inference.fitting.tracing import Tracer
+from ppl_devices.models.pyro.step_shards import ShardChecks, Weighted, check_loss
 from ppl_devices.models.shards import checked_sites
 from ppl_devices.ranks.collectives import ALONE, Ranks, join_ranks
 from ppl_devices.results.fit import FitResult, HeldParameters, NonFiniteLossError, Stop
@@ -127,6 +127,17 @@ def fit(
         return fitted
 
 
+class _Checked:
+    """The parts of a fit that the checks of shards read."""
+
+    def __init__(self, stock: StockSteps, memory: Any) -> None:
+        self._stock, self.changing_tensors = stock, memory.buffers
+        self.unmarked, self.frozen_parameters = memory.unmarked, memory.frozen_parameters
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
+
+
 def _loop(
     stock: StockSteps, tracer: Tracer, stream: Batches, sites: Sequence[str], ranks: Ranks
 ) -> Loop:
@@ -135,7 +146,7 @@ def _loop(
     if ranks.size > 1:
         stock.handler = lambda: Weighted(sites, ranks.size)
     batches = None if stream.source is None else stream.source.iterable
-    checks = ShardChecks(sites, stock, tracer.memory, batches, ranks)
+    checks = ShardChecks(sites, _Checked(stock, tracer.memory), batches, ranks)
     return SharedLoop(stock, tracer, stream, checks, ranks)
 
 

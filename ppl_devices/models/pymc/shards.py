@@ -13,7 +13,7 @@ from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pymc.lowering.graph import lower_graph
 from ppl_devices.models.pymc.lowering.program import Builder
-from ppl_devices.models.shards_survey import Survey, check_site_names, local_latent
+from ppl_devices.models.shard_checks import Survey, check_site_names, local_latent
 
 if TYPE_CHECKING:
     from ppl_devices.models.pymc.density import PyMCDensity

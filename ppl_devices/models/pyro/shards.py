@@ -14,7 +14,7 @@ from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pyro._run import Site
 from ppl_devices.models.pyro._sum import enumerated_dims, scaled
 from ppl_devices.models.pyro.wrappers import base_distribution
-from ppl_devices.models.shards_survey import Survey, check_site_names, local_latent
+from ppl_devices.models.shard_checks import Survey, check_site_names, local_latent
 
 if TYPE_CHECKING:
     from ppl_devices.models.pyro.density import PyroDensity
@@ -42,6 +42,15 @@ def check_sharded_sites(sites: Mapping[str, Site], sharded: Collection[str]) -> 
                 )
 
 
+def summed_by_each_rank(site: str, latent: str, remedy: str) -> ModelError:
+    """The logarithm of a sum over a latent's values is not a sum over rows."""
+    return ModelError(
+        f'The sharded site "{site}" depends on {latent}, which each rank would sum out by itself, '
+        f"as if it had its own. Fit each of the latent's values in turn, or {remedy}.",
+        site=site,
+    )
+
+
 class PyroSurveyor:
     def __init__(self, density: PyroDensity, sharded: Collection[str]) -> None:
         self._density, self.labels = density, {"enumerated sites": list(density.enumerated)}
@@ -52,11 +61,7 @@ class PyroSurveyor:
             site, term = run.sites[name], run.terms.get(name)
             _refuse_subsample(site)
             if term is not None and enumerated_dims(term):
-                raise ModelError(
-                    f'The sharded site "{name}" depends on a discrete latent, which each rank '
-                    f"would sum out by itself, as if it had its own. Fit each of the latent's "
-                    f"values in turn, or use shard_chains."
-                )
+                raise summed_by_each_rank(name, "a discrete latent", "use shard_chains")
             has_data = isinstance(site["value"], Tensor) and site["value"].numel()
             empty = density.start[:0] if term is None else term.log_prob
             self.observations[name] = site["value"] if has_data else empty

@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol
 
 import torch
 from pyro import infer
@@ -14,20 +14,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ppl_devices.core.errors import DisagreementError, UnsupportedTypeError, warn
-from ppl_devices.core.random import seeded, set_random_states
-from ppl_devices.core.tolerances import rank_tolerance
+from ppl_devices.core.random import random_states, seeded, set_random_states
 from ppl_devices.core.torch_private import tree_leaves
-from ppl_devices.inference.fitting._batches import Call
-from ppl_devices.inference.fitting._identity import difference, sketches_of
-from ppl_devices.inference.fitting._memory import Memory
-from ppl_devices.inference.fitting._stock import Site, StockSteps, log_probs
+from ppl_devices.models import shard_checks as checks
 from ppl_devices.models.errors import ModelError
-from ppl_devices.models.pyro.shards import check_sharded_sites
-from ppl_devices.models.shards_survey import (
-    local_latent,
-    used_by_row,
-    warn_of_copy,
-)
+from ppl_devices.models.pyro._run import Site
+from ppl_devices.models.pyro.scores import log_probs
+from ppl_devices.models.pyro.shards import check_sharded_sites, summed_by_each_rank
 from ppl_devices.ranks.collectives import Ranks
 from ppl_devices.transfer.pyro_private import enumeration_dim
 
@@ -39,6 +32,27 @@ _LINEAR_LOSSES = (
     infer.TraceEnum_ELBO,
 )
 _PARTICLES = "num_particles_vectorized"
+
+# Gives the model's `args` and `kwargs` for one step.
+Call = Callable[[], Any]
+
+
+class Fit(Protocol):
+    """What the checks read of a running fit."""
+
+    device: torch.device
+    parameters: dict[str, Tensor]
+    buffers: list[Tensor]  # Those that a step writes to.
+
+    def evaluate(
+        self, call: Any, noise: Callable[[], AbstractContextManager[Any]]
+    ) -> tuple[float, list[Site]]: ...
+
+    def unmarked(self) -> AbstractContextManager[None]: ...
+
+    def changing_tensors(self) -> dict[str, Tensor]: ...
+
+    def frozen_parameters(self) -> dict[str, Tensor]: ...
 
 
 def check_loss(loss: Any) -> None:
@@ -66,9 +80,9 @@ class Weighted(Messenger):
 class _SameNoise(Messenger):
     """Every site draws from the start of one stream, whatever the sites before it drew."""
 
-    def __init__(self, stock: StockSteps) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._states = stock.random_states()
+        self._states = random_states([device])
 
     def _pyro_sample(self, msg: Site) -> None:
         set_random_states(self._states)
@@ -78,35 +92,35 @@ class ShardChecks:
     """Each check is a collective, and raises on every rank or on none."""
 
     def __init__(
-        self,
-        names: Sequence[str],
-        stock: StockSteps,
-        memory: Memory,
-        batches: Iterable[Any] | None,
-        ranks: Ranks,
+        self, names: Sequence[str], fit: Fit, batches: Iterable[Any] | None, ranks: Ranks
     ) -> None:
-        self._batches, self._is_first = batches, True
-        self._names, self._stock, self._memory, self._ranks = names, stock, memory, ranks
+        self._names, self._fit, self._batches, self._ranks = names, fit, batches, ranks
+        self._is_first = True
 
-    def check(self, sites: Sequence[Site], call: Callable[[], Call]) -> None:
+    def check(self, sites: Sequence[Site], call: Call) -> None:
         """`sites` are those of a step whose update has not been made."""
         with self._ranks.together():
             model = self._checked_model(sites)
         if self._ranks.size == 1:
             return
+        terms = self._gathered_terms(sites)
         if self._is_first:
             self._is_first = False
-            self._compare_frozen()
+            # These may reach only the sharded sites, which are expected to differ.
+            frozen = self._gathered_values(self._fit.frozen_parameters)
+            if why := checks.parameters_disagree(frozen):
+                raise DisagreementError(why)
             for name in self._names:
                 self._refuse_whole_size(model[name], sites)
                 self._refuse_whole_scale(model[name], model, call)
-                self._refuse_entries_by_row(model[name], model, call)
-                self._warn_of_copies(model[name])
+                self._refuse_latents_by_row(model[name], model, call)
+            data = {name: model[name]["value"] for name in self._names}
+            checks.warn_of_copies(data, [terms], self._ranks)
         # Noise with a row's shape, such as a subsample, moves the ranks' streams apart.
-        if self._disagreement(sites) is not None:
+        if checks.terms_disagree(terms, self._names):
             self.confirm(call)
 
-    def explain(self, error: Exception, call: Callable[[], Call]) -> Exception:
+    def explain(self, error: Exception, call: Call) -> Exception:
         """Pyro rejects weights under enumeration before `check` can say why. No collective."""
         if isinstance(error, ValueError):
             with self._run_apart(call) as sites:
@@ -117,33 +131,44 @@ class ShardChecks:
                     return cause
         return error
 
-    def confirm(self, call: Callable[[], Call]) -> None:
+    def confirm(self, call: Call) -> None:
         """Compare the unsharded terms in a run of their own."""
         if self._ranks.size == 1:
             return
         with self._ranks.together(), self._run_apart(call) as sites:
-            why = self._disagreement(sites)
-        if why is not None:
+            terms = self._gathered_terms(sites)
+        if why := checks.terms_disagree(terms, self._names):
             raise DisagreementError(why)
 
     def check_update(self) -> None:
-        stock = self._stock
-        values = {name: each.detach() for name, each in stock.parameters.items()}
-        written = set(map(id, stock.buffers))
-        buffers = {path: x for path, x in self._memory.buffers().items() if id(x) in written}
-        first, *others = self._ranks.gather([sketches_of(buffers), sketches_of(values)])
-        for rank, other in enumerate(others, 1):
-            if why := difference(first[0], other[0], 30):
-                raise DisagreementError(
-                    f"A step writes other values to a tensor on rank {rank} than on rank 0 "
-                    f"({why}). Batch normalisation over sharded rows does that, and is not a sum "
-                    "over rows. Use LayerNorm, or put the layer in eval mode."
-                )
-            if why := difference(first[1], other[1], 30):
-                raise DisagreementError(
-                    f"One gradient gave other parameters on rank {rank} than on rank 0 ({why}). "
-                    "Give every rank the same optimiser, in the same state."
-                )
+        fit, written = self._fit, set(map(id, self._fit.buffers))
+        buffers = self._gathered_values(
+            lambda: {path: x for path, x in fit.changing_tensors().items() if id(x) in written}
+        )
+        for path, rank in checks.differences(buffers).items():
+            raise DisagreementError(
+                f"A step writes other values to {path} on rank {rank} than on rank 0. Batch "
+                "normalisation over sharded rows does that, and is not a sum over rows. Use "
+                "LayerNorm, or put the layer in eval mode."
+            )
+        for name, rank in checks.differences(self._gathered_values(lambda: fit.parameters)).items():
+            raise DisagreementError(
+                f'One gradient gave "{name}" other values on rank {rank} than on rank 0. Give '
+                "every rank the same optimiser, in the same state."
+            )
+
+    def _gathered_values(self, values: Callable[[], Mapping[str, Tensor]]) -> list[checks.Sketches]:
+        with self._ranks.together():
+            own = checks.sketch_values(values())
+        return self._ranks.gather(own)
+
+    def _gathered_terms(self, sites: Sequence[Site]) -> list[checks.Sketches]:
+        """A name comes once for the guide and once for the model, in each particle."""
+        parts: dict[str, list[Tensor]] = {}
+        for name, log_prob in log_probs(site for site in sites if not site_is_subsample(site)):
+            parts.setdefault(name, []).append(log_prob.detach().reshape(-1))
+        terms = {name: torch.cat(each) for name, each in parts.items()}
+        return self._ranks.gather(checks.sketch_terms(terms))
 
     def _checked_model(self, sites: Sequence[Site]) -> dict[str, Site]:
         model = _model_sites(sites)
@@ -151,18 +176,6 @@ class ShardChecks:
         _refuse_running_baselines(sites)
         _refuse_summing_out(sites, self._names)
         return model
-
-    def _compare_frozen(self) -> None:
-        """They may reach only the sharded sites, which are expected to differ."""
-        with self._ranks.together():
-            own = sketches_of(self._memory.frozen_parameters())
-        first, *others = self._ranks.gather(own)
-        for rank, other in enumerate(others, 1):
-            if why := difference(first, other):
-                raise DisagreementError(
-                    f"Ranks 0 and {rank} disagree about a parameter that is not trained: {why}. "
-                    "Load the same weights on every rank, or set one seed before making them."
-                )
 
     def _refuse_whole_size(self, site: Site, sites: Sequence[Site]) -> None:
         """A plate that is told the number of all ranks' rows would have each rank stand for all."""
@@ -183,9 +196,7 @@ class ShardChecks:
                     f"it the rank's own number of rows ({rows[0]} on rank 0)."
                 )
 
-    def _refuse_whole_scale(
-        self, site: Site, model: Mapping[str, Site], call: Callable[[], Call]
-    ) -> None:
+    def _refuse_whole_scale(self, site: Site, model: Mapping[str, Site], call: Call) -> None:
         """The same mistake, made with `poutine.scale` or with a subsample of the model's own."""
         with self._ranks.together():
             seen = _length(site["value"])
@@ -209,17 +220,12 @@ class ShardChecks:
             raise ModelError(message)
         warn(f"{message} If every row is meant to count {size} times, all is well.")
 
-    def _refuse_entries_by_row(
-        self, site: Site, model: Mapping[str, Site], call: Callable[[], Call]
-    ) -> None:
-        """With equally long shards, what has an entry for each row has one shape on all ranks."""
-        rows = max(site["value"].shape, default=0)
-        lengths = self._ranks.gather((rows, bool(self._as_long_as(rows, model))))
-        if rows < 2 or set(lengths) != {(rows, True)}:
-            return
-        with self._ranks.together(), self._run_apart(call) as sites:
-            model, own = _model_sites(sites), []
-            tensors = self._as_long_as(rows, model)
+    def _refuse_latents_by_row(self, site: Site, model: Mapping[str, Site], call: Call) -> None:
+        def pointwise(rows: int) -> checks.Pointwise | None:
+            if not self._as_long_as(rows, model):
+                return None
+            again = _model_sites(run.enter_context(self._run_apart(call)))
+            tensors = self._as_long_as(rows, again)
 
             def gradients(term: Tensor) -> dict[str, Tensor]:
                 found = torch.autograd.grad(
@@ -227,66 +233,26 @@ class ShardChecks:
                 )
                 return dict(zip(tensors, found, strict=True))
 
-            for _, log_prob in log_probs([model[site["name"]]]):
-                shapes = {name: each.shape for name, each in tensors.items()}
-                own = used_by_row(log_prob, rows, shapes, gradients)
-        first, *others = self._ranks.gather(own)
-        for name in first:
-            if all(name in other for other in others):
-                raise local_latent(
-                    name,
-                    f'has an entry for each of a rank\'s rows of the sharded site "{site["name"]}"',
-                    "If the ranks do mean the same entries, make the shards differ in length.",
-                )
+            shapes = {name: each.shape for name, each in tensors.items()}
+            scored = log_probs([again[site["name"]]])
+            return next(((log_prob, shapes, gradients) for _, log_prob in scored), None)
+
+        with ExitStack() as run:  # Undoing the run writes to tensors that its graph needs.
+            checks.refuse_latents_by_row(site["name"], site["value"], pointwise, self._ranks)
 
     def _as_long_as(self, rows: int, model: Mapping[str, Site]) -> dict[str, Tensor]:
         latents = {name: site["value"] for name, site in model.items() if not site["is_observed"]}
         return {
             name: each
-            for name, each in {**latents, **self._stock.parameters}.items()
+            for name, each in {**latents, **self._fit.parameters}.items()
             if isinstance(each, Tensor) and each.requires_grad and rows in each.shape
         }
 
-    def _warn_of_copies(self, site: Site) -> None:
-        terms = [log_prob.detach() for _, log_prob in log_probs([site])]
-        first, *others = self._ranks.gather(sketches_of({"data": [site["value"], *terms]}))
-        if first in others and any(each[2] for each in first.values()):
-            warn_of_copy(1 + others.index(first), [site["name"]])
-
     @contextmanager
-    def _run_apart(self, call: Callable[[], Call]) -> Iterator[list[Site]]:
+    def _run_apart(self, call: Call) -> Iterator[list[Site]]:
         """The sites of a run that leaves no mark, with the same noise on every rank."""
-        with self._memory.unmarked(), seeded(0):
-            yield self._stock.evaluate(call(), lambda: _SameNoise(self._stock))[1]
-
-    def _disagreement(self, sites: Sequence[Site]) -> str | None:
-        unsharded = [s for s in sites if s["name"] not in self._names and not site_is_subsample(s)]
-        terms: dict[str, list[tuple[float, float]]] = {}
-        for name, log_prob in log_probs(unsharded):
-            terms.setdefault(name, []).append(_total_and_slack(log_prob.detach()))
-        first, *others = self._ranks.gather(terms)
-        for rank, other in enumerate(others, 1):
-            for name in first | other:
-                own, theirs = first.get(name, []), other.get(name, [])
-                if len(own) != len(theirs):
-                    return (
-                        f'The site "{name}" is on only one of ranks 0 and {rank}. Every site that '
-                        "is not in shard_sites must be on all."
-                    )
-                for (a, slack), (b, _) in zip(own, theirs, strict=True):
-                    if abs(a - b) > slack:
-                        return (
-                            f'The ranks disagree about the site "{name}": its log probability is '
-                            f"{a:.9g} on rank 0 and {b:.9g} on rank {rank}. If it is observed and "
-                            "each rank has its own rows, add it to shard_sites. Otherwise keep it, "
-                            "in the model and the guide, from depending on a rank's rows."
-                        )
-        return None
-
-
-def _total_and_slack(log_prob: Tensor) -> tuple[float, float]:
-    size = float(log_prob.abs().nan_to_num(0.0, 0.0).sum())
-    return float(log_prob.sum()), rank_tolerance(log_prob.dtype) * (1 + size)
+        with self._fit.unmarked(), seeded(0):
+            yield self._fit.evaluate(call(), lambda: _SameNoise(self._fit.device))[1]
 
 
 def _model_sites(sites: Sequence[Site]) -> dict[str, Site]:
@@ -309,7 +275,6 @@ def _refuse_running_baselines(sites: Sequence[Site]) -> None:
 
 
 def _refuse_summing_out(sites: Sequence[Site], names: Sequence[str]) -> None:
-    """The logarithm of a sum over a latent's values is not a sum over rows."""
     for index, site in enumerate(sites):
         if site["name"] not in names:
             continue
@@ -320,11 +285,8 @@ def _refuse_summing_out(sites: Sequence[Site], names: Sequence[str]) -> None:
         for _, log_prob in log_probs([site]):
             for dim, name in dims.items():
                 if dim and counts[name] == 1 and log_prob.dim() >= -dim and log_prob.shape[dim] > 1:
-                    raise ModelError(
-                        f'The sharded site "{site["name"]}" depends on "{name}", which each rank '
-                        "would sum out by itself, as if it had its own. Sample or enumerate "
-                        f'"{name}" in the guide, or fit each of its values in turn.'
-                    )
+                    remedy = "sample or enumerate it in the guide"
+                    raise summed_by_each_rank(site["name"], f'"{name}"', remedy)
 
 
 def _since_last(sites: Sequence[Site], name: str) -> Sequence[Site]:
