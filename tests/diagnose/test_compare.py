@@ -282,6 +282,14 @@ def test_what_cancels_inside_a_kernel_is_rounding(policy, name):
         assert policy.compare(fn, (torch.randn(64, 64),)).verdict == "rounding"
 
 
+def test_a_tail_that_float32_loses_altogether_may_differ_in_float64(policy):
+    def without_cancellation(operation, x):
+        return x * torch.erfc(-x * 0.5**0.5) / 2
+
+    with Kernels({aten.gelu: without_cancellation}):
+        assert policy.compare(F.gelu, (torch.linspace(-8, 3, 500),)).verdict == "rounding"
+
+
 @pytest.mark.parametrize("name", ["gelu", "layer norm of counts", "fft", "softmax"])
 def test_a_fault_in_such_a_kernel_is_still_found(policy, name):
     operation, fn = KERNELS[name]

@@ -15,6 +15,7 @@ from ppl_devices.diagnose.comparing._operators import coarsest_dtype, is_random,
 _Outcome = tuple[Any, dict[int, Tensor]]  # An operation's result, and its outputs' likely errors.
 
 _ROUNDINGS_PER_OPERATION = 4  # CUDA's elementary functions are documented to be within 2 to 4.
+_NO_DIGITS_LEFT = 0.1
 _SLACK_IN_FLOAT64 = 8  # A disturbance of one epsilon would itself be rounded away.
 
 
@@ -142,8 +143,12 @@ class Disturbed(TorchDispatchMode):
         errors *= errors > info.tiny
         # If it misses one exact zero, another kernel may miss any of them.
         sizes = finite(output.abs()) + errors.maximum((errors * (output == 0)).max())
-        worst = (finite(errors / sizes).max() * sizes).minimum(errors.max())
-        return worst * min(1.0, self._eps(output) / info.eps)
+        relative, scale = finite(errors / sizes).max(), min(1.0, self._eps(output) / info.eps)
+        if scale < 1 and relative > _NO_DIGITS_LEFT:
+            # The rehearsal lost entries altogether, as in the tail of `1 + erf(x)`. A finer dtype
+            # keeps some of their digits, but its error there is absolute, not relative.
+            return scale * errors.max().expand(output.shape)
+        return scale * (relative * sizes).minimum(errors.max())
 
     def _disturbed_input(self, tensor: Tensor) -> Tensor:
         """A sound compound operation is exact for slightly different inputs."""
