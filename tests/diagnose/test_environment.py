@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[2]
 def run_with_broken(folder, *packages):
     for package in packages:
         (folder / f"{package}.py").write_text("raise OSError('a library is gone')")
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
+    paths = [str(folder), str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, "-m", "ppl_devices"]
     return subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
 
