@@ -15,7 +15,7 @@ INSTALL.uv := $(BIN)/uv pip install --quiet --python $(BIN)/python
 INSTALL := $(INSTALL.$(INSTALLER))
 comma := ,
 
-.PHONY: demo test lint docs chart wheel check-wheel gpu-check install
+.PHONY: demo test test-quick lint docs chart wheel check-wheel gpu-check install
 
 demo: $(VENV)/.with-demo
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,9 @@ demo: $(VENV)/.with-demo
 test: $(VENV)/.with-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --require-all -n $(WORKERS) --dist loadfile \
 		--no-loadscope-reorder --durations 10 $(TESTS)
+
+test-quick:
+	$(MAKE) test TESTS='-m "not slow" $(TESTS)'
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .

@@ -3,7 +3,7 @@
     make gpu-check                      # every part
     make gpu-check PARTS="cuda radon"   # some
 
-Each part is stopped, and fails, before it has taken ten minutes.
+Each test is reported as it ends. A test fails after three minutes, and a part before ten.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from xml.etree import ElementTree
 import harness
 from harness import Row
 
-LIMIT = 570  # seconds
+LIMIT, TEST_LIMIT = 570, 180  # seconds
 MOST_WORKERS = 12  # Each takes up to a gigabyte of the card's memory.
 NEEDED = ("torch", "pyro", "numpy", "scipy", "psutil", "safetensors", "pytest", "hypothesis")
 OPTIONAL = ("pymc", "arviz", "numpyro", "xdist")
@@ -36,7 +36,7 @@ TESTS = {
     "inference": ("tests of inference, checkpoints and ranks", _INFERENCE),
     "rest": ("all other tests", ["tests", *(f"--ignore={x}" for x in ["tests/gpu", *_INFERENCE])]),
 }
-PARTS = (*TESTS, "logistic", "radon", "clicks")
+PARTS = (*TESTS, "copies", "logistic", "radon", "clicks")
 
 
 def describe_gpu():
@@ -91,11 +91,14 @@ def outcomes(report):
 
 def run_tests(part, folder):
     (what, paths), report = TESTS[part], folder / f"{part}.xml"
-    options = ["-q", "-rfEs", "--tb=short", "--durations=5", f"--junit-xml={report}"]
-    if part != "memory" and find_spec("xdist"):
+    options = ["-v", "-rfEs", "--tb=short", "--durations=5", f"--junit-xml={report}"]
+    options.append(f"--time-limit={TEST_LIMIT}")
+    if find_spec("xdist"):
+        # Even one worker helps: if a test hangs in the driver, another takes its place.
+        workers = 1 if part == "memory" else min(MOST_WORKERS, os.cpu_count())
         # Only the CUDA tests share no module's fixtures, and they compile for long.
         schedule = "load" if part == "cuda" else "loadfile"
-        options += ["-n", min(MOST_WORKERS, os.cpu_count()), "--dist", schedule]
+        options += ["-n", workers, "--dist", schedule]
     start = time.perf_counter()
     # JAX's tests are of PyTensor's back end, and would otherwise take most of the card.
     status = run(["-m", "pytest", *options, *paths], OMP_NUM_THREADS="1", JAX_PLATFORMS="cpu")
@@ -109,7 +112,8 @@ def run_tests(part, folder):
 
 def benchmark(part, folder):
     path = folder / f"{part}.json"
-    status = run([Path(__file__).with_name("gpu.py"), part, "--rows-to", path])
+    script = ["transfer.py"] if part == "copies" else ["gpu.py", part]
+    status = run([Path(__file__).with_name(script[0]), *script[1:], "--rows-to", path])
     rows = [Row(*row) for row in json.loads(path.read_text())] if path.exists() else []
     if status != 0 and not harness.failed_parts(rows):
         rows.append(Row(part, "the benchmark", result=_ending(status), verdict="FAILED"))

@@ -3,6 +3,10 @@
 python benchmarks/transfer.py    # on the accelerator, or else on the simulated device
 """
 
+import argparse
+import json
+from pathlib import Path
+
 import pyro
 import pyro.distributions as dist
 import torch
@@ -11,42 +15,39 @@ from pyro.infer.autoguide import AutoNormal
 from pyro.optim import Adam
 
 import harness
+from harness import Row
 from ppl_devices import DevicePolicy, to_cpu
 from problems import posteriors
 from tests import simdevice
 
-Row = tuple[str, str, str, str, str]
+CPU = torch.device("cpu")
 
 
-def compared(name: str, ours: float, peer: float, target: str) -> Row:
-    return name, f"{ours * 1e3:,.1f} ms", f"{peer * 1e3:,.1f} ms", f"{ours / peer:.2f}", target
+def compared(what: str, ours: float, peer: float) -> Row:
+    return Row("copies", what, f"{ours:.4f}", f"by hand, {peer:.4f} s", f"{peer / ours:.2f}")
 
 
-def bare_move(tensors: dict[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
+def bare_move(tensors: dict[int, torch.Tensor], device: torch.device) -> dict[int, torch.Tensor]:
     moved = {name: tensor.to(device) for name, tensor in tensors.items()}
     torch.accelerator.synchronize()
     return moved
 
 
-def large_samples(policy: DevicePolicy) -> list[Row]:
-    host = {f"site{index}": torch.rand(4, 1000, 6250) for index in range(10)}
-    there = harness.best_of(4, lambda: policy.move(host), lambda: bare_move(host, policy.device))
-    placed, cpu = policy.move(host), torch.device("cpu")
-    back = harness.best_of(4, lambda: to_cpu(placed), lambda: bare_move(placed, cpu))
-    return [
-        compared("1 GB of samples to the device", *there, "1.15"),
-        compared("1 GB of samples to the CPU", *back, "1.15"),
-    ]
+def round_trip(policy: DevicePolicy, what: str, count: int, size: int, rounds: int) -> list[Row]:
+    host = {index: torch.rand(size) for index in range(count)}
+    up = harness.best_of(rounds, lambda: policy.move(host), lambda: bare_move(host, policy.device))
+    placed = policy.move(host)
+    down = harness.best_of(rounds, lambda: to_cpu(placed), lambda: bare_move(placed, CPU))
+    is_same = all(map(torch.equal, host.values(), to_cpu(placed).values()))
+    rows = [compared(f"{what} to the device", *up), compared(f"{what} to the CPU", *down)]
+    return [row.failing_unless(is_same) for row in rows]
 
 
-def small_tensors(policy: DevicePolicy) -> list[Row]:
-    few, many = ({f"x{i}": torch.rand(8) for i in range(count)} for count in (10_000, 100_000))
-    ours, bare = harness.best_of(9, lambda: policy.move(few), lambda: bare_move(few, policy.device))
-    tenfold = harness.best_of(2, lambda: policy.move(many), lambda: bare_move(many, policy.device))
+def copies(policy: DevicePolicy) -> list[Row]:
     return [
-        compared("10,000 small tensors", ours, bare, "4"),
-        compared("100,000 against 10,000", tenfold[0], ours, "10"),
-        compared("the same, for the bare loop", tenfold[1], bare, ""),
+        *round_trip(policy, "1 GiB", 1, 2**28, rounds=3),
+        *round_trip(policy, "10,000 tensors of 16 numbers", 10_000, 16, rounds=7),
+        *round_trip(policy, "100,000 of them", 100_000, 16, rounds=2),
     ]
 
 
@@ -104,43 +105,27 @@ def svi_steps(policy: DevicePolicy, name: str, by_hand) -> list[Row]:
         stepper(lambda: policy.move(make(model)), args),
     )
     return [
-        compared(f"SVI step, {name} on {policy.device}, wrapped", wrapped / 10, hand / 10, "1.5"),
-        compared(f"SVI step, {name} on {policy.device}, moved", moved / 10, hand / 10, "1.5"),
+        compared(f"SVI step, {name} on {policy.device}, wrapped", wrapped / 10, hand / 10),
+        compared(f"SVI step, {name} on {policy.device}, moved", moved / 10, hand / 10),
     ]
-
-
-def print_copies(policy: DevicePolicy) -> None:
-    def copies(work) -> int:
-        simdevice.reset_stats()
-        work()
-        return simdevice.stats().h2d_copies + simdevice.stats().d2h_copies
-
-    tensors = [torch.rand(8) for _ in range(100)]
-    placed = policy.move(tensors)
-    model = policy.wrap(lambda: sum(tensors))
-    rows = [
-        ("100 tensors, each held twice", copies(lambda: policy.move([tensors, tensors[:]])), 100),
-        ("to where they already are", copies(lambda: policy.move(placed)), 0),
-        ("100 captured tensors, first call", copies(model), 100),
-        ("100 captured tensors, second call", copies(model), 0),
-    ]
-    harness.print_table(("copies", "made", "target"), rows)
 
 
 def main() -> None:
-    simulated = not torch.accelerator.is_available()
-    policy = DevicePolicy(simdevice.install() if simulated else "auto")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows-to", type=Path, help="time the copies only, and write them here")
+    rows_to = parser.parse_args().rows_to
+    policy = DevicePolicy("auto" if torch.accelerator.is_available() else simdevice.install())
+    rows = copies(policy)
+    if rows_to:
+        rows_to.write_text(json.dumps(rows))
+        return
     torch.set_num_threads(1)
-    harness.print_hardware(policy.device)
-    rows = large_samples(policy) + small_tensors(policy)
     # The CPU's operations are the cheapest, so a wrap's own cost shows most there.
-    for device in (policy.device, torch.device("cpu")):
+    for device in (policy.device, CPU):
         for name, by_hand in hand_placed_models(device).items():
             rows += svi_steps(DevicePolicy(device, torch.float64), name, by_hand)
-    harness.print_table(("work", "ours", "peer", "ratio", "target"), rows)
-    if simulated:
-        print()
-        print_copies(policy)
+    harness.print_hardware(policy.device)
+    harness.print_table(("work", "seconds", "peer", "ours is faster by", ""), [r[1:] for r in rows])
 
 
 if __name__ == "__main__":

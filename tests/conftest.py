@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from ppl_devices import DevicePolicy
 from tests import simdevice
 
-pytest_plugins = ["tests.optional"]
+pytest_plugins = ["tests.optional", "tests.time_limit"]
 
 settings.register_profile(
     "quick",

@@ -1,6 +1,7 @@
 """`make gpu-check`: which Python it takes, and that its table hides no failure."""
 
 import importlib
+import os
 import shutil
 import subprocess
 import sys
@@ -80,6 +81,24 @@ def test_a_part_passes_only_if_it_ran_to_its_end_and_proved_something(
     else:
         gpu_check.main()
     assert row in " ".join(capsys.readouterr().out.split()).replace("| | ", "| ")
+
+
+@pytest.mark.slow
+def test_a_test_that_hangs_fails_and_the_next_one_runs(tmp_path):
+    (tmp_path / "test_hangs.py").write_text(
+        "import signal, time\n"
+        "def test_in_python(): time.sleep(60)\n"
+        "def test_after(): pass\n"
+        "def test_deaf(): signal.signal(signal.SIGALRM, signal.SIG_IGN); time.sleep(60)\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-v", "-p", "tests.time_limit", "--time-limit=1"]
+    env = {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert "test_in_python FAILED" in done.stdout and "test_after PASSED" in done.stdout
+    assert done.returncode == 1 and "in test_deaf" in done.stderr
 
 
 @pytest.mark.parametrize("correlation", [-0.95, -0.3, 0.5])

@@ -31,7 +31,7 @@ def keep_busy():
 @pytest.fixture
 def whole_card(device):
     """Its free bytes."""
-    if "PYTEST_XDIST_WORKER" in os.environ:
+    if int(os.getenv("PYTEST_XDIST_WORKER_COUNT", "1")) > 1:
         pytest.skip("would take the memory of the other workers; run it without -n")
     _release()
     yield torch.cuda.mem_get_info(device)[0]
