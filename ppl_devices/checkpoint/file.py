@@ -20,6 +20,7 @@ from ppl_devices.checkpoint.errors import CheckpointError, access_error
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import CPU, dtype_name
 from ppl_devices.core.plain import join, split
+from ppl_devices.core.staging import placed_on
 from ppl_devices.core.torch_private import DisableTorchFunction
 
 FORMAT, VERSION = "ppl_devices", 1
@@ -214,5 +215,5 @@ def _pieces(tensor: Tensor) -> Iterator[np.ndarray]:
         for start in range(0, len(tensor), max(1, rows)):
             yield from _pieces(tensor[start : start + rows] if rows else tensor[start])
     elif size:
-        flat = tensor.to(CPU).resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+        flat = placed_on(tensor, CPU).resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
         yield flat.view(torch.uint8).numpy()

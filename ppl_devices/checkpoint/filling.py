@@ -26,6 +26,7 @@ from ppl_devices.checkpoint._content import (
 from ppl_devices.checkpoint._describe import classes_in
 from ppl_devices.checkpoint.reach import Reach, is_direct
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.staging import copy_into
 from ppl_devices.core.undo import remember
 from ppl_devices.transfer.adapters import as_leaf_like
 from ppl_devices.transfer.pyro_private import (
@@ -175,7 +176,7 @@ class Filling:
             self.undo.callback(tensor.detach().copy_, tensor.detach().to(CPU, copy=True))
             tensor.detach().copy_(saved)
             return
-        data = torch.empty_like(like, device=device, dtype=saved.dtype).copy_(saved.detach())
+        data = copy_into(torch.empty_like(like, device=device, dtype=saved.dtype), saved.detach())
         twin = as_leaf_like(data, tensor)
         name_in_store = self._names.get(id(saved))
         gradient = None if name_in_store is None else self.entries[name_in_store].gradient

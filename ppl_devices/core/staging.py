@@ -23,7 +23,7 @@ from ppl_devices.core.torch_private import foreach_mul
 from ppl_devices.core.tracers import is_being_placed, is_being_transformed
 
 BUFFER_BYTES = 16 * 2**20
-STAGED_FROM_BYTES = 4 * 2**20
+STAGED_FROM_BYTES = 2 * 2**20
 PACKED_UP_TO_BYTES = 32 * 2**10
 PACKED_FROM_COUNT = 16
 _PACK_COUNT = 1024  # It bounds the memory that packing needs.

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ppl_devices import DevicePolicy, to_cpu
+from ppl_devices.core.staging import fetch_later
 from tests.inference.fitting.support import (
     X,
     Y,
@@ -77,3 +78,26 @@ def test_a_loader_that_refills_one_pinned_buffer_gives_each_step_its_own_batch(p
     result = fit(policy, regression, point(regression), batches=refilling(), steps=30, optim=adam())
     assert result.engine.kind != "eager"
     assert_near(result.losses, expected)
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 20 * SIZE), (2000, 16)])
+def test_staged_and_packed_copies_wait_their_turn(policy, count, size, stream, keep_busy):
+    host = [torch.randn(size) for _ in range(count)]
+    to_cpu(policy.move(host))  # A first allocation or kernel would itself wait for the stream.
+    keep_busy()
+    moved = policy.move(host)
+    keep_busy()
+    back = to_cpu([each.neg_() for each in moved])
+    assert all(torch.equal(-found, each) for found, each in zip(back, host, strict=True))
+
+
+@pytest.mark.parametrize("size", [100, 4 * SIZE])
+def test_a_later_fetch_waits_for_earlier_work_only(device, size, stream, keep_busy):
+    draws = torch.zeros(size, device=device).add_(1)
+    fetch_later([draws])()
+    keep_busy()
+    fetch = fetch_later([draws.add_(1)])
+    keep_busy()
+    keep_busy()
+    draws.add_(1)
+    assert fetch()[0].eq(2).all() and not torch.cuda.current_stream().query()

@@ -13,6 +13,7 @@ from ppl_devices.compiler.backends.capture import capture
 from ppl_devices.compiler.backends.cpp.program import Program
 from ppl_devices.compiler.trace.record import Function, Trace
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.staging import copy_into
 
 Batches = Sequence[Sequence[Tensor]]
 
@@ -114,7 +115,7 @@ class GraphRunner:
             for step, (loss, *rows) in enumerate(zip(losses, *feeds, strict=True)):
                 given = [*rows, *(batches[step] if batches else ())]
                 for held, tensor in zip(self._fed, given, strict=True):
-                    held.copy_(tensor, non_blocking=held.is_cuda)
+                    copy_into(held, tensor, non_blocking=held.is_cuda)
                 self._advance()
                 loss.copy_(self._loss)
         return [loss for loss in losses.to(CPU).tolist() if math.isfinite(loss)]

@@ -20,6 +20,7 @@ from ppl_devices.core.random import (
     seeded,
     started_devices,
 )
+from ppl_devices.core.staging import placed_on
 from ppl_devices.core.tolerances import same_when_batched
 from ppl_devices.models.pyro.forward._batchable import OwnBuffers, batchable_dirichlet
 from ppl_devices.models.pyro.forward._noise import KeyedNoise
@@ -175,18 +176,19 @@ class Blocks(Generic[Key]):
 
         batched = torch.vmap(one, randomness="different")
         block = draw_at(self._draws, slice(rows.start, rows.stop))
-        block = {name: value.to(self.device) for name, value in block.items()}
+        block = {name: placed_on(value, self.device) for name, value in block.items()}
         noise = KeyedNoise(self._seed, rows, self.count, self._grain) if self._random else None
         with warnings.catch_warnings(), noise or nullcontext():
             # Remarks on torch's own batching rules; the second comes from `binomial`'s.
             warnings.filterwarnings("ignore", message=".*(performance drop|was resized)")
             # The first argument tells vmap the block's size when there are no draws to read.
             values = batched(torch.empty(len(rows), device=CPU), block)
-        return {key: value.cpu() for key, value in values.items()}
+        return {key: placed_on(value, CPU) for key, value in values.items()}
 
     def _single(self, index: int) -> dict[Key, Tensor]:
         try:
-            return {k: v.cpu() for k, v in self._fn(draw_at(self._draws, index)).items()}
+            values = self._fn(draw_at(self._draws, index))
+            return {key: placed_on(value, CPU) for key, value in values.items()}
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
