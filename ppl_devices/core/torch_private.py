@@ -90,6 +90,13 @@ def forward_ad_is_on() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def add_node(graph: torch.fx.Graph, op: Any, args: Any, kwargs: Any) -> torch.fx.Node:
+    """`graph.call_function`, without its slow search of the arguments for symbolic sizes."""
+    node = graph.create_node("call_function", op, name="v")
+    node._update_args_kwargs(args, kwargs)
+    return node
+
+
 def inductor_compile(module: torch.fx.GraphModule, examples: Any, options: dict[str, Any]) -> Any:
     from torch import _inductor  # It takes seconds to import.
 

@@ -19,20 +19,12 @@ from ppl_devices.core.errors import warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.tolerances import agree, posterior_allowance
 from ppl_devices.models.density import Density
-from ppl_devices.models.errors import ModelError
+from ppl_devices.models.errors import ModelError, is_rejection, without_values
 
 _UNFAITHFUL = "its graph gives other values than it does at new points"
 _CHECKED_POINTS = 3
 _MOST_DRAWS_AT_ONCE = 125
 _CHUNK_NUMBERS = 2**21
-
-
-def is_rejection(error: Exception) -> bool:
-    """Whether an error says only that the model has no density at this point."""
-    refused = ("Expected parameter", "Expected value argument", "math domain error")
-    return isinstance(error, torch.linalg.LinAlgError | ArithmeticError) or (
-        isinstance(error, ValueError) and any(text in str(error) for text in refused)
-    )
 
 
 class Model(Protocol):
@@ -157,9 +149,10 @@ class BatchedModel:
         try:
             return torch.stack([self.check(point, "a last draw") for point in points])
         except ModelError as error:
-            if isinstance(error.__cause__, ValueError):
-                names_site = str(error.__cause__).startswith("Expected value")
-                found = str(error if names_site else error.__cause__).partition(", but found")[0]
+            if error.kind in ("parameter", "support"):
+                # For a parameter, torch's own message fits better than the advice on starts.
+                cause = error.__cause__ if error.kind == "parameter" else None
+                found = without_values(cause or error)
                 warn(
                     f"The posterior is probably wrong, as a chain ended where the model is not "
                     f"valid: {found}. Constrain the latent sites so that this cannot happen, "

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.placement import CPU
-from ppl_devices.models.batched import Model, is_rejection
-from ppl_devices.models.errors import ModelError
+from ppl_devices.models.batched import Model
+from ppl_devices.models.errors import ModelError, is_rejection
 from ppl_devices.models.pyro.density import PyroDensity
 from ppl_devices.nuts.random import Stream, fold, uniform
 from ppl_devices.nuts.state import Density, on_host

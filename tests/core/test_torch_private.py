@@ -19,6 +19,8 @@ def test_what_is_read_from_tensors_and_operators_is_still_there():
     assert private.overload_name(torch.ops.aten.add.Tensor) == "Tensor"
     assert not private.dispatch_modes_are_off() and not private.forward_ad_is_on()
     assert "_should_skip_dynamo" in vars(private.TorchDispatchMode)
+    source = torch.fx.Graph().placeholder("x")
+    assert private.add_node(source.graph, torch.neg, (source,), {}) in source.users
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")

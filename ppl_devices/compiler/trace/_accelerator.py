@@ -1,18 +1,21 @@
-"""Respelling what a GPU would compute differently in each run, or could not capture.
+"""Replacing what a GPU would compute differently in each run, or could not capture.
 
 A GPU adds to repeated positions atomically, in whatever order its threads arrive, and one changed
 bit changes all of a chain's later draws. Only `index_put` sorts the positions first.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import fx
+from torch.fx.node import Argument, Target
 
-from ppl_devices.compiler.trace._simplify import insert
+from ppl_devices.compiler.trace._edit import insert
 from ppl_devices.compiler.trace.record import Trace
 
 aten = torch.ops.aten
+# The target, indices and values for `index_put`, or `None` to keep the operator.
+Operands = tuple[Argument, Argument, Argument] | None
 
 # These would copy a number from the host at every call, as in `x[mask] = 0`.
 _FETCHING = frozenset({aten.index_put.default, aten.where.self, aten.fill.Tensor})
@@ -40,13 +43,15 @@ def _fetch_numbers(node: fx.Node) -> None:
     """The copies are of constants, so `simplify` makes them once."""
     for source in node.all_input_nodes:
         if source.meta.get("shape") == () and source.meta["device"].type == "cpu":
-            copy = insert(node.graph, aten._to_copy.default, source, like=source)
-            copy.meta["device"] = node.meta["device"]
-            copy.kwargs = {"device": node.meta["device"]}
+            place = {"device": node.meta["device"]}
+            copy = insert(node.graph, aten._to_copy.default, source, like=source, **place)
+            copy.kwargs = place
             node.replace_input_with(source, copy)
 
 
-def _index_add(node: fx.Node, target: fx.Node, dim: int, index: fx.Node, values: fx.Node) -> Any:
+def _index_add(
+    node: fx.Node, target: fx.Node, dim: int, index: fx.Node, values: fx.Node
+) -> Operands:
     if not (node.meta["shape"] and index.meta["shape"] and values.meta["shape"]):
         return None
     if "alpha" in node.kwargs:
@@ -54,7 +59,9 @@ def _index_add(node: fx.Node, target: fx.Node, dim: int, index: fx.Node, values:
     return target, [*[None] * (dim % len(node.meta["shape"])), index], values
 
 
-def _scatter_add(node: fx.Node, target: fx.Node, dim: int, index: fx.Node, values: fx.Node) -> Any:
+def _scatter_add(
+    node: fx.Node, target: fx.Node, dim: int, index: fx.Node, values: fx.Node
+) -> Operands:
     shape = index.meta["shape"]
     if not shape or shape[dim] == 1 or shape != values.meta["shape"] or not node.meta["shape"]:
         return None
@@ -70,7 +77,7 @@ def _scatter_add(node: fx.Node, target: fx.Node, dim: int, index: fx.Node, value
 
 def _embedding_gradient(
     node: fx.Node, values: fx.Node, index: fx.Node, _: int, padding: int, is_scaled: bool
-) -> Any:
+) -> Operands:
     if padding >= 0 or is_scaled:
         return None
     zeros = insert(node.graph, aten.zeros.default, list(node.meta["shape"]), like=node)
@@ -79,17 +86,14 @@ def _embedding_gradient(
 
 
 def _positions(node: fx.Node, length: int, trailing_axes: int) -> fx.Node:
-    positions = insert(node.graph, aten.arange.default, length, like=node)
-    positions.kwargs = {"device": node.meta["device"]}
-    positions.meta.update(shape=(length,), dtype=torch.int64)
-    shape = (length, *[1] * trailing_axes)
-    column = insert(node.graph, aten.reshape.default, positions, list(shape), like=positions)
-    column.meta["shape"] = shape
-    return column
+    graph, shape = node.graph, (length, *[1] * trailing_axes)
+    row = insert(graph, aten.arange.default, length, like=node, shape=(length,), dtype=torch.int64)
+    row.kwargs = {"device": node.meta["device"]}
+    return insert(graph, aten.reshape.default, row, list(shape), like=row, shape=shape)
 
 
-# The gradients of `index_select`, `gather` and `embedding`. Each gives `index_put`'s arguments.
-_SUMS: dict[Any, Any] = {
+# The gradients of `index_select`, `gather` and `embedding`.
+_SUMS: dict[Target, Callable[..., Operands]] = {
     aten.index_add.default: _index_add,
     aten.scatter_add.default: _scatter_add,
     aten.embedding_dense_backward.default: _embedding_gradient,

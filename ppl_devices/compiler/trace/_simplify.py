@@ -4,8 +4,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
+from ppl_devices.compiler.trace._edit import add_constants, insert, sums_of_terms
 from ppl_devices.compiler.trace.record import CHECKS, Trace
 
 aten = torch.ops.aten
@@ -13,30 +14,25 @@ aten = torch.ops.aten
 _COPIES = frozenset({aten.detach, aten.alias, aten.clone, aten.lift_fresh_copy})
 _EXTREMES: dict[Any, Any] = {aten.max.dim: aten.amax.default, aten.min.dim: aten.amin.default}
 _RESHAPES = frozenset({aten.view, aten._unsafe_view, aten.reshape, aten.unsqueeze, aten.squeeze})
+_UNINITIALISED = frozenset(
+    {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+)
 
 
 def simplify(trace: Trace) -> Trace:
     """Drop what is repeated or unused, and compute now what depends on constants alone.
 
-    The graph must not write in place, nor depend on strides.
+    The graph is changed in place. It must not write to tensors, nor depend on strides.
     """
-    _drop_unused(trace)
+    drop_unused(trace)
     _replace_awkward(trace)
     _drop_repeats(trace)
     _stack_selections(trace)
-    _drop_unused(trace)
-    return _fold_constants(trace)
-
-
-def insert(graph: fx.Graph, op: Any, *args: Any, like: fx.Node | None = None) -> fx.Node:
-    """Add an operation, whose result has the shape of `like`'s if that is given."""
-    node = graph.call_function(op, args)
-    if like is not None:
-        node.meta.update(like.meta, shape_only=False)
-    return node
+    return fold_constants(trace)
 
 
 def _replace_awkward(trace: Trace) -> None:
+    """Replace operators that `vmap` handles badly, or that compute more than is used."""
     graph = trace.graph
     for node in trace.operations:
         args: Any = node.args
@@ -56,9 +52,8 @@ def _replace_awkward(trace: Trace) -> None:
         elif node.target is aten.copy.default:
             with graph.inserting_before(node):  # `vmap` would loop over the rows.
                 place = {key: node.meta[key] for key in ("dtype", "device")}
-                cast = insert(graph, aten._to_copy.default, args[1], like=args[1])
+                cast = insert(graph, aten._to_copy.default, args[1], like=args[1], **place)
                 cast.kwargs = place
-                cast.meta.update(place)
             node.target, node.args = aten.expand.default, (cast, list(node.meta["shape"]))
         elif node.target is aten.log_sigmoid_backward.default:
             with graph.inserting_before(node):  # `vmap` resizes this one's result, and warns.
@@ -72,7 +67,7 @@ def _drop_repeats(trace: Trace) -> None:
     for node in trace.operations:
         same = _unchanged_argument(node)
         if same is None:
-            key = (node.target, _hashable(node.args), _hashable(tuple(node.kwargs.items())))
+            key = (node.target, _hashable((*node.args, *node.kwargs.items())))
             same = seen.setdefault(key, node)
         if same is not node:
             node.replace_all_uses_with(same)
@@ -110,47 +105,30 @@ def _unchanged_argument(node: fx.Node) -> fx.Node | None:
 
 def _hashable(value: Any) -> Hashable:
     if isinstance(value, list | tuple):
-        return tuple(_hashable(item) for item in value)
+        return tuple(map(_hashable, value))
     # By its text, a number differs from an equal one of another type or sign: 1, 1.0, -0.0.
     return value if isinstance(value, fx.Node) else repr(value)
 
 
 def _stack_selections(trace: Trace) -> None:
     """A loop over `x[t]` has a gradient that adds up one padded copy of x a step. Stack instead."""
-    absorbed: set[fx.Node] = set()
-    for root in reversed(trace.operations):
-        if root in absorbed or not _is_plain_sum(root):
-            continue
-        terms, pending = [], [root]
-        while pending:
-            node = pending.pop()
-            if _is_plain_sum(node) and (node is root or len(node.users) == 1):
-                absorbed.add(node)
-                pending += node.args  # type: ignore[arg-type]
-            else:
-                terms.append(node)
-        padded = [term for term in terms if term.target is aten.select_backward.default]
+    if not trace.graph.find_nodes(op="call_function", target=aten.select_backward.default):
+        return
+    for root, terms in sums_of_terms(trace):
+        padded: list[Any] = [
+            term
+            for term, is_added in terms
+            if is_added and getattr(term, "target", None) is aten.select_backward.default
+        ]
         padded = [term for term in padded if term.args[2] == padded[0].args[2]]
         if len(padded) > 1 and 2 * len(padded) >= root.meta["shape"][padded[0].args[2]]:
             with trace.graph.inserting_before(root):
-                total = _stacked(trace.graph, padded, root)
-                taken = set(padded)
-                for term in terms:
-                    if term not in taken:
-                        total = insert(trace.graph, aten.add.Tensor, total, term, like=root)
+                total, taken = _stacked(trace.graph, padded, root), set(padded)
+                for term, is_added in terms:
+                    if not (is_added and term in taken):
+                        op = aten.add.Tensor if is_added else aten.sub.Tensor
+                        total = insert(trace.graph, op, total, term, like=root)
             root.replace_all_uses_with(total)
-
-
-def _is_plain_sum(node: fx.Node) -> bool:
-    return (
-        node.target is aten.add.Tensor
-        and not node.kwargs
-        and all(
-            isinstance(term, fx.Node)
-            and all(term.meta.get(key) == node.meta.get(key) for key in ("shape", "dtype"))
-            for term in node.args
-        )
-    )
 
 
 def _stacked(graph: fx.Graph, padded: list[Any], like: fx.Node) -> fx.Node:
@@ -166,45 +144,43 @@ def _stacked(graph: fx.Graph, padded: list[Any], like: fx.Node) -> fx.Node:
     return insert(graph, aten.stack.default, rows, dim, like=like)
 
 
-def _drop_unused(trace: Trace) -> None:
+def drop_unused(trace: Trace) -> None:
     for node in reversed(trace.operations):
         if not node.users and node.target not in CHECKS:
             trace.graph.erase_node(node)
+    constants = trace.constants_by_node
+    trace.constants[:] = [tensor for node, tensor in constants.items() if node.users]
+    for node in constants:
+        if not node.users:
+            trace.graph.erase_node(node)
 
 
-def _fold_constants(trace: Trace) -> Trace:
-    placeholders = trace.placeholders
-    inputs = placeholders[: len(placeholders) - len(trace.constants)]
-    known: dict[fx.Node, Any] = dict(
-        zip(placeholders[len(inputs) :], map(Tensor.detach, trace.constants), strict=True)
-    )
+def fold_constants(trace: Trace) -> Trace:
+    drop_unused(trace)
+    trace.constants[:] = [tensor.detach() for tensor in trace.constants]
+    known: dict[fx.Node, Any] = trace.constants_by_node
 
     def value_of(node: fx.Node) -> Any:
         if node in known:
             return known[node]
-        meta = node.meta
+        meta = node.meta  # Only its shape is read.
         return torch.empty(meta["shape"], dtype=meta["dtype"], device=meta["device"])
 
+    folded = []
     for node in trace.operations:
         if node.meta.get("shape_only") or all(arg in known for arg in node.all_input_nodes):
+            op: Any = node.target
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
-            known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-            if "empty" in str(node.target):
+            known[node] = op(*args, **kwargs)
+            if getattr(op, "overloadpacket", None) in _UNINITIALISED:
                 known[node].zero_()  # So that two recordings agree.
+            folded.append(node)
 
-    # Whatever led only to the shape of a tensor is unused now.
-    needed: dict[fx.Node, None] = {}
-    for node in reversed(trace.graph.nodes):
-        if (node in needed or node.op == "output" or node.target in CHECKS) and node not in known:
-            needed.update(dict.fromkeys([node, *node.all_input_nodes]))
-    kept = [node for node in trace.graph.nodes if node in needed and node.op != "placeholder"]
-    constants = [node for node in trace.graph.nodes if node in needed and node in known]
-
-    graph, copies = fx.Graph(), {}
-    for index, node in enumerate([*inputs, *constants]):
-        copies[node] = graph.placeholder(f"input_{index}")
-        copies[node].meta.update(node.meta)
-    for node in kept:
-        if node not in known:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-    return Trace(graph, [known[node] for node in constants])
+    needed = [node for node in folded if any(user not in known for user in node.users)]
+    constants = add_constants(trace, [known[node] for node in needed])
+    for node, constant in zip(needed, constants, strict=True):
+        node.replace_all_uses_with(constant)
+    for node in reversed(folded):
+        trace.graph.erase_node(node)
+    drop_unused(trace)
+    return trace

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from ppl_devices.compiler.errors import UntraceableError
-from ppl_devices.compiler.trace._simplify import insert
+from ppl_devices.compiler.trace._edit import add_constants, insert
 from ppl_devices.compiler.trace.record import Trace
 
 aten = torch.ops.aten
@@ -23,20 +23,14 @@ _SUMMED_PRODUCTS = frozenset({aten.addmm.default, aten.addmv.default, aten._spar
 
 def replace_sparse_constants(trace: Trace) -> bool:
     """Give a simplified graph three CSR arrays for each sparse constant, which is left unused."""
-    if all(constant.layout is torch.strided for constant in trace.constants):
+    graph = trace.graph
+    sparse = {n: c for n, c in trace.constants_by_node.items() if c.layout is not torch.strided}
+    if not sparse:
         return False
-    graph, constants = trace.graph, trace.constants
-    nodes = trace.placeholders[-len(constants) :]
-    sparse = {n: c for n, c in zip(nodes, constants, strict=True) if c.layout is not torch.strided}
 
     @functools.cache
     def arrays(node: fx.Node, transposed: bool) -> list[fx.Node]:
-        added = []
-        for array in _csr_arrays(sparse[node], transposed):
-            with graph.inserting_after(trace.placeholders[-1]):
-                added.append(graph.placeholder(f"input_{len(graph.nodes)}"))
-            constants.append(array)
-        return added
+        return add_constants(trace, _csr_arrays(sparse[node], transposed))
 
     for node in [user for user in trace.operations if sparse.keys() & set(user.all_input_nodes)]:
         factors: Any = node.args[-2:]

@@ -9,7 +9,8 @@ from torch import Tensor, fx
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace._accelerator import suit_accelerator
-from ppl_devices.compiler.trace._simplify import insert, simplify
+from ppl_devices.compiler.trace._edit import insert
+from ppl_devices.compiler.trace._simplify import simplify
 from ppl_devices.compiler.trace._sparse import replace_sparse_constants
 from ppl_devices.compiler.trace.record import CHECKS, Function, Trace, mutated_arguments, record
 from ppl_devices.compiler.trace.repeat import record_repeatable

@@ -22,6 +22,7 @@ from ppl_devices.core.source import location, module_of, user_frames
 from ppl_devices.core.torch_private import (
     DisableTorchFunction,
     DispatchMode,
+    add_node,
     dispatch_modes_are_off,
     has_storage,
     schema_of,
@@ -66,6 +67,11 @@ class Trace(NamedTuple):
     @property
     def operations(self) -> list[fx.Node]:
         return [node for node in self.graph.nodes if node.op == "call_function"]
+
+    @property
+    def constants_by_node(self) -> dict[fx.Node, Tensor]:
+        nodes = self.placeholders
+        return dict(zip(nodes[len(nodes) - len(self.constants) :], self.constants, strict=True))
 
 
 def record(function: Function, inputs: Sequence[Tensor], *, lines: bool = False) -> Trace:
@@ -176,7 +182,7 @@ class Recorder(DispatchMode):
                 self.refuse("it branches on a sampled value, or reads one with .item() or float()")
             return result
 
-        node = self.graph.call_function(op, node_args, node_kwargs)
+        node = add_node(self.graph, op, node_args, node_kwargs)
         node.meta["shape_only"] = op.overloadpacket in _SHAPE_ONLY
         if op in _STRIDED:
             length = args[0].untyped_storage().nbytes() // args[0].itemsize

@@ -28,7 +28,7 @@ def record_repeatable(
 
 
 def first_difference(first: Trace, second: Trace) -> fx.Node | None:
-    constants, other_constants = _constants_by_node(first), _constants_by_node(second)
+    constants, other_constants = first.constants_by_node, second.constants_by_node
     partners = dict(zip(first.graph.nodes, second.graph.nodes, strict=False))
     partners.update(zip(first.operations, second.operations, strict=False))
     steps = ([*trace.operations, trace.graph.output_node()] for trace in (first, second))
@@ -42,10 +42,6 @@ def first_difference(first: Trace, second: Trace) -> fx.Node | None:
             elif partners.get(a) is not b:
                 return one
     return None
-
-
-def _constants_by_node(trace: Trace) -> dict[fx.Node, Tensor]:
-    return dict(zip(trace.placeholders[::-1], trace.constants[::-1], strict=False))
 
 
 def _literals(node: fx.Node) -> str:
