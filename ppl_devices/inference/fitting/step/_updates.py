@@ -76,7 +76,7 @@ class _ClippedAdam(Update):
         first, second = options["betas"]
         gradient = self._descent(value, gradient.clamp(-options["clip_norm"], options["clip_norm"]))
         mean = kept["exp_avg"] = kept["exp_avg"] * first + (1 - first) * gradient
-        spread = gradient - mean if options["centered_variance"] else gradient
+        spread = gradient - mean if options.get("centered_variance") else gradient
         square = kept["exp_avg_sq"] = _with_square(kept["exp_avg_sq"], spread, second)
         return value - rates[0] * mean / (square.sqrt() + options["eps"])
 
