@@ -100,7 +100,9 @@ def _own_device(accelerator: torch.device) -> torch.device:
         return _with_index(accelerator)
     ranks = max(int(local_rank) + 1, int(local_size) if local_size.isdecimal() else 0)
     devices = _accelerator_devices()
-    if ranks > len(devices):
+    # `torchrun --virtual-local-rank` shows each rank its own GPU only, and numbers them all 0.
+    is_virtual = local_rank == "0" and len(devices) == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
+    if ranks > len(devices) and not is_virtual:
         raise DeviceError(
             f'"auto" gives each rank its own device, and this machine runs {ranks} ranks but has '
             f"{len(devices)} ({', '.join(map(str, devices))}). Start torchrun with "

@@ -316,6 +316,18 @@ def test_auto_gives_each_rank_its_own_device(device, monkeypatch):
         monkeypatch.setenv("LOCAL_RANK", str(rank))
         assert DevicePolicy("auto").device == torch.device(device.type, rank)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(count + 1))
+    monkeypatch.setenv("LOCAL_RANK", str(count))
     with pytest.raises(PplDevicesError, match=f"--nproc-per-node={count}"):
         DevicePolicy("auto")
     assert DevicePolicy(device).device == device
+
+
+def test_auto_takes_the_one_gpu_that_a_virtual_local_rank_sees(device, monkeypatch):
+    monkeypatch.setattr(torch.get_device_module(device), "device_count", lambda: 1)
+    for name, value in {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(PplDevicesError, match="--nproc-per-node=1"):
+        DevicePolicy("auto")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
+    assert DevicePolicy("auto").device == device
