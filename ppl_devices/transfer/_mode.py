@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.overrides import TorchFunctionMode
 
 from ppl_devices.core import operations
@@ -25,11 +26,13 @@ from ppl_devices.transfer.copies import copy_data
 from ppl_devices.transfer.mixed_dtypes import call_in_dtype, common_dtype, retry_in_one_dtype
 
 _Kwargs = dict[str, Any]
+_DTYPE_GETTER = Tensor.dtype.__get__  # type: ignore[attr-defined]
 _SPECIAL = frozenset(
     operations.FACTORIES
     | operations.NUMPY_READS
     | operations.SECOND_ARGUMENT_ON_HOST
     | operations.PRODUCTS
+    | {binary_cross_entropy_with_logits}
 )
 
 
@@ -121,6 +124,11 @@ class PlacingMode(TorchFunctionMode):
             return self._read_on_host(function, args, kwargs)
         if function == operations.DATA_SETTER:
             return function(args[0], args[1].to(args[0].device))
+        if function == _DTYPE_GETTER and isinstance(args[0], torch.nn.Parameter):
+            # Recurrent layers refuse an input whose dtype is not that of their weights.
+            return self.placement.dtype_for(args[0].dtype)
+        if function is binary_cross_entropy_with_logits and not args[1].is_floating_point():
+            args = (args[0], args[1].to(args[0].dtype), *args[2:])  # Bernoulli data.
         if operations.reads_no_values(function) or _must_return_itself(function, args):
             return function(*args, **kwargs)
         originals = args

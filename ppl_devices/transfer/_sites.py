@@ -14,6 +14,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.runtime import default_process_message
 from pyro.poutine.trace_struct import Trace
+from torch.distributions import Bernoulli
 from torch.distributions import Distribution as TorchDistribution
 
 from ppl_devices.core.placement import HALF_DTYPES
@@ -153,9 +154,12 @@ class PlacingMessenger(Messenger):
         """Whether the site's log probability comes out right with no help from the wrap."""
         if not all(_is_known(type(node.value)) for node in walk.others):  # type: ignore[arg-type]
             return False
+        has_integers = isinstance(value, torch.Tensor) and not value.is_floating_point()
         if self._mode.placement.dtype is not None:
             # Functions of integers come out in the default dtype, which the wrap sets.
-            return not isinstance(value, torch.Tensor) or value.is_floating_point()
+            return not has_integers
+        if has_integers and any(isinstance(node.value, Bernoulli) for node in walk.others):
+            return False  # It scores floats only, and the wrap casts for it.
         return len(dtypes) < 2
 
     def _with_placed_methods(self, distribution: Any) -> Any:
