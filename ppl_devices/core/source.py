@@ -19,7 +19,7 @@ def user_frames(outermost: FrameType | None = None) -> Iterator[FrameType]:
     """The frames outside torch, Pyro and this package, innermost first, up to `outermost`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
-        if not _is_library(module_of(frame)):
+        if not is_library(module_of(frame)):
             yield frame
         frame = frame.f_back
 
@@ -31,5 +31,5 @@ def location(frame: FrameType) -> tuple[str, str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES

@@ -78,7 +78,8 @@ class Initializer:
         while isinstance(fn, torch.distributions.Independent):
             fn = fn.base_dist
         for centre in (lambda: fn.icdf(zero.new_full((), 0.5)), lambda: fn.mean, lambda: fn.loc):
-            with contextlib.suppress(NotImplementedError, AttributeError, ValueError):
+            # `loc` may lie in another space, of another shape, as that of LogisticNormal does.
+            with contextlib.suppress(AttributeError, ValueError, RuntimeError):
                 free = transform.inv(self._place(centre()).expand(shape))
                 if free.isfinite().all():
                     return free

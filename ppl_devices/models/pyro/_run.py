@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 
 from ppl_devices.models.errors import ModelError, kind_of, without_values
+from ppl_devices.models.pyro.support import within_support, without_mixtures
 from ppl_devices.models.pyro.wrappers import base_distribution
 from ppl_devices.transfer.pyro_private import is_deterministic, stored_constraints
 
@@ -119,8 +120,7 @@ class Run(Messenger):
                 raise
             message = f'The log density of site "{name}" failed: {without_values(error)}.'
             raise ModelError(message, site=name, kind=kind_of(error)) from error
-        if name not in self.values and name not in self.discrete:
-            log_prob = _within_moving_bounds(fn, value, log_prob)
+        log_prob = within_support(fn, value, log_prob, is_latent=name in self.values)
         if isinstance(site["mask"], Tensor):
             log_prob = torch.where(site["mask"], log_prob, 0.0)
         plates = [-frame.dim for frame in site["cond_indep_stack"] if frame.vectorized]
@@ -199,7 +199,7 @@ def _continuous_support(name: str, fn: Any) -> constraints.Constraint:
             f"with .to_event), or sum it out by hand with pyro.factor.",
             site=name,
         )
-    return support
+    return without_mixtures(support)
 
 
 def _transform(name: str, support: constraints.Constraint, *, bijective: bool) -> Transform:
@@ -214,23 +214,6 @@ def _transform(name: str, support: constraints.Constraint, *, bijective: bool) -
         f"direction with poutine.reparam.",
         site=name,
     )
-
-
-def _within_moving_bounds(fn: Any, value: Any, log_prob: Tensor) -> Tensor:
-    """Without validation, Pareto and its like give a finite density outside their support."""
-    try:
-        support = fn.support
-    except (NotImplementedError, AttributeError):
-        return log_prob
-    inner = support
-    while isinstance(inner, constraints.independent):
-        inner = inner.base_constraint
-    bounds = (getattr(inner, side, None) for side in ("lower_bound", "upper_bound"))
-    if not any(isinstance(bound, Tensor) and bound.is_floating_point() for bound in bounds):
-        return log_prob
-    if isinstance(fn, dist.MaskedDistribution) or inner.is_discrete:
-        return log_prob
-    return torch.where(support.check(value), log_prob, -torch.inf)
 
 
 def _refuse_random_subsample(site: Site) -> None:

@@ -26,6 +26,7 @@ from ppl_devices.models.pyro._init import Initializer, read_init
 from ppl_devices.models.pyro._run import Run, Site
 from ppl_devices.models.pyro._substitute import Substitute
 from ppl_devices.models.pyro._sum import sum_terms
+from ppl_devices.models.pyro.advice import explaining_arrays, masked_values, warn_of_shape
 from ppl_devices.models.pyro.shards import PyroSurveyor
 from ppl_devices.models.start import check_names
 from ppl_devices.transfer.wrap import wrap
@@ -74,12 +75,21 @@ class PyroDensity:
             Block(name, tuple(free.shape), name in first.constrained)
             for name, free in first.unconstrained.items()
         )
+        if self.layout.size == 0 and self.enumerated:
+            raise ModelError(
+                f"The model's only latent sites, {quoted(self.enumerated)}, are discrete. They "
+                f"are summed out, which leaves nothing to sample or to maximise. For their "
+                f"posterior, use pyro.infer.infer_discrete or TraceEnum_ELBO.compute_marginals.",
+                site=self.enumerated[0],
+            )
         if self.layout.size == 0:
             raise ModelError(
                 "The model has no continuous latent site, so there is nothing to infer. It needs "
                 "a pyro.sample statement without obs."
             )
         self.start = self.layout.join(first.unconstrained).detach()
+        for term in first.terms.values():
+            warn_of_shape(term.site, term.log_prob)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -126,6 +136,18 @@ class PyroDensity:
     def check(
         self, flat: Tensor, where: str = "the starting point", *, allow_random: bool = False
     ) -> Tensor:
+        try:
+            return self._validated(flat, where, allow_random)
+        except ModelError as error:
+            if error.kind != "structure":
+                with suppress(ValueError, RuntimeError):
+                    error.args = (str(error) + masked_values(self.run(flat).sites.values()),)
+            raise
+
+    def surveyor(self, sharded: Collection[str]) -> PyroSurveyor:
+        return PyroSurveyor(self, sharded)
+
+    def _validated(self, flat: Tensor, where: str, allow_random: bool) -> Tensor:
         flat = flat.detach().requires_grad_()
         with private_randomness([flat.device], 0) as drew, torch.enable_grad():
             try:
@@ -150,9 +172,6 @@ class PyroDensity:
         return require_finite(
             self.layout, total, flat, where, lambda: _not_finite(run) or list(run.corrections)
         )
-
-    def surveyor(self, sharded: Collection[str]) -> PyroSurveyor:
-        return PyroSurveyor(self, sharded)
 
     def _culprits(self, flat: Tensor) -> list[str]:
         """A distribution rejects its parameters before Pyro has seen the name of its site."""
@@ -209,7 +228,7 @@ class PyroDensity:
                 self.model(*self.args, **self.kwargs)
 
         # Blocked, so that handlers around our caller do not see these runs.
-        with pyro.poutine.block(), enumeration or nullcontext(), run:
+        with pyro.poutine.block(), enumeration or nullcontext(), run, explaining_arrays():
             self._placed_call(call)
 
     def _check_same_sites(self, run: Run) -> None:
