@@ -21,7 +21,7 @@ from ppl_devices.inference.fitting import _identity as identity
 from ppl_devices.inference.fitting._batches import Call
 from ppl_devices.inference.fitting._loop import Loop
 from ppl_devices.inference.fitting._random import states_from, stored_states
-from ppl_devices.inference.fitting._stock import assign
+from ppl_devices.inference.fitting._state import assign
 from ppl_devices.ranks.collectives import Ranks
 from ppl_devices.results.fit import FitResult, Stop
 from ppl_devices.transfer.move import move

@@ -21,7 +21,7 @@ from ppl_devices.core.random import seeded
 from ppl_devices.core.tolerances import restart_tolerance
 from ppl_devices.core.torch_private import keystr, tree_flatten_with_path
 from ppl_devices.inference.fitting._batches import Call
-from ppl_devices.inference.fitting._stock import StockSteps
+from ppl_devices.inference.fitting._state import StockSteps
 from ppl_devices.models.pyro.scores import log_probs
 from ppl_devices.transfer.pyro_private import clip_arguments, optimizer_arguments
 

@@ -15,9 +15,9 @@ from ppl_devices.core.interrupts import on_ctrl_c
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.progress import progress_bar
 from ppl_devices.inference.fitting._batches import Batch, Batches
-from ppl_devices.inference.fitting._stock import Gradient, StockSteps
+from ppl_devices.inference.fitting._state import Gradient, StockSteps
+from ppl_devices.inference.fitting._tracer import Mean, Tracer
 from ppl_devices.inference.fitting.step.compiled import CompiledStep
-from ppl_devices.inference.fitting.tracing import Mean, Tracer
 from ppl_devices.results.fit import Stop
 
 _FIRST_BLOCK = 32

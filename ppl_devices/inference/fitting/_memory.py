@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ppl_devices.checkpoint.reach import Reach
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import host_states, random_states, set_host_states, set_random_states
-from ppl_devices.inference.fitting._stock import StockSteps, assign
+from ppl_devices.inference.fitting._state import StockSteps, assign
 from ppl_devices.inference.fitting.step.state import optimizer_of
 from ppl_devices.transfer.pyro_private import stored_constraints, stored_tensors
 from ppl_devices.transfer.python_state import PythonState

@@ -20,10 +20,10 @@ from ppl_devices.core.random import set_random_states
 from ppl_devices.inference.fitting._batches import Batch, Batches, Call
 from ppl_devices.inference.fitting._identity import parameters_of
 from ppl_devices.inference.fitting._loop import Loop
-from ppl_devices.inference.fitting._stock import BadStep, Gradient, StockSteps, assign
+from ppl_devices.inference.fitting._state import BadStep, Gradient, StockSteps, assign
+from ppl_devices.inference.fitting._tracer import Mean, Tracer
 from ppl_devices.inference.fitting.step.compiled import CompiledStep
 from ppl_devices.inference.fitting.step.graph import packed
-from ppl_devices.inference.fitting.tracing import Mean, Tracer
 from ppl_devices.models.pyro.step_shards import ShardChecks
 from ppl_devices.ranks.collectives import Ranks
 from ppl_devices.results.fit import Stop

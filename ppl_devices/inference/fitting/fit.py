@@ -29,9 +29,9 @@ from ppl_devices.inference.fitting._loop import Loop, Patience
 from ppl_devices.inference.fitting._random import states_from, stored_states
 from ppl_devices.inference.fitting._shards import SharedLoop
 from ppl_devices.inference.fitting._source import Source
-from ppl_devices.inference.fitting._stock import BadStep, StockSteps
+from ppl_devices.inference.fitting._state import BadStep, StockSteps
+from ppl_devices.inference.fitting._tracer import Tracer
 from ppl_devices.inference.fitting.step.losses import without_jit
-from ppl_devices.inference.fitting.tracing import Tracer
 from ppl_devices.models.pyro.step_shards import ShardChecks, Weighted, check_loss
 from ppl_devices.models.shards import checked_sites
 from ppl_devices.ranks.collectives import ALONE, Ranks, join_ranks

@@ -23,7 +23,7 @@ from ppl_devices.core.random import set_random_states
 from ppl_devices.inference.fitting._batches import Batch, Call
 from ppl_devices.inference.fitting._memory import Memory
 from ppl_devices.inference.fitting._random import states_from, stored_states
-from ppl_devices.inference.fitting._stock import BadStep, Gradient, StockSteps
+from ppl_devices.inference.fitting._state import BadStep, Gradient, StockSteps
 from ppl_devices.inference.fitting.step.compiled import CompiledStep
 from ppl_devices.inference.fitting.step.graph import Example
 from ppl_devices.inference.fitting.step.losses import LossAsTensor, widened
