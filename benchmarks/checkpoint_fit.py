@@ -35,9 +35,9 @@ def row(policy: DevicePolicy, name: str, length: float, every: float) -> list[st
     steps = int(trial * length / max(0.1, fit(policy, name, trial) - fit(policy, name, 10)))
     saves, save = [], Checkpoint.save
 
-    def timed_save(self: Checkpoint, stop: Any, **options: bool) -> None:
+    def timed_save(self: Checkpoint, result: Any, **options: bool) -> None:
         start = time.perf_counter()
-        save(self, stop, **options)
+        save(self, result, **options)
         saves.append(time.perf_counter() - start)
 
     with tempfile.TemporaryDirectory() as folder:

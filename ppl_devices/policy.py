@@ -189,7 +189,6 @@ class DevicePolicy:
             checkpoint=checkpoint,
             checkpoint_every=checkpoint_every,
             shard_sites=shard_sites,
-            progress=progress,
         )
 
     def sample(

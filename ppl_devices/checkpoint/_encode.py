@@ -20,9 +20,9 @@ from ppl_devices.checkpoint._describe import (
     describe_parameters,
     describe_role,
 )
-from ppl_devices.checkpoint._random import encode_random
 from ppl_devices.checkpoint.file import Stored
 from ppl_devices.checkpoint.first_call import pending_of
+from ppl_devices.checkpoint.generators import encode_random
 from ppl_devices.checkpoint.optimizers import encode_optimizer, is_torch_optimizer
 from ppl_devices.checkpoint.pyro_optim import encode_pyro_optim, trained_by
 from ppl_devices.checkpoint.results import encode_engine

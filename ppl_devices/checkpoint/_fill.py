@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from ppl_devices.checkpoint._awaited import await_declarations, end_watch, start_watch
 from ppl_devices.checkpoint._content import field, misfit, require_all, table
 from ppl_devices.checkpoint._encode import is_guide
-from ppl_devices.checkpoint._random import encode_random, restore_random
 from ppl_devices.checkpoint.file import Stored
 from ppl_devices.checkpoint.filling import Filled, Filling, decode_entries
 from ppl_devices.checkpoint.first_call import Pending, arm_guide, arm_svi, disarm, pending_of
+from ppl_devices.checkpoint.generators import encode_random, restore_random
 from ppl_devices.checkpoint.optimizers import fill_optimizer, is_torch_optimizer
 from ppl_devices.checkpoint.pyro_optim import fill_pyro_optim, is_scheduler, trained_by
 from ppl_devices.core.errors import InvalidValueError

@@ -21,7 +21,7 @@ def is_torch_optimizer(obj: Any) -> bool:
 
 def encode_optimizer(held: Any) -> dict[str, Any]:
     """Copies no tensor."""
-    optimizer = _optimizer_in(held)
+    optimizer = optimizer_in(held)
     state = optimizer.state_dict()
     if held is not optimizer:
         state = {"scheduler": held.state_dict(), "optimizer": state}
@@ -34,7 +34,7 @@ def encode_optimizer(held: Any) -> dict[str, Any]:
 
 def fill_optimizer(held: Any, content: Any, undo: ExitStack | None = None) -> None:
     """Give `held` the saved state, each tensor beside its parameter. `undo` takes that back."""
-    optimizer = _optimizer_in(held)
+    optimizer = optimizer_in(held)
     # Neither is known of state that a Pyro optimiser had been given and had not yet used.
     parameters, name = _parameters(optimizer), class_of(held)
     require_same("the optimiser", field(content, "class", str | None) or name, name)
@@ -64,12 +64,13 @@ def fill_optimizer(held: Any, content: Any, undo: ExitStack | None = None) -> No
 
 
 def class_of(held: Any) -> str:
-    optimizer = _optimizer_in(held)
+    optimizer = optimizer_in(held)
     name = type(optimizer).__name__
     return name if held is optimizer else f"{type(held).__name__}({name})"
 
 
-def _optimizer_in(held: Any) -> Any:
+def optimizer_in(held: Any) -> Any:
+    """`held` is a torch optimiser, or a scheduler around one."""
     return getattr(held, "optimizer", held)
 
 

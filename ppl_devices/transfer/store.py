@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ppl_devices.core.placement import Placement
 from ppl_devices.transfer.adapters import Adapter, Attributes, Parts, adapt, qualified_name
@@ -12,8 +12,14 @@ from ppl_devices.transfer.pyro_private import (
     STORE_TABLES,
     global_store,
     stored_constraints,
+    stored_names,
     stored_tensors,
 )
+
+if TYPE_CHECKING:
+    from pyro.params.param_store import ParamStoreDict
+    from torch import Tensor
+    from torch.distributions.constraints import Constraint
 
 BOUND_TO_STORE = "it is bound to Pyro's global parameter store, which a copy would share"
 
@@ -22,6 +28,13 @@ class StoreEntry(NamedTuple):
     """Stands in a walk for one parameter and its constraint, so that the others stay put."""
 
     name: str
+
+
+def put_parameter(store: ParamStoreDict, name: str, tensor: Tensor, constraint: Constraint) -> None:
+    """Store this very tensor as the unconstrained value. Pyro's own setter would make another."""
+    stored_names(store).pop(stored_tensors(store).get(name, tensor), None)
+    stored_tensors(store)[name], stored_constraints(store)[name] = tensor, constraint
+    stored_names(store)[tensor] = name
 
 
 def entries_of(parameters: Iterable[Any]) -> list[StoreEntry]:

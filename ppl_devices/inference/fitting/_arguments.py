@@ -1,8 +1,10 @@
 """Checking what `fit` is given."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,12 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 
 from ppl_devices.core.calls import checked_arguments, is_pymc_model, require_values
-from ppl_devices.core.errors import PplDevicesError, UnsupportedTypeError
+from ppl_devices.core.checks import whole_number
+from ppl_devices.core.errors import InvalidValueError, PplDevicesError, UnsupportedTypeError
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.torch_private import tree_leaves
 from ppl_devices.inference.fitting._batches import Call
+from ppl_devices.inference.fitting._loop import Patience
 
 
 def checked_call(
@@ -56,6 +60,15 @@ def checked_call(
             "batches=DataLoader(TensorDataset(...), batch_size)."
         )
     return call
+
+
+def checked_patience(patience: object, min_delta: object, steps: int) -> Patience:
+    if not isinstance(min_delta, Real) or not 0 <= float(min_delta) < math.inf:
+        raise InvalidValueError(f"min_delta must be a number, 0 or more; found {min_delta!r}.")
+    if patience is None and min_delta:
+        raise InvalidValueError("min_delta is for early stopping. Give patience= as well.")
+    window = steps if patience is None else whole_number("patience", patience, 1)
+    return Patience(window, float(min_delta))
 
 
 def _is_one_data_set(batches: Any, model: Any, call: Call) -> bool:

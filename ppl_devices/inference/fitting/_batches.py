@@ -1,5 +1,6 @@
 """The arguments of each step: the same every time, or with a minibatch from an iterable."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from numbers import Number
@@ -9,15 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import Placement, check_dtype_fits
 from ppl_devices.core.staging import copy_to
 from ppl_devices.core.torch_private import tree_flatten, tree_unflatten
 from ppl_devices.inference.fitting._source import Source
-from ppl_devices.transfer.activate import default_dtype
+from ppl_devices.results.fit import Stop
 from ppl_devices.transfer.tensor import as_tensor
 
 _MOST_AHEAD = 64
 _MOST_BYTES_AHEAD = 2**25
+
+Watch = Callable[[], str | None]
 
 
 class Call(NamedTuple):
@@ -82,54 +86,59 @@ def _form(leaf: Any) -> Hashable:
 class Batches:
     """Goes through `source` again and again. With no source, every batch is empty.
 
+    Args:
+        watch: makes a test for changes to what the model reads. It is asked after each fetch.
+
     Attributes:
         first: the first batch, once it has been fetched.
-        watch: tells what has changed since it was made. It is asked after each fetch.
     """
 
     def __init__(
-        self, source: Source | None, placement: Placement, memory_limit: int | None
+        self, source: Source | None, options: RunOptions, watch: Callable[[], Watch | None]
     ) -> None:
         self.source, self.streams = source, source is not None
-        self.watch: Callable[[], str | None] | None = None
-        self.first = None if self.streams else Batch((), placement)
-        self._placement, self._default_dtype = placement, torch.get_default_dtype()
-        self._room = min(_MOST_BYTES_AHEAD, (memory_limit or 4 * _MOST_BYTES_AHEAD) // 4)
-        self._waiting: deque[Batch] = deque()
+        self.first = None if self.streams else Batch((), options.placement)
+        self._placement, self._watch = options.placement, watch
+        self._room = min(_MOST_BYTES_AHEAD, (options.memory_limit or 4 * _MOST_BYTES_AHEAD) // 4)
+        self._waiting = deque([self.first] if self.first else [])
         self._error: BaseException | None = None
         self._taken = 0
 
-    def next(self) -> Batch | None:
-        """The batch of the next step, or `None` if there are no more."""
-        if not self.streams:
-            return self.first
-        if not self._waiting and not self._fetch():
-            if self._error is not None:
-                raise self._error
+    def wait(self) -> Stop | None:
+        """Fetch the next batch, or say why the fit must stop. An error is left for `next`."""
+        if self._waiting or self._fetch(self._watch()):
             return None
+        if self._error is None:
+            return "batches"
+        return "interrupt" if isinstance(self._error, KeyboardInterrupt) else None
+
+    def next(self) -> Batch:
+        """The batch of the next step, after `wait`."""
+        if not self._waiting and self._error is not None:
+            raise self._error
         return self._waiting[0]
 
-    def alike(self, most: int) -> tuple[int, list[list[Tensor]]]:
-        """How many steps in a row, up to `most`, have the next one's form; and their tensors."""
-        if not self.streams:
-            return most, []
+    def alike(self, most: int) -> list[list[Tensor]]:
+        """The tensors of up to `most` batches in a row that have the next one's form."""
         first = self._waiting[0]
+        if not self.streams:
+            return [first.tensors] * most
         size = max(1, sum(tensor.nbytes for tensor in first.tensors))
-        found = [first.tensors]
+        found, watch = [first.tensors], functools.cache(self._watch)
         while len(found) < min(most, _MOST_AHEAD, self._room // size):
-            if len(found) == len(self._waiting) and not self._fetch():
+            if len(found) == len(self._waiting) and not self._fetch(watch()):
                 break
             batch = self._waiting[len(found)]
             if batch.form != first.form or batch.change is not None:
                 break
             found.append(batch.tensors)
-        return len(found), found
+        return found
 
     def advance(self, count: int) -> None:
-        for _ in range(count if self.streams else 0):
-            self._waiting.popleft()
-        self._taken += count
         if self.source is not None:
+            for _ in range(count):
+                self._waiting.popleft()
+            self._taken += count
             self.source.mark_before(self._taken)
 
     def position(self) -> dict[str, Any] | None:
@@ -146,29 +155,27 @@ class Batches:
             self.source.go_to(position["mark"])
         self._waiting.clear()
         try:
-            with default_dtype(self._default_dtype):
-                while self.source.count < taken:
-                    self.source.read()
+            while self.source.count < taken:
+                self.source.read()
         except StopIteration:
             return False
         self._taken = taken
         for change in position["ahead"]:
-            if self._fetch():
+            if self._fetch(None):
                 self._waiting[-1].change = change
         return True
 
-    def _fetch(self) -> bool:
+    def _fetch(self, watch: Watch | None) -> bool:
         if self.source is None or self._error is not None:
             return False
         try:
-            with default_dtype(self._default_dtype):
-                batch = Batch(self.source.read(), self._placement)
+            batch = Batch(self.source.read(), self._placement)
         except StopIteration:
             return False
         except (Exception, KeyboardInterrupt) as error:
             self._error = error  # raised once the batches before it have had their steps
             return False
-        batch.change = self.watch() if self.watch else None
+        batch.change = watch() if watch else None
         self.first = self.first or batch
         self._waiting.append(batch)
         return True

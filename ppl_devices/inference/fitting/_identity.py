@@ -20,8 +20,8 @@ from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import seeded
 from ppl_devices.core.tolerances import restart_tolerance
 from ppl_devices.core.torch_private import keystr, tree_flatten_with_path
-from ppl_devices.inference.fitting._batches import Call
-from ppl_devices.inference.fitting._state import StockSteps
+from ppl_devices.inference.fitting._batches import Batch, Call
+from ppl_devices.inference.fitting._state import FitState
 from ppl_devices.models.pyro.scores import log_probs
 from ppl_devices.transfer.pyro_private import clip_arguments, optimizer_arguments
 
@@ -47,12 +47,12 @@ def settings_of(optim: Any, loss: Any, seed: int | None, sites: Sequence[str]) -
     }
 
 
-def parameters_of(stock: StockSteps) -> dict[str, str]:
-    optim = stock.svi.optim
+def parameters_of(state: FitState) -> dict[str, str]:
+    optim = state.svi.optim
     return {
         label(name): f"of shape {tuple(each.shape)} with "
         + _text({**optimizer_arguments(optim, each), **clip_arguments(optim, each)})
-        for name, each in stock.parameters.items()
+        for name, each in state.parameters.items()
     }
 
 
@@ -83,6 +83,10 @@ def data_of(call: Call, batches: Iterable[Any] | None) -> Sketches:
         if type(batches.dataset) is TensorDataset:
             data["batches.dataset.tensors"] = batches.dataset.tensors
     return sketches_of(data)
+
+
+def batch_of(first: Batch) -> Sketches:
+    return sketches_of({"the first batch": first.item(first.tensors)})
 
 
 def sketches_of(data: Mapping[str, Any]) -> Sketches:
@@ -131,7 +135,7 @@ def _projected(values: Any) -> tuple[float, float]:
     return projection, math.sqrt(square)
 
 
-def probe(stock: StockSteps, call: Call) -> dict[str, Any]:
+def probe(state: FitState, call: Call) -> dict[str, Any]:
     """The loss and each site's log probability, under noise that is the same on every device."""
     generator, laws = torch.Generator(CPU).manual_seed(0), []
 
@@ -141,14 +145,14 @@ def probe(stock: StockSteps, call: Call) -> dict[str, Any]:
         return draw._replace(dtype=wide).make(CPU, generator).to(draw.dtype).to(device)
 
     with seeded(0):
-        before = stock.random_states()
-        loss, sites = stock.evaluate(call, lambda: Drawing(noise))
-        is_portable = all(map(torch.equal, before.values(), stock.random_states().values()))
+        before = state.random_states()
+        loss, sites = state.evaluate(call, lambda: Drawing(noise))
+        is_portable = all(map(torch.equal, before.values(), state.random_states().values()))
     terms: dict[str, list[Tensor]] = {}
     for name, log_prob in log_probs(sites):
         terms.setdefault(name, []).append(log_prob.detach().to(CPU).reshape(-1))
     sketches: Sketches = {}
-    is_wide = all(x.dtype is torch.float64 for x in stock.parameters.values())
+    is_wide = all(x.dtype is torch.float64 for x in state.parameters.values())
     loss_rounding = 0.0
     for name, parts in terms.items():
         projection, norm = _projected(joined := torch.cat(parts))
@@ -170,7 +174,7 @@ def probe(stock: StockSteps, call: Call) -> dict[str, Any]:
     return {
         "sites": sketches,
         # Devices split some operations, such as dropout, into different laws.
-        "noise": " ".join(laws) if is_portable else stock.device.type,
+        "noise": " ".join(laws) if is_portable else state.device.type,
         "subsampled": sorted({x.full_size for x in frames if x.full_size not in (None, x.size)}),
     }
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from ppl_devices.checkpoint.generators import decode_states, derived_states, encode_states
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.random import host_states, random_states, set_host_states, set_random_states
-from ppl_devices.inference.fitting._random import derived_states, states_from, stored_states
+from ppl_devices.transfer.activate import default_dtype
 
 _MEMORYLESS_SAMPLERS = (
     data.SequentialSampler,
@@ -37,6 +38,7 @@ class Source:
         self.iterable, self.count = iterable, 0
         self._device, self._may_draw = device, type(iterable) not in (list, tuple)
         self._states = self._first_states = derived_states(device)
+        self._default_dtype = torch.get_default_dtype()  # the caller's, and not the policy's
         self._generators = _generators_of(iterable)
         self._marks_epochs = keeps_marks and self._generators is not None
         self._marks = deque([self._mark()] if keeps_marks else [])
@@ -50,7 +52,8 @@ class Source:
         outer = random_states([self._device])
         try:
             set_random_states(self._states)
-            return next(self._items)
+            with default_dtype(self._default_dtype):
+                return next(self._items)
         finally:
             self._states = random_states([self._device])
             set_random_states(outer)
@@ -66,7 +69,7 @@ class Source:
 
     def go_to(self, mark: Mark) -> None:
         self.count, self._marks = mark["count"], deque([mark])
-        self._states = states_from(mark["random"], self._device)
+        self._states = decode_states(mark["random"], self._device)
         self._first_states = self._first_states if self.count else self._states
         if mark["host"] is not None:
             set_host_states(mark["host"])
@@ -78,7 +81,7 @@ class Source:
         states = random_states([self._device]) if self.count else self._states
         return {
             "count": self.count,
-            "random": stored_states(states if self._may_draw else self._states),
+            "random": encode_states(states if self._may_draw else self._states),
             "host": host_states() if self._may_draw else None,
             "generators": [generator.get_state() for generator in self._generators or ()],
         }

@@ -1,10 +1,11 @@
-"""Stock SVI's step, taken so that a bad one leaves no mark and can be explained."""
+"""The state of a fit, and stock SVI's step on it, taken so that a bad one changes nothing."""
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import NamedTuple
 
 import pyro
 import torch
@@ -14,31 +15,41 @@ from pyro.infer.util import zero_grads
 from pyro.optim.clipped_adam import ClippedAdam
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
+from torch.distributions.constraints import Constraint
 
+from ppl_devices.checkpoint.optimizers import optimizer_in
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
-from ppl_devices.core.random import RandomStates, random_states, set_random_states
-from ppl_devices.inference.fitting._batches import Call
-from ppl_devices.models.pyro.scores import log_probs
-from ppl_devices.transfer.pyro_private import clip_arguments
+from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.random import (
+    RandomStates,
+    host_states,
+    random_states,
+    set_host_states,
+    set_random_states,
+)
+from ppl_devices.core.undo import remember
+from ppl_devices.inference.fitting._bad_step import BadStep, Site, bad_site, site_with_bad_gradient
+from ppl_devices.inference.fitting._batches import Batch, Call
+from ppl_devices.inference.fitting._buffers import drawn_buffers, running_statistics, writable
+from ppl_devices.transfer.move import move
+from ppl_devices.transfer.pyro_private import clip_arguments, stored_constraints, stored_tensors
+from ppl_devices.transfer.python_state import PythonState
 
-Noise = Callable[[], AbstractContextManager[Any]]
-Site = dict[str, Any]
-
-
-class BadStep(Exception):
-    """Says what is not finite, where, and whether the update before it was undone."""
-
-    def __init__(self, what: str, site: str | None, stepped_back: bool = False) -> None:
-        super().__init__(what)
-        self.what, self.site, self.stepped_back = what, site, stepped_back
+Handler = Callable[[], AbstractContextManager[object]]
+Evaluation = tuple[float, list[Site]]
 
 
 class Gradient(NamedTuple):
-    """A step but for its update. The gradients are in the parameters."""
+    """A step but for its update. The gradients are in the parameters.
 
-    loss: Any
+    Attributes:
+        mean: the gradients by name, if they and the loss are the mean over ranks.
+    """
+
+    loss: float
     parameters: list[Tensor]
-    sites: Sequence[Site] = ()
+    sites: Sequence[Site]
+    mean: Mapping[str, Tensor] | None = None
 
 
 class _Sites(Messenger):
@@ -56,7 +67,7 @@ class _Parameters(Messenger):
     def __init__(self) -> None:
         super().__init__()
         self.used: dict[str, Tensor] = {}
-        self.constraints: dict[str, Any] = {}
+        self.constraints: dict[str, Constraint] = {}
         self._is_local = pyro.settings.get("module_local_params")
 
     def _pyro_post_param(self, msg: Site) -> None:
@@ -76,115 +87,213 @@ class _Parameters(Messenger):
         self.constraints[name] = msg["kwargs"].get("constraint", constraints.real)
 
 
-class StockSteps:
-    """`SVI.step` in two halves, with a check between them.
+class FitState:
+    """All that the steps of a fit change. Others read its attributes, and only it writes them.
+
+    Args:
+        arguments: those that every step has, on the device.
+        handler: makes a handler to go around every run of the loss.
 
     Attributes:
+        losses: those of the steps taken. Whatever is raised, the parameters match them.
         parameters: by name, all that a step has used.
         constraints: by name.
-        buffers: tensors that a bad step must not change, such as running statistics.
-        previous: parameters, each with its value before the last update.
-        handler: makes a handler to go around every run of the loss.
+        buffers: tensors that steps write in place, such as running statistics.
+        first_parameters: the names of those that the first step used.
+        first_python: the Python state after the first step, which has built the guide.
     """
 
-    def __init__(self, svi: SVI, device: torch.device) -> None:
-        self.svi = svi
-        self.handler: Noise = contextlib.nullcontext
+    def __init__(self, svi: SVI, arguments: Call, placement: Placement, handler: Handler) -> None:
+        self.svi, self.placement, self.device = svi, placement, placement.device
+        self._arguments, self._handler = arguments, handler
+        self.losses = array("d")
         self.parameters: dict[str, Tensor] = {}
-        self.constraints: dict[str, Any] = {}
-        self.buffers: list[Tensor] = []
-        self.previous: Sequence[tuple[Tensor, Tensor]] = ()
-        self.device = device
+        self.constraints: dict[str, Constraint] = {}
+        self.buffers = running_statistics(self.python_state())
+        self.first_parameters: list[str] = []
+        self.first_python: PythonState | None = None
+        self._written_paths: Collection[str] = ()
+        # Each parameter of the last update, with its value before it.
+        self._previous: Sequence[tuple[Tensor, Tensor]] = ()
+        self._old_buffers: Sequence[tuple[Tensor, Tensor]] = ()  # likewise, until an update
 
-    def names(self) -> dict[int, str]:
-        """By identity. A parameter with several names goes by the last in the alphabet."""
-        return {id(self.parameters[name]): name for name in sorted(self.parameters)}
+    def call(self, batch: Batch, tensors: Sequence[Tensor] | None = None) -> Call:
+        return batch.call(batch.placed() if tensors is None else tensors, self._arguments)
+
+    def names_of(self, parameters: Iterable[Tensor]) -> list[str]:
+        """A parameter with several names goes by the last in the alphabet."""
+        names = {id(self.parameters[name]): name for name in sorted(self.parameters)}
+        return [names[id(each)] for each in parameters if id(each) in names]
 
     def random_states(self) -> RandomStates:
         return random_states([self.device])
 
-    def loss_and_grads(self, call: Call) -> Gradient:
-        """The first half of `SVI.step`."""
-        svi, capture = self.svi, _Parameters()
-        used = capture.used
+    def python_state(self) -> PythonState:
+        svi, (args, kwargs) = self.svi, self._arguments
+        roots = {"model": svi.model, "guide": svi.guide, "loss": svi.loss_and_grads}
+        python = PythonState({**roots, "args": args, "kwargs": kwargs})
+        for parameter, optimizer in self._optimizers():
+            python.also_watch("optim", optimizer.param_groups[0], parameter)
+        return python
+
+    def changing_tensors(self) -> dict[str, Tensor]:
+        """By path, those that steps write, and those that a guide drew when it was built."""
+        now, first = self.python_state(), self.first_python
+        paths = {*self._written_paths, *(first.written(now) if first else ())}
+        return writable(now, [*self.buffers, *drawn_buffers(self.svi)], paths)
+
+    def frozen_parameters(self) -> dict[str, Tensor]:
+        """Those of modules that take no gradient, or take one that Pyro does not hear of."""
+        trained = set(self.parameters.values())
+        return {
+            path: x.detach()
+            for path, x in self.python_state().tensors.items()
+            if isinstance(x, nn.Parameter)
+            if not x.requires_grad or (x.grad is not None and x not in trained)
+        }
+
+    def loss_and_grads(self, call: Call) -> tuple[float | Tensor, list[Tensor]]:
+        """The first half of `SVI.step`. Gives the loss, and the parameters that it used."""
+        svi, seen = self.svi, _Parameters()
         try:
-            with capture, self.handler():
+            with seen, self._handler():
                 loss = svi.loss_and_grads(svi.model, svi.guide, *call.args, **call.kwargs)
         finally:
-            for name, constraint in capture.constraints.items():
+            for name, constraint in seen.constraints.items():
                 self.constraints.setdefault(name, constraint)
-            self.parameters.update(used)
+            self.parameters.update(seen.used)
         if isinstance(loss, tuple | list):
             raise UnsupportedTypeError(f"loss must give one number; found a {type(loss).__name__}.")
-        return Gradient(loss, list({id(each): each for each in used.values()}.values()))
+        return loss, list({id(each): each for each in seen.used.values()}.values())
 
     def gradient(
         self,
-        call: Callable[[], Call],
-        noise: Noise = contextlib.nullcontext,
-        run: Callable[[], Gradient] | None = None,
+        batch: Batch,
+        noise: Handler = contextlib.nullcontext,
+        run: Callable[[], tuple[float | Tensor, list[Tensor]]] | None = None,
     ) -> Gradient:
         """`run`, which is `loss_and_grads` by default. Raises `BadStep` if that is not finite."""
-        buffers = [(buffer, buffer.clone()) for buffer in self.buffers]
+        self._old_buffers = [(buffer, buffer.clone()) for buffer in self.buffers]
         generators, sites = self.random_states(), _Sites()
 
-        def again() -> tuple[float, list[Site]]:
+        def again() -> Evaluation:
             set_random_states(generators)
-            return self.evaluate(call(), noise)
+            return self.evaluate(self.call(batch), noise)
 
         try:
             try:
                 with noise(), sites:
-                    loss, parameters, _ = run() if run else self.loss_and_grads(call())
+                    loss, parameters = run() if run else self.loss_and_grads(self.call(batch))
             except ValueError as error:
                 # Validation meets a NaN before the loss does.
-                if _culprit(sites.samples) is None and _culprit(again()[1]) is None:
+                if bad_site(sites.samples) is None and bad_site(again()[1]) is None:
                     raise
                 raise self._bad_loss("The loss is not finite", sites.samples, again) from error
-            loss = float(loss.detach() if isinstance(loss, Tensor) else loss)
-            if not math.isfinite(loss):
+            if not math.isfinite(loss := _number(loss)):
                 raise self._bad_loss(f"The loss is {loss}", sites.samples, again)
             self._check_gradients(parameters, again)
         except BaseException:
-            zero_grads(self.parameters.values())
-            assign(buffers)
+            self.discard_gradient()
             raise
         return Gradient(loss, parameters, sites.samples)
 
-    def update(self, parameters: Sequence[Tensor]) -> None:
-        """The second half of `SVI.step`."""
-        self.previous = [(each, each.detach().clone()) for each in parameters]
-        self.svi.optim(parameters)
-        zero_grads(parameters)
+    def discard_gradient(self) -> None:
+        zero_grads(self.parameters.values())
+        assign(self._old_buffers)
 
-    def evaluate(self, call: Call, noise: Noise) -> tuple[float, list[Site]]:
+    def update(self, gradient: Gradient) -> None:
+        """The second half of `SVI.step`."""
+        previous = [(each, each.detach().clone()) for each in gradient.parameters]
+        self.svi.optim(gradient.parameters)
+        zero_grads(gradient.parameters)
+        self.add_steps([gradient.loss], previous)
+
+    def evaluate(self, call: Call, noise: Handler) -> Evaluation:
         """The loss and the sites, with no gradient. An error gives NaN."""
         svi, sites = self.svi, _Sites()
         try:
-            with pyro.validation_enabled(False), noise(), sites, self.handler():
+            with pyro.validation_enabled(False), noise(), sites, self._handler():
                 loss = svi.loss(svi.model, svi.guide, *call.args, **call.kwargs)
         except Exception:  # The error that led here says more than this one would.
             return math.nan, sites.samples
-        return float(loss.detach() if isinstance(loss, Tensor) else loss), sites.samples
+        return _number(loss), sites.samples
 
-    def _bad_loss(
-        self, what: str, sites: list[Site], again: Callable[[], tuple[float, list[Site]]]
-    ) -> BadStep:
+    def add_steps(self, losses: Iterable[float], previous: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """`previous` has each parameter of the last step, with its value before that."""
+        self.losses.extend(losses)
+        self._previous, self._old_buffers = list(previous), ()
+
+    def add_parameter(self, name: str, parameter: Tensor, constraint: Constraint) -> None:
+        """It goes last, even if it is known already."""
+        self.parameters.pop(name, None)
+        self.parameters[name] = parameter
+        self.constraints.setdefault(name, constraint)
+
+    def add_buffers(self, tensors: Iterable[Tensor]) -> None:
+        self.buffers = list({id(each): each for each in (*self.buffers, *tensors)}.values())
+
+    def expect_writes(self, paths: Collection[str]) -> None:
+        """The steps of an earlier process wrote the tensors at `paths`."""
+        self._written_paths = paths
+
+    def finish_setup(self) -> PythonState:
+        """After the first step, which has made the parameters and brought them to the device."""
+        python, trained = self.python_state(), set(map(id, self.parameters.values()))
+        for module in python.modules:
+            is_split = not all(map(self.placement.holds, module.buffers()))
+            if is_split and any(id(each) in trained for each in module.parameters()):
+                move(module, self.placement)
+                python = self.python_state()
+        self.buffers = running_statistics(python)
+        self.first_python = self.first_python or python
+        self.first_parameters = self.first_parameters or list(self.parameters)
+        return python
+
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator[ExitStack]:
+        """Puts back tensors, store, optimiser and generators, all in place.
+
+        Graphs hold those very tensors, so none may be replaced. `pop_all()` keeps the changes.
+        """
+        store, optimizers = pyro.get_param_store(), [each for _, each in self._optimizers()]
+        tables = [each.param_groups[0] for each in optimizers]
+        tables += [state for each in optimizers for state in each.state.values()]
+        tensors = [*self.parameters.values(), *self.buffers, *self.changing_tensors().values()]
+        tensors += [x for table in tables for x in table.values() if isinstance(x, Tensor)]
+        tables += [self.parameters, self.constraints]
+        with ExitStack() as undo:
+            for table in (*tables, stored_tensors(store), stored_constraints(store)):
+                remember(undo, table)
+            for parameter in self.parameters.values():
+                if parameter.grad is None:
+                    undo.callback(setattr, parameter, "grad", None)
+            undo.callback(assign, [(x, x.detach().to(CPU, copy=True)) for x in set(tensors)])
+            undo.callback(self.losses.__delitem__, slice(len(self.losses), None))
+            undo.callback(self.add_steps, (), self._previous)
+            undo.callback(set_random_states, self.random_states())
+            undo.callback(set_host_states, host_states())
+            yield undo
+
+    def _optimizers(self) -> list[tuple[Tensor, torch.optim.Optimizer]]:
+        held = self.svi.optim.optim_objs
+        return [(x, optimizer_in(held[x])) for x in self.parameters.values() if x in held]
+
+    def _bad_loss(self, what: str, sites: list[Site], again: Callable[[], Evaluation]) -> BadStep:
         """Undoes the last update if that, and not this step's data or noise, is to blame."""
-        site = _culprit(sites)
+        site = bad_site(sites)
         loss, sites = again()
-        site = site or _culprit(sites)
-        if math.isfinite(loss) or not self.previous:
+        site = site or bad_site(sites)
+        if math.isfinite(loss) or not self._previous:
             return BadStep(what, site)
-        present = [(each, each.detach().clone()) for each, _ in self.previous]
-        assign(self.previous)
+        present = [(each, each.detach().clone()) for each, _ in self._previous]
+        assign(self._previous)
         if math.isfinite(again()[0]):
             return BadStep(what, site, stepped_back=True)
         assign(present)
         return BadStep(what, site)
 
     def _check_gradients(
-        self, parameters: Sequence[Tensor], again: Callable[[], tuple[float, list[Site]]]
+        self, parameters: Sequence[Tensor], again: Callable[[], Evaluation]
     ) -> None:
         gradients = [each.grad for each in parameters if each.grad is not None]
         dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
@@ -198,28 +307,15 @@ class StockSteps:
             clips = clip_arguments(optim, parameter)
             clamps = optim.pt_optim_constructor is ClippedAdam or "clip_value" in clips
             if gradient.isnan().any() or not clamps or "clip_norm" in clips:
-                site = _gradient_culprit(again()[1], parameter)
+                site = site_with_bad_gradient(again()[1], parameter)
                 raise BadStep(f'The gradient of "{name}" is not finite', site)
 
 
-def assign(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+def assign(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     with torch.no_grad():
         for tensor, value in pairs:
             tensor.copy_(value)
 
 
-def _culprit(sites: Sequence[Site]) -> str | None:
-    """NaN comes first, since under enumeration a log probability of minus infinity may be meant."""
-    totals = [(name, float(log_prob.detach().sum())) for name, log_prob in log_probs(sites)]
-    bad = [(not math.isnan(total), name) for name, total in totals if not math.isfinite(total)]
-    return min(bad, key=lambda each: each[0])[1] if bad else None
-
-
-def _gradient_culprit(sites: Sequence[Site], parameter: Tensor) -> str | None:
-    for name, log_prob in log_probs(sites):
-        if log_prob.requires_grad:
-            total = log_prob.sum()
-            (found,) = torch.autograd.grad(total, parameter, retain_graph=True, allow_unused=True)
-            if found is not None and not found.to_dense().isfinite().all():
-                return name
-    return None
+def _number(loss: float | Tensor) -> float:
+    return float(loss.detach() if isinstance(loss, Tensor) else loss)

@@ -1,41 +1,47 @@
 """`fit`: joins a Pyro model and guide to stochastic variational inference."""
 
-import math
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
-from numbers import Real
 from typing import Any
 
+import numpy as np
 import pyro
+import torch
 from pyro.infer import SVI, Trace_ELBO
 from torch import Tensor
 from torch.distributions import transform_to
+from torch.distributions.constraints import Constraint
 from torch.utils.data import DataLoader
 
+from ppl_devices.checkpoint.generators import decode_states, encode_states
 from ppl_devices.checkpoint.restart import Restart
 from ppl_devices.core.autograd import differentiating, without_autocast
 from ppl_devices.core.checks import checked_seed, whole_number
-from ppl_devices.core.errors import InvalidValueError, warn
+from ppl_devices.core.errors import warn
 from ppl_devices.core.memory import explaining_out_of_memory
 from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.random import next_seed, private_randomness, random_states, set_random_states
-from ppl_devices.inference.fitting._arguments import checked_call, explaining_arrays
+from ppl_devices.inference.fitting._arguments import (
+    checked_call,
+    checked_patience,
+    explaining_arrays,
+)
+from ppl_devices.inference.fitting._bad_step import BadStep
 from ppl_devices.inference.fitting._batches import Batches
 from ppl_devices.inference.fitting._checkpoint import Checkpoint
 from ppl_devices.inference.fitting._identity import settings_of
-from ppl_devices.inference.fitting._loop import Loop, Patience
-from ppl_devices.inference.fitting._random import states_from, stored_states
-from ppl_devices.inference.fitting._shards import SharedLoop
+from ppl_devices.inference.fitting._loop import take_steps
+from ppl_devices.inference.fitting._shards import Shards
 from ppl_devices.inference.fitting._source import Source
-from ppl_devices.inference.fitting._state import BadStep, StockSteps
+from ppl_devices.inference.fitting._state import FitState
 from ppl_devices.inference.fitting._tracer import Tracer
 from ppl_devices.inference.fitting.step.losses import without_jit
 from ppl_devices.models.pyro.step_shards import ShardChecks, Weighted, check_loss
 from ppl_devices.models.shards import checked_sites
 from ppl_devices.ranks.collectives import ALONE, Ranks, join_ranks
-from ppl_devices.results.fit import FitResult, HeldParameters, NonFiniteLossError, Stop
+from ppl_devices.results.fit import FitResult, HeldParameters, Stop
 from ppl_devices.results.sample import HeldCall, ModelCall
 from ppl_devices.transfer.activate import default_dtype
 from ppl_devices.transfer.move import move, to_cpu
@@ -62,7 +68,6 @@ def fit(
     checkpoint: Any,
     checkpoint_every: float,
     shard_sites: Any,
-    progress: bool,
 ) -> FitResult:
     """See `DevicePolicy.fit`."""
     placement = options.placement
@@ -70,8 +75,8 @@ def fit(
     with joined as ranks, ExitStack() as stack:
         if batches is None and isinstance(args, DataLoader | Iterator):
             args, batches = (), args
-        steps, stopping = whole_number("steps", steps, 1), _patience(patience, min_delta)
-        seed = checked_seed(seed)
+        steps, seed = whole_number("steps", steps, 1), checked_seed(seed)
+        stopping = checked_patience(patience, min_delta, steps)
         optim = pyro.optim.Adam({"lr": _DEFAULT_RATE}) if optim is None else optim
         loss = without_jit(Trace_ELBO() if loss is None else loss)
         given = checked_call(placement, model, guide, args, kwargs, optim, loss, batches)
@@ -82,104 +87,86 @@ def fit(
             ranks.require_same("the call", ending | settings_of(optim, loss, seed, sites))
         restart = stack.enter_context(Restart(checkpoint, checkpoint_every, ranks))
 
-        stream = _enter_randomness(stack, options, seed, batches, restart.saves, ranks)
+        source = _enter_randomness(stack, placement.device, seed, batches, restart.saves, ranks)
         stack.enter_context(_fitting_context(placement))
         # One move, so that a lack of memory leaves all as it was.
-        svi, rest = move((SVI(model, guide, optim, loss), given), placement)
-        stock = StockSteps(svi, placement.device)
-        loop = _loop(stock, Tracer(stock, rest, options, steps, ranks), stream, sites, ranks)
+        svi, arguments = move((SVI(model, guide, optim, loss), given), placement)
+        weights = functools.partial(Weighted, sites, ranks.size) if ranks.size > 1 else nullcontext
+        state = FitState(svi, arguments, placement, weights)
+        tracer = Tracer(state, options, steps, ranks)
+        stream = Batches(source, options, tracer.watch)
+        saving: Checkpoint | None = None
+        shards: Shards | None = None
 
         def result(stopped_by: Stop) -> FitResult:
             call = given if stream.first is None else stream.first.call(stream.first.tensors, given)
-            values = _snapshot(stock)
+            values = _snapshot(state)
             return FitResult(
-                losses=loop.loss_tensor(),
+                losses=torch.from_numpy(np.array(state.losses)),
                 params={name: transform_to(kind)(x).clone() for name, (x, kind) in values.items()},
                 guide=guide,
                 optim=optim,
-                engine=loop.engine(),
+                engine=(shards or tracer).engine(),
                 stopped_by=stopped_by,
                 _call=HeldCall(None if sites else ModelCall(unwrap(model), *call)),
-                _parameters=HeldParameters(values, stock.parameters),
+                _parameters=HeldParameters(values, state.parameters),
                 _streamed=stream.streams,
             )
 
-        saving = None
+        def save_if_due() -> None:
+            if saving and restart.is_due():
+                saving.save(result("interrupt"))
+
         try:
-            with explaining_arrays(given, loop.losses):
+            with explaining_arrays(given, state.losses):
                 if restart.saves:
                     settings = settings_of(optim, loss, seed, sites if ranks.size > 1 else ())
-                    saving = Checkpoint(restart, ranks, loop, placement, settings, given, result)
-                    saving.resume(steps, stopping.is_over if stopping else lambda _: False)
-                pause = saving.save_if_due if saving else lambda: False
-                stop = loop.run(steps, stopping, progress and ranks.is_first, pause)
+                    saving = Checkpoint(restart, ranks, state, tracer, stream, settings, given)
+                    saving.resume(steps, stopping.is_over)
+                if sites:
+                    shards = Shards(state, tracer, ShardChecks(sites, state, batches, ranks), ranks)
+                stop = take_steps(
+                    state,
+                    tracer,
+                    stream,
+                    shards,
+                    steps=steps,
+                    patience=stopping,
+                    progress=options.progress and ranks.is_first,
+                    save_if_due=save_if_due,
+                )
         except BadStep as bad:
-            raise _non_finite(bad, result("non-finite")) from bad.__cause__
-        if loop.is_between_steps:
-            loop.finish()
-            if saving is not None:
-                saving.save(stop, is_last=True)
-        elif ranks.size > 1:
-            raise KeyboardInterrupt  # The other ranks are somewhere else, and learn of it thus.
-        fitted = result(stop)
-        fitted = replace(fitted, losses=fitted.losses.clone())  # The loop's have room to grow.
+            raise bad.for_caller(result("non-finite")) from bad.__cause__
+        if stop is None and ranks.size > 1:
+            raise KeyboardInterrupt  # The other ranks are elsewhere, and must hear of a failure.
+        if stop and shards:
+            shards.finish(stream.first)
+        fitted = result(stop or "interrupt")
+        if stop and saving:
+            saving.save(fitted, is_last=True)
         _warn_if_unfinished(fitted, steps, restart.saves)
         return fitted
 
 
-class _Checked:
-    """The parts of a fit that the checks of shards read."""
-
-    def __init__(self, stock: StockSteps, memory: Any) -> None:
-        self._stock, self.changing_tensors = stock, memory.buffers
-        self.unmarked, self.frozen_parameters = memory.unmarked, memory.frozen_parameters
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stock, name)
-
-
-def _loop(
-    stock: StockSteps, tracer: Tracer, stream: Batches, sites: Sequence[str], ranks: Ranks
-) -> Loop:
-    if not sites:
-        return Loop(stock, tracer, stream)
-    if ranks.size > 1:
-        stock.handler = lambda: Weighted(sites, ranks.size)
-    batches = None if stream.source is None else stream.source.iterable
-    checks = ShardChecks(sites, _Checked(stock, tracer.memory), batches, ranks)
-    return SharedLoop(stock, tracer, stream, checks, ranks)
-
-
-def _patience(patience: object, min_delta: object) -> Patience | None:
-    if not isinstance(min_delta, Real) or not 0 <= float(min_delta) < math.inf:
-        raise InvalidValueError(f"min_delta must be a number, 0 or more; found {min_delta!r}.")
-    if patience is not None:
-        return Patience(whole_number("patience", patience, 1), float(min_delta))
-    if min_delta:
-        raise InvalidValueError("min_delta is for early stopping. Give patience= as well.")
-    return None
-
-
 def _enter_randomness(
     stack: ExitStack,
-    options: RunOptions,
+    device: torch.device,
     seed: int | None,
     batches: Iterable[Any] | None,
     is_saved: bool,
     ranks: Ranks,
-) -> Batches:
+) -> Source | None:
     """Gives the batches their own random stream, and the steps that of rank 0."""
-    device = options.placement.device
     if seed is not None:
         stack.enter_context(private_randomness([device], seed))
     source = None if batches is None else Source(batches, device, is_saved)
     if source is not None:
         stack.callback(lambda: source.has_drawn() and next_seed())  # The next fit shuffles anew.
-    first = ranks.from_first(stored_states(random_states([device])))
+    first = ranks.from_first(encode_states(random_states([device])))
     if not ranks.is_first:
         stack.callback(set_random_states, random_states([device]))
-        set_random_states(states_from(first, device))
-    return Batches(source, options.placement, options.memory_limit)
+        set_random_states(decode_states(first, device))
+    return source
 
 
 @contextmanager
@@ -199,30 +186,13 @@ def _fitting_context(placement: Placement) -> Iterator[None]:
         yield
 
 
-def _snapshot(stock: StockSteps) -> dict[str, tuple[Tensor, Any]]:
+def _snapshot(state: FitState) -> dict[str, tuple[Tensor, Constraint]]:
     """Each parameter's unconstrained value and its constraint, on the host."""
-    kinds = {**stock.constraints, **stored_constraints(pyro.get_param_store())}
+    kinds = {**state.constraints, **stored_constraints(pyro.get_param_store())}
     return {
         name: (parameter.detach().to(CPU, copy=True), to_cpu(kinds[name]))
-        for name, parameter in stock.parameters.items()
+        for name, parameter in state.parameters.items()
     }
-
-
-def _non_finite(bad: BadStep, result: FitResult) -> NonFiniteLossError:
-    step = len(result.losses)
-    where = "though no one site is to blame" if bad.site is None else f'at the site "{bad.site}"'
-    if bad.stepped_back:
-        kept = f"The update of step {step - 1} led there, and has been undone."
-        remedy = "Lower the learning rate, use ClippedAdam, or constrain the parameter"
-    else:
-        kept = "The parameters are as they were before this step."
-        remedy = "Check that site's data, and that its distribution suits every value it may get"
-    error = NonFiniteLossError(
-        f"{bad.what} in step {step} (counting from 0), {where}. {kept} {remedy}. The fit so far "
-        "is in the parameter store, and is this error's .result."
-    )
-    error.step, error.site, error.result = step, bad.site, result
-    return error
 
 
 def _warn_if_unfinished(result: FitResult, steps: int, is_saved: bool) -> None:

@@ -48,7 +48,7 @@ class Fit(Protocol):
         self, call: Any, noise: Callable[[], AbstractContextManager[Any]]
     ) -> tuple[float, list[Site]]: ...
 
-    def unmarked(self) -> AbstractContextManager[None]: ...
+    def undoing(self) -> AbstractContextManager[object]: ...
 
     def changing_tensors(self) -> dict[str, Tensor]: ...
 
@@ -251,7 +251,7 @@ class ShardChecks:
     @contextmanager
     def _run_apart(self, call: Call) -> Iterator[list[Site]]:
         """The sites of a run that leaves no mark, with the same noise on every rank."""
-        with self._fit.unmarked(), seeded(0):
+        with self._fit.undoing(), seeded(0):
             yield self._fit.evaluate(call(), lambda: _SameNoise(self._fit.device))[1]
 
 

@@ -46,7 +46,7 @@ class Killed(BaseException):
 
 @contextlib.contextmanager
 def killed_after(step):
-    """Ends the fit after its first save of so many steps. Blocks are short meanwhile."""
+    """Ends the fit after its first save of so many steps. A fast clock keeps blocks short."""
     save = Folder.save
 
     def save_and_die(self, kind, content):
@@ -56,8 +56,7 @@ def killed_after(step):
 
     with (
         mock.patch.object(Folder, "save", save_and_die),
-        mock.patch("ppl_devices.inference.fitting._loop._FIRST_BLOCK", 7),
-        mock.patch("ppl_devices.inference.fitting._loop._SECONDS_A_BLOCK", 0.0),
+        mock.patch("time.perf_counter", itertools.count(step=100.0).__next__),
         pytest.raises(Killed),
     ):
         yield

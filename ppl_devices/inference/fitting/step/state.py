@@ -10,6 +10,7 @@ import torch
 from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import Tensor
 
+from ppl_devices.checkpoint.optimizers import optimizer_in
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.core.placement import dtype_name
 from ppl_devices.inference.fitting.step._updates import UPDATES, clipped, decayed_rates
@@ -21,8 +22,7 @@ _LARGEST_JOINED = 4096
 
 def optimizer_of(optim: PyroOptim, parameter: Tensor) -> torch.optim.Optimizer:
     """Pyro keeps a torch optimiser, or a scheduler around one, for each parameter."""
-    held = optim.optim_objs[parameter]
-    return getattr(held, "optimizer", held)
+    return optimizer_in(optim.optim_objs[parameter])
 
 
 def check_supported(optim: PyroOptim, parameters: Sequence[Tensor]) -> None:
