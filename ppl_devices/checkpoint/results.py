@@ -14,6 +14,8 @@ from ppl_devices.nuts.state import ChainState
 from ppl_devices.results.map import MapResult
 from ppl_devices.results.sample import NoState, Origin, SampleResult, SampleState
 
+_ADDED_LATER = frozenset({"stage_log_density"})  # Older files lack these fields.
+
 
 def encode_run(run: SampleResult) -> dict[str, Any]:
     content = {
@@ -46,9 +48,18 @@ def _decode_state(state: Any, count: int) -> Any:
     listed = field(state, "shapes", dict)
     shapes = {name: sequence(listed, name, int) for name in listed}
     size = (count, sum(torch.Size(shape).numel() for shape in shapes.values()))
-    vectors = (chains.position, chains.gradient, chains.metric.scale)
-    require(all(each.shape == size for each in vectors), "the state does not fit the sites")
-    require(all(each.shape[:1] == (count,) for each in tree_leaves(chains)), "a chain has no state")
+    require(
+        chains.position.shape == chains.gradient.shape == size
+        and chains.metric.scale.shape[1:] == size[1:],
+        "the state does not fit the sites",
+    )
+    own = tree_leaves(chains._replace(metric=(), stage_log_density=()))
+    require(
+        all(each.shape[:1] == (count,) for each in own)
+        and {each.shape[:1] for each in chains.metric} in ({(count,)}, {(1,)})  # or one for all
+        and chains.stage_log_density.shape in ((count,), (0,)),
+        "a chain has no state",
+    )
     return SampleState(chains, from_dict(Settings, field(state, "settings", dict)), shapes)
 
 
@@ -105,9 +116,12 @@ def as_dict(value: Any) -> Any:
 
 def from_dict(cls: Any, content: Any) -> Any:
     """A named tuple, each field checked against its annotation."""
-    return cls._make(
-        from_dict(hint, field(content, name, dict))
-        if hasattr(hint, "_fields")
-        else field(content, name, hint)
-        for name, hint in get_type_hints(cls).items()
+    return cls(
+        **{
+            name: from_dict(hint, field(content, name, dict))
+            if hasattr(hint, "_fields")
+            else field(content, name, hint)
+            for name, hint in get_type_hints(cls).items()
+            if name in content or name not in _ADDED_LATER
+        }
     )

@@ -1,7 +1,7 @@
-"""Checks on the starting values that a user gives, for Pyro and PyMC alike."""
+"""Reading and checking the starting values that a user gives, for Pyro and PyMC alike."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +9,16 @@ from torch import Tensor
 
 from ppl_devices.core.errors import quoted
 from ppl_devices.models.errors import ModelError
+
+
+class ChainValue(NamedTuple):
+    """A value whose first axis is as long as there are chains, as one chain reads it.
+
+    Only its site can tell whether that axis is the chains' or its own.
+    """
+
+    whole: Any
+    chain: int
 
 
 def given_values(init: Any) -> Mapping[str, Any] | None:
@@ -21,6 +31,9 @@ def given_values(init: Any) -> Mapping[str, Any] | None:
 
 def given_value(name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
     """`value` as a tensor of `shape`."""
+    if isinstance(value, ChainValue):
+        has_chain_axis = len(shape_of(value.whole)) > len(shape)
+        value = value.whole[value.chain] if has_chain_axis else value.whole
     try:
         if not isinstance(value, Tensor):
             value = torch.from_numpy(np.array(value, dtype=np.float64))
@@ -32,10 +45,18 @@ def given_value(name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
     except RuntimeError:
         raise ModelError(
             f'The starting value of "{name}" has shape {tuple(value.shape)}; expected {shape}, '
-            f"or a shape that broadcasts to it.",
+            f"or a shape that broadcasts to it. To give each chain of `sample` its own value, add "
+            f"a first axis with one entry a chain.",
             site=name,
             kind="start",
         ) from None
+
+
+def shape_of(value: object) -> tuple[int, ...]:
+    """Of a tensor, an array, or nested lists of them."""
+    if isinstance(value, list | tuple):
+        return (len(value), *(shape_of(value[0]) if value else ()))
+    return tuple(getattr(value, "shape", ()))
 
 
 def check_names(given: Collection[str], free: Collection[str], ignored: Collection[str]) -> None:

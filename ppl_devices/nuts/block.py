@@ -14,7 +14,7 @@ from ppl_devices.core.tolerances import agree
 from ppl_devices.core.torch_private import tree_leaves, tree_map
 from ppl_devices.nuts._step_size import StepSizeState
 from ppl_devices.nuts._turning import Checkpoints, leaf_plan
-from ppl_devices.nuts.metric import diagonal_metric, rank_for
+from ppl_devices.nuts.metric import Metric, rank_for
 from ppl_devices.nuts.random import Stream, fold, normal, uniform
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.nuts.state import ChainState
@@ -40,7 +40,10 @@ _MOST_SECONDS_UNWATCHED = 2.0  # if there is a deadline
 
 
 class Block(NamedTuple):
-    """Consecutive draws on the host, each field (chain, draw, ...)."""
+    """Consecutive draws, each field (chain, draw, ...).
+
+    The summary is on the host. The others are views of the workspace, until the next block.
+    """
 
     positions: Tensor
     gradients: Tensor  # whitened
@@ -70,8 +73,9 @@ def block_length(
 
 
 def new_workspace(
-    position: Tensor, settings: Settings, length: int, device: torch.device
+    state: ChainState, settings: Settings, length: int, device: torch.device
 ) -> Workspace:
+    position = state.position
     chains, dimension = position.shape
     slots = length + 2  # one before the block and one after
 
@@ -79,7 +83,7 @@ def new_workspace(
         return torch.zeros(shape, dtype=position.dtype, device=device)
 
     return Workspace(
-        metric=diagonal_metric(zeros(chains, dimension)),
+        metric=Metric(*(zeros(*field.shape) for field in state.metric)),
         plan=leaf_plan(settings.max_depth, CPU).to(device),
         last_leaf=zeros().long(),
         target_accept=zeros().fill_(settings.target_accept),
@@ -161,18 +165,16 @@ class BlockRun:
         """The finished draws, of which there must be one, and the state after the last of them."""
         state, work = self._state, self._work
         filled = slice(self._first, self._first + self.finished)
-        positions, gradients, numbers = (
-            buffer[:, filled].to(CPU, copy=True)
-            for buffer in (work.positions, work.gradients, work.numbers)
-        )
+        positions, gradients = work.positions[:, filled], work.gradients[:, filled]
+        numbers = work.numbers[:, filled].to(CPU, copy=True)
         summary = Summary(*numbers[..., : len(Summary._fields)].unbind(2))
         last = numbers[:, -1, len(Summary._fields) :]
         state = state._replace(
             iteration=state.iteration + self.finished,
             steps=state.steps + summary.steps.long().sum(1),
-            position=positions[:, -1].clone(),
+            position=positions[:, -1].to(CPU, copy=True),
             log_density=summary.log_density[:, -1].clone(),
-            gradient=gradients[:, -1].clone(),
+            gradient=gradients[:, -1].to(CPU, copy=True),
             step_size=StepSizeState(*(field.clone() for field in last.unbind(1))),
         )
         return state, Block(positions, gradients, summary)

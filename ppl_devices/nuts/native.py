@@ -42,7 +42,7 @@ class _Ticker:
         self._tree: Tree | None = None
         own_work = _WORK_PER_TICK + _WORK_PER_COORDINATE * work.momenta.shape[2]
         self.work_per_tick = own_work + (density.only_stage.work if density.only_stage else 0)
-        vectors = torch.zeros_like(work.metric.scale).repeat(3, 1, 1)
+        vectors = torch.zeros_like(work.positions[:, 0]).repeat(3, 1, 1)
         self._vectors = dict(zip(("gradient", "momentum", "spare"), vectors, strict=True))
 
     def __call__(self, tree: Tree, noise: Tensor) -> Tree:
@@ -73,7 +73,7 @@ class _Ticker:
         self._addresses = _table(
             number
             for name, tensor in fields.items()
-            for number in (tensor.data_ptr(), 0 if name in _SHARED_BY_CHAINS else tensor[0].nbytes)
+            for number in (tensor.data_ptr(), _bytes_between_chains(name, tensor))
         )
         stage = density.only_stage
         self._run = _table(  # struct Run
@@ -92,6 +92,10 @@ class _Ticker:
         density.inputs[0].copy_(tree.position)
         self._tree = tree
         return tree
+
+
+def _bytes_between_chains(name: str, tensor: Tensor) -> int:
+    return 0 if name in _SHARED_BY_CHAINS or len(tensor) == 1 else tensor[0].nbytes
 
 
 def _table(numbers: Any) -> Tensor:

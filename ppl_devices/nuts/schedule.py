@@ -7,6 +7,9 @@ _GROWTH = 1.4
 _STEP_SIZE_SHARE = 0.12
 # While the metric is poor, trees are deep and teach little more than shallow ones.
 _EARLY_DEPTHS = (5, 5, 6, 7, 7)  # of the first windows
+# Stuck chains are restarted in this part of warm-up. Before it they have had too little time to
+# find their own way, and after it they would have too little to part from the chains they copy.
+_RESTART_SHARES = (0.1, 0.6)
 
 
 class Settings(NamedTuple):
@@ -17,18 +20,25 @@ class Settings(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Iterations up to `end`. After a stage that `fits_metric`, the step size starts afresh."""
+    """Iterations up to `end`. After each stage the adaptation of the step size starts afresh.
+
+    Attributes:
+        restarts_until: if given, chains that would still be stuck at that iteration are restarted
+            at the end of this stage.
+    """
 
     start: int
     end: int
     max_depth: int
     fits_metric: bool
+    restarts_until: int | None = None
 
 
 def warmup_stages(settings: Settings) -> list[Stage]:
     """Growing windows for the metric, then one for the step size alone."""
     warmup = settings.warmup
     last_fit = warmup - max(round(_STEP_SIZE_SHARE * warmup), min(25, warmup // 2), _FIRST_WINDOW)
+    earliest_restart, latest_restart = (round(share * warmup) for share in _RESTART_SHARES)
     stages: list[Stage] = []
     start, length = 0, float(_FIRST_WINDOW)
     while settings.fits_metric and start + _FIRST_WINDOW <= last_fit:
@@ -37,7 +47,8 @@ def warmup_stages(settings: Settings) -> list[Stage]:
             length *= _GROWTH
         if end + length > last_fit:
             end = last_fit
-        limits = _EARLY_DEPTHS[len(stages) :][:1]
-        stages.append(Stage(start, end, min([settings.max_depth, *limits]), fits_metric=True))
+        max_depth = min([settings.max_depth, *_EARLY_DEPTHS[len(stages) :][:1]])
+        restarts = bool(stages) and earliest_restart <= end <= latest_restart
+        stages.append(Stage(start, end, max_depth, True, latest_restart if restarts else None))
         start = end
     return [*stages, Stage(start, warmup, settings.max_depth, fits_metric=False)]

@@ -16,12 +16,15 @@ from ppl_devices.nuts.window import Window, empty_window
 # Positions (chain, dimension) to their log densities and gradients, NaN where there are none.
 Density = Callable[[Tensor], Sequence[Tensor]]
 
-_MOST_HALVINGS = 60
+_MOST_STEP_TRIALS = 60
 _TRIAL_STEPS = 16
 
 
 class ChainState(NamedTuple):
-    """All that a run needs in order to continue, on the host, with a leading chain axis."""
+    """All that a run needs in order to continue, on the host.
+
+    Each tensor has a leading chain axis, except that a shared metric has one row.
+    """
 
     key: Tensor
     iteration: Tensor  # draws made, those of warm-up included
@@ -31,8 +34,10 @@ class ChainState(NamedTuple):
     gradient: Tensor  # whitened by `metric`
     metric: Metric
     step_size: StepSizeState
-    step_centre: Tensor
+    step_centre: Tensor  # the log step size that dual averaging shrinks towards
     window: Window
+    # At the start of this stage of warm-up. It is empty in a run that was stored without it.
+    stage_log_density: Tensor = torch.empty(0, device=CPU)
 
 
 def start_chains(
@@ -42,8 +47,8 @@ def start_chains(
     metric: Metric | None = None,
     step: float | None = None,
 ) -> ChainState:
-    """Chains at `position`, where `density` must be finite. All is on the host, `density` too."""
-    log_density, gradient = density(position)
+    """Chains at `position`, where `density` must be finite. It takes and gives CPU tensors."""
+    log_density, gradient = (result.clone() for result in density(position))
     metric = first_metric(gradient) if metric is None else metric
     gradient = whiten_gradient(metric, gradient)
     log_step = torch.full_like(log_density, 0 if step is None else math.log(step))
@@ -58,8 +63,16 @@ def start_chains(
         step_size=start_step_size(log_step),
         step_centre=log_step,
         window=empty_window(position),
+        stage_log_density=log_density,
     )
     return state if step is not None else with_step(state, _stable_step(state, density).log())
+
+
+def start_groups(points: Tensor) -> Tensor:
+    """Each chain's group, numbered from 0. Neighbours that start at the same point are a group."""
+    is_new = (points != points.roll(1, 0)).any(1)
+    is_new[0] = False
+    return is_new.cumsum(0)
 
 
 def with_step(state: ChainState, log_step: Tensor) -> ChainState:
@@ -81,26 +94,31 @@ def on_host(density: Density, device: torch.device) -> Density:
 
 def step_acceptance(state: ChainState, density: Density) -> float:
     """How often one leapfrog step from where the chains are would be accepted."""
-    step, keys = state.step_size.log_step.exp(), fold(state.key, Stream.STEP_SEARCH)
-    errors = [_energy_error(state, density, step, fold(keys, n)) for n in range(_TRIAL_STEPS)]
+    step = state.step_size.log_step.exp()
+    errors = [_energy_error(state, density, step, _momentum(state, n)) for n in range(_TRIAL_STEPS)]
     return float(torch.stack(errors).neg().clamp(max=0).exp().nan_to_num(0).mean())
 
 
 def _stable_step(state: ChainState, density: Density) -> Tensor:
-    """Halve the step until one leapfrog step roughly keeps the energy."""
-    step, keys = torch.ones_like(state.log_density), fold(state.key, Stream.STEP_SEARCH)
+    """Shorten the step until one leapfrog step roughly keeps the energy."""
+    step, momentum = torch.ones_like(state.log_density), _momentum(state, 0)
     # Far from the mode, the rounding of the log density alone can exceed any fixed bound.
     bound = 0.5 + 16 * torch.finfo(step.dtype).eps * state.log_density.abs()
-    for _ in range(_MOST_HALVINGS):
-        stable = _energy_error(state, density, step, keys).abs() < bound
-        if stable.all():
+    for _ in range(_MOST_STEP_TRIALS):
+        excess = _energy_error(state, density, step, momentum).abs() / bound
+        if (stable := excess < 1).all():
             break
-        step = torch.where(stable, step, step / 2)
+        # The error of one step grows about as its fourth power, which saves most of the trials.
+        step = torch.where(stable, step, step / excess.pow(0.25).nan_to_num(4).clamp(2, 8))
     return step
 
 
-def _energy_error(state: ChainState, density: Density, step: Tensor, keys: Tensor) -> Tensor:
-    momentum = normal(keys, state.position.shape[1], state.position.dtype)
+def _momentum(state: ChainState, trial: int) -> Tensor:
+    keys = fold(fold(state.key, Stream.STEP_SEARCH), trial)
+    return normal(keys, state.position.shape[1], state.position.dtype)
+
+
+def _energy_error(state: ChainState, density: Density, step: Tensor, momentum: Tensor) -> Tensor:
     half = momentum + 0.5 * step[:, None] * state.gradient
     log_density, gradient = density(state.position + step[:, None] * velocity(state.metric, half))
     last = half + 0.5 * step[:, None] * whiten_gradient(state.metric, gradient)

@@ -9,7 +9,7 @@ from pyro.ops.dual_averaging import DualAveraging
 
 from ppl_devices.nuts._step_size import start_step_size, update_step_size
 from ppl_devices.nuts._turning import Checkpoints, find_turns, leaf_plan
-from ppl_devices.nuts.metric import restore_gradients, velocity, whiten_gradient
+from ppl_devices.nuts.metric import diagonal_metric, restore_gradients, velocity, whiten_gradient
 from ppl_devices.nuts.random import chain_keys, fold, normal, uniform
 from ppl_devices.nuts.schedule import Settings, warmup_stages
 from ppl_devices.nuts.window import empty_window, extend_window, fit_metric
@@ -72,7 +72,7 @@ def test_a_window_has_the_moments_of_its_blocks_together(lengths):
 
 def fitted(draws, gradients):
     window = extend_window(empty_window(draws[:, 0]), draws, gradients)
-    return fit_metric(window, torch.ones_like(draws[:, 0]))
+    return fit_metric(window, diagonal_metric(torch.ones_like(draws[:, 0])))
 
 
 def test_the_metric_of_a_gaussian_is_its_covariance_even_from_unconverged_draws():

@@ -45,7 +45,7 @@ def traced(density, state, work):
 
 
 def run(make_stepper, density, state, settings, draws, length, device=CPU):
-    work = new_workspace(state.position, settings, length, device)
+    work = new_workspace(state, settings, length, device)
     stepper, blocks = make_stepper(density, state, work), []
 
     def run_block(state, count, **options):
@@ -55,7 +55,7 @@ def run(make_stepper, density, state, settings, draws, length, device=CPU):
 
     while state.iteration[0] < settings.warmup + draws:
         state, block, _ = advance(state, settings, run_block, length, settings.warmup + draws)
-        blocks += [] if block is None else [[block.positions, *block.summary]]
+        blocks += [] if block is None else [[block.positions.to(CPU, copy=True), *block.summary]]
     return [torch.cat(parts, dim=1) for parts in zip(*blocks, strict=True)]
 
 

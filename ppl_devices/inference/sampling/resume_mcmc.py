@@ -94,7 +94,7 @@ def _adopted(runner: Runner, mcmc: Any, samples: Group, positions: Tensor, draws
         settings = settings._replace(max_depth=min(max_tree_depth(kernel), 20))
     if metric is None:
         window = extend_window(empty_window(positions[:, -1]), positions, gradients)
-        metric = fit_metric(window, torch.ones_like(positions[:, -1]))
+        metric = fit_metric(window, diagonal_metric(torch.ones_like(positions[:, -1])))
         settings = settings._replace(warmup=_STEP_SIZE_TUNING)
     else:
         step = float(kernel.step_size)

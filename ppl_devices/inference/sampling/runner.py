@@ -64,7 +64,7 @@ class Runner:
     def begin(self, state: ChainState, settings: Settings) -> int:
         """Make the buffers and the ticks. Returns the most draws that a block can have."""
         length = block_length(state.position, settings, self.device, self.options.memory_limit)
-        self._work = new_workspace(state.position, settings, length, self.device)
+        self._work = new_workspace(state, settings, length, self.device)
         self._stepper, self.engine = self._new_stepper(state)
         return length
 

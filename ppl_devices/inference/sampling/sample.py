@@ -19,6 +19,7 @@ from ppl_devices.inference.sampling.runner import Runner, planned_iterations
 from ppl_devices.inference.sampling.sharding import Sharding
 from ppl_devices.models.batched import BatchedModel
 from ppl_devices.models.chain_starts import first_point, starting_points
+from ppl_devices.models.inits import ChainInits
 from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
 from ppl_devices.nuts.random import chain_keys
@@ -60,10 +61,11 @@ def sample(
         ),
     )
     seed = secrets.randbits(63) if request.seed is None else request.seed
+    inits = ChainInits(init, request.chains)
 
     def task(runner: Runner) -> SampleResult:
         with Restart(checkpoint, checkpoint_every, ALONE) as restart:
-            return _run(runner, request, seed, init, restart)
+            return _run(runner, request, seed, inits, restart)
 
     with (
         sharding.joined(options.placement.device, "sample", request.by_name())
@@ -73,23 +75,23 @@ def sample(
         placement, why_moved = working_placement(options.placement, "sample")
         checked = as_model(model, args, kwargs, placement, pyro_only=_PYRO_ONLY)
         with sampling_context(placement, seed):
-            density = checked.density(jacobian=True, init=init)
+            density = checked.density(jacobian=True, init=inits.first)
             parts = BatchedModel(density), options, request.chains, why_moved
             run = sharding.run(task, ranks, *parts) if sharding else task(Runner(*parts))
     return holding_call(run, ModelCall(checked.source, checked.args, checked.kwargs), density)
 
 
 def _run(
-    runner: Runner, request: Request, seed: int, init: object, restart: Restart
+    runner: Runner, request: Request, seed: int, inits: ChainInits, restart: Restart
 ) -> SampleResult:
     model, settings = runner.model, request.settings
     saved = read_saved(restart, request, runner)
     keys = chain_keys(seed if saved is None else saved.beginning.seed, request.chains, CPU)
-    first = first_point(model, init, keys)
+    first = first_point(model, inits.first, keys)
     if saved is None:
         iterations = planned_iterations(settings.warmup, request.draws)
         runner.prepare(first, iterations)
-        beginning = Beginning(seed, first, starting_points(model, init, keys, first), iterations)
+        beginning = Beginning(seed, first, starting_points(model, inits, keys, first), iterations)
     else:
         beginning = saved.beginning
         beginning.warn_unless_from(first)
