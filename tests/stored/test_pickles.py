@@ -6,6 +6,7 @@ They name private classes, so a class that moves needs an alias in its old place
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from pyro import poutine
@@ -40,3 +41,16 @@ def test_a_policy_and_a_wrap_open(stored):
     assert stored["policy"] == DevicePolicy("cpu", torch.float64, compile=False)
     trace = poutine.trace(stored["wrap"]).get_trace(*posteriors.load("eight_schools").args)
     assert trace.nodes["mu"]["value"].dtype == torch.float64
+
+
+def test_a_sparse_matrix_opens():
+    """PyTensor's own pickles open only in the major version that wrote them."""
+    import pytensor
+
+    name = f"0.1.0-sparse-pytensor{pytensor.__version__.partition('.')[0]}.pickle"
+    stored = pickle.loads(Path(__file__).with_name(name).read_bytes())
+    matrix, derived = stored["matrix"], stored["derived"]  # The second is 2 * matrix.T.
+    assert matrix.get_value().toarray().tolist() == [[0, 2, 0], [1, 0, -3]]
+    matrix.set_value(-matrix.get_value())
+    product = pytensor.function([], derived @ np.ones(2), mode="FAST_COMPILE")
+    assert product().tolist() == [-2, -4, 6]
