@@ -5,8 +5,6 @@ which holds all the rest. Until then the earlier index and its pieces are whole.
 """
 
 import contextlib
-import errno
-import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.checkpoint._atomic import sync_folder
+from ppl_devices.checkpoint._lock import FileLock
 from ppl_devices.checkpoint.errors import (
     CheckpointAccessError,
     CheckpointError,
@@ -71,7 +70,7 @@ class Folder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Make the folder, and keep other processes from saving into it."""
+        """Make the folder, and keep other processes and threads from saving into it."""
         if self.path.exists() and not self.path.is_dir():
             raise CheckpointAccessError(
                 f"checkpoint= takes a folder, and {self.path} is a file. Give another path. To "
@@ -79,22 +78,25 @@ class Folder:
             )
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            lock = FileLock(self.path / ".lock")
         except OSError as error:
             raise access_error(
                 error,
                 f"Cannot save into {self.path}: {error.strerror or error}. Give checkpoint= a "
                 f"place that you can write to.",
             ) from error
-        try:
-            self._take(lock)
+        with contextlib.closing(lock):
+            if not lock.take():
+                raise CheckpointAccessError(
+                    f"Another process or thread is saving into {self.path}. Wait for it, or give "
+                    f"each run its own checkpoint=. Under torchrun, pass shard_chains= or "
+                    f"shard_sites= to make the ranks one run."
+                )
             sync_folder(self.path.parent)
             for partial in self.path.glob(".*.safetensors.*.partial"):
                 if partial.name.startswith((".index.", ".piece-")):
                     partial.unlink(missing_ok=True)
             yield
-        finally:
-            os.close(lock)
 
     def read(self) -> Stored | None:
         """What was last saved, if anything was."""
@@ -139,18 +141,6 @@ class Folder:
         self._written, self._starts_over = _Written(numbers, checksum, growing), False
         for number in range(before.numbers.start, numbers.start):
             _piece(self.path, number).unlink(missing_ok=True)
-
-    def _take(self, lock: int) -> None:
-        try:
-            if hasattr(os, "lockf"):  # Unlike flock's, this lock is not kept by forked workers.
-                os.lockf(lock, os.F_TLOCK, 0)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # Others say that there are no locks.
-                raise CheckpointAccessError(
-                    f"Another process is saving into {self.path}. Wait for it, or give each run "
-                    f"its own checkpoint=. Under torchrun, pass shard_chains= or shard_sites= to "
-                    f"make the ranks one run."
-                ) from error
 
 
 def _piece(folder: Path, number: int) -> Path:

@@ -1,5 +1,7 @@
 import os
 import shutil
+import socket
+import sys
 
 import pytest
 import torch
@@ -98,15 +100,50 @@ def test_a_missing_or_foreign_piece_is_an_error(tmp_path):
         Folder(piece.parent).read()
 
 
+def take_as_the_first_release_did(folder):
+    os.lockf(os.open(folder / ".lock", os.O_RDWR), os.F_TLOCK, 0)
+
+
+def take(folder):
+    with Folder(folder).locked():
+        pass
+
+
+def is_refused_in_a_child(action, folder):
+    if (child := os.fork()) == 0:
+        try:
+            action(folder)
+        except OSError:
+            os._exit(7)
+        finally:
+            os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs F_OFD_SETLK")
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_second_process_is_kept_out(tmp_path):
-    with Folder(tmp_path).locked():
-        if (child := os.fork()) == 0:
-            try:
-                with Folder(tmp_path).locked():
-                    pass
-            except PplDevicesError as error:
-                os._exit(7 if "Another process" in str(error) else 1)
-            finally:
-                os._exit(1)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+def test_a_folder_stays_locked_when_it_is_copied(tmp_path):
+    with Folder(folder := tmp_path / "run").locked():
+        shutil.copytree(folder, tmp_path / "backup")
+        with pytest.raises(PplDevicesError, match="Another process or thread"):
+            take(folder)
+        assert is_refused_in_a_child(take, folder)
+        assert is_refused_in_a_child(take_as_the_first_release_did, folder)
+    assert not is_refused_in_a_child(take, folder)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_does_not_keep_the_lock(tmp_path):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        with Folder(tmp_path).locked():
+            if (worker := os.fork()) == 0:
+                theirs.send(b"!")
+                theirs.recv(1)
+                os._exit(0)
+            ours.recv(1)
+        try:
+            assert not is_refused_in_a_child(take, tmp_path)
+        finally:
+            ours.send(b"!")
+            os.waitpid(worker, 0)
