@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, quoted
-from ppl_devices.models.pyro.forward.site import Plate, Site
+from ppl_devices.models.sites import Plate, Site
 from ppl_devices.posterior.source import Group
 
 SAMPLE_DIMS = ("chain", "draw")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
-from ppl_devices.models.pyro.forward.site import Site
+from ppl_devices.models.sites import Site
 from ppl_devices.posterior.energy import imputed_energy
 from ppl_devices.posterior.notices import warn_left_out, warn_of_likelihood, warn_of_new_parameters
 from ppl_devices.posterior.samples import (
@@ -20,7 +20,7 @@ from ppl_devices.posterior.samples import (
 from ppl_devices.posterior.source import Group, Request, Source
 
 if TYPE_CHECKING:
-    from ppl_devices.models.pyro.forward.program import Program
+    from ppl_devices.models.pyro.forward.runner import Runner
 
 _PRIOR_DRAWS = 500
 
@@ -76,7 +76,7 @@ def collect(
     if isinstance(prior, Mapping):
         drawn = _given(prior, "prior", sites, data, request, None)
     elif prior and program is not None:
-        from ppl_devices.models.pyro.forward.forward import draw_prior
+        from ppl_devices.models.pyro.forward._predict import draw_prior
 
         drawn = {name: value[None] for name, value in draw_prior(program, prior).items()}
     observed = {name for name, site in sites.items() if site.kind == "observed"}
@@ -90,10 +90,10 @@ def collect(
 
 
 def _from_model(
-    source: Source, program: Program, likelihood: bool, predict: bool
+    source: Source, program: Runner, likelihood: bool, predict: bool
 ) -> dict[str, Group]:
-    from ppl_devices.models.pyro.forward.evaluate import constant_observations, evaluate, undrawn
-    from ppl_devices.models.pyro.forward.forward import draw_posterior_predictive
+    from ppl_devices.models.pyro.forward._evaluate import constant_observations, evaluate, undrawn
+    from ppl_devices.models.pyro.forward._predict import draw_posterior_predictive
 
     warn_of_new_parameters(program.new_parameters)
     shape = next(iter(source.draws.values())).shape[:2]

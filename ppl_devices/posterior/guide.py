@@ -9,9 +9,9 @@ from pyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 
 from ppl_devices.checkpoint.first_call import pending_of
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
-from ppl_devices.models.pyro.forward.evaluate import undrawn
-from ppl_devices.models.pyro.forward.forward import draw_forward
-from ppl_devices.models.pyro.forward.program import Program, name_of
+from ppl_devices.models.pyro.forward._evaluate import undrawn
+from ppl_devices.models.pyro.forward._predict import draw_forward
+from ppl_devices.models.pyro.forward.runner import Runner, name_of
 from ppl_devices.posterior.notices import warn_of_new_parameters
 from ppl_devices.posterior.samples import as_tensors, check_sizes, with_chain_axis
 from ppl_devices.posterior.source import Request, Source
@@ -63,7 +63,7 @@ def read_predictive(predictive: Any, request: Request) -> Source:
 
 def fitted_guide(
     fn: Callable[..., Any], request: Request, args: Any = (), kwargs: Any = None
-) -> Program:
+) -> Runner:
     """`args` and `kwargs` are the source's own, if it has any."""
     plain = unwrap(fn)
     if isinstance(plain, AutoGuide) and plain.prototype_trace is None and not pending_of(plain):
@@ -86,7 +86,7 @@ def fitted_guide(
 
 
 def from_guide(
-    guide: Program, model: Callable[..., Any], count: int, request: Request, *held: Any
+    guide: Runner, model: Callable[..., Any], count: int, request: Request, *held: Any
 ) -> Source:
     # An autoguide's sites are Deltas, so they count as deterministic here.
     names = guide.names("latent") + guide.names("deterministic")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ppl_devices.core.errors import quoted, warn
-from ppl_devices.models.pyro.forward.site import Site
+from ppl_devices.models.sites import Site
 from ppl_devices.posterior.source import Group
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted, warn
-from ppl_devices.models.pyro.forward.site import Site, fits, misfit
+from ppl_devices.models.sites import Site, fits, misfit
 from ppl_devices.posterior.source import Group, Request, Source
 
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import Tensor
 
 from ppl_devices.core.placement import Placement
-from ppl_devices.models.pyro.forward.site import Site
+from ppl_devices.models.sites import Site
 
 if TYPE_CHECKING:
     from ppl_devices.models.pyro.forward.handlers import Missing
-    from ppl_devices.models.pyro.forward.isolation import Isolation
-    from ppl_devices.models.pyro.forward.program import Program
+    from ppl_devices.models.pyro.forward.runner import Runner
+    from ppl_devices.models.pyro.sandbox import Isolation
 
 Group = dict[str, Tensor]
 
@@ -42,7 +42,7 @@ class Request:
     @cached_property
     def isolation(self) -> Isolation:
         """Entered at first use, so that a source without a Pyro model does not load Pyro."""
-        from ppl_devices.models.pyro.forward.isolation import isolated
+        from ppl_devices.models.pyro.sandbox import isolated
 
         return self.cleanup.enter_context(isolated(self.seed))
 
@@ -52,7 +52,7 @@ class Request:
         model: Callable[..., Any] | None = None,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
-    ) -> Program | None:
+    ) -> Runner | None:
         """The caller's model and arguments, or else those that the source holds."""
         model = model if self.model is None else self.model
         return None if model is None else self.bind_function(model, draws, args, kwargs)
@@ -64,8 +64,8 @@ class Request:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         missing: Missing = "fill",
-    ) -> Program:
-        from ppl_devices.models.pyro.forward.program import bind
+    ) -> Runner:
+        from ppl_devices.models.pyro.forward.runner import bind
 
         self.isolation.protect(fn)
         if self.args is not None:
@@ -98,7 +98,7 @@ class Source:
 
     draws: Group  # (chain, draw, ...)
     stats: Group = field(default_factory=dict)  # (chain, draw), under ArviZ's names
-    program: Program | None = None
+    program: Runner | None = None
     # `lp` is the model's log joint plus this, unless `stats` has it. None gives no `lp`.
     lp_offset: Tensor | float | None = 0.0
     # For a Hamiltonian sampler that kept no energy: the number of its unconstrained coordinates.

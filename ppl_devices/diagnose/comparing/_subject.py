@@ -21,7 +21,7 @@ from ppl_devices.diagnose.comparing._layouts import on_host, with_same_layout
 from ppl_devices.diagnose.comparing._operators import coarsest_dtype
 from ppl_devices.diagnose.comparing._rounding import Results
 from ppl_devices.diagnose.comparing._sites import SharedSites
-from ppl_devices.models.pyro.forward.isolation import isolated
+from ppl_devices.models.pyro.sandbox import isolated
 from ppl_devices.transfer.rewrite import replace_tensors
 from ppl_devices.transfer.walk import Walk
 from ppl_devices.transfer.wrap import wrap

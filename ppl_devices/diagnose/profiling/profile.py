@@ -24,7 +24,7 @@ from ppl_devices.models.batched import BatchedModel
 from ppl_devices.models.chain_starts import first_point
 from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
-from ppl_devices.models.pyro.forward.isolation import isolated
+from ppl_devices.models.pyro.sandbox import isolated
 from ppl_devices.nuts.random import chain_keys
 from ppl_devices.transfer.activate import default_dtype
 

@@ -16,17 +16,17 @@ from ppl_devices.core.calls import is_pymc_model
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted, warn
 from ppl_devices.core.placement import CPU, Placement, has_float64
 from ppl_devices.export.to_arviz import check_options, reader_of
-from ppl_devices.inference.prediction import _undrawn
-from ppl_devices.inference.prediction._messenger import (
+from ppl_devices.inference.prediction._reduce import checked_statistics, reduce_draws
+from ppl_devices.models.pyro.forward import _undrawn
+from ppl_devices.models.pyro.forward._predict import check_drawable, forward, warn_of_factors
+from ppl_devices.models.pyro.forward.handlers import Missing
+from ppl_devices.models.pyro.forward.runner import ModelRunError, Runner, bind, name_of
+from ppl_devices.models.sites import Site
+from ppl_devices.posterior._messenger import (
     follows_the_model,
     keep_to_trained_sites,
     trained_names,
 )
-from ppl_devices.inference.prediction._reduce import checked_statistics, reduce_draws
-from ppl_devices.models.pyro.forward.forward import check_drawable, forward, warn_of_factors
-from ppl_devices.models.pyro.forward.handlers import Missing
-from ppl_devices.models.pyro.forward.program import ModelRunError, Program, bind, name_of
-from ppl_devices.models.pyro.forward.site import Site
 from ppl_devices.posterior.notices import warn_of_new_parameters
 from ppl_devices.posterior.samples import check_sizes
 from ppl_devices.posterior.source import Group, Request, Source
@@ -53,7 +53,7 @@ class _Request(Request):
         model: Callable[..., Any] | None = None,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
-    ) -> Program | None:
+    ) -> Runner | None:
         program = super().bind(draws, model, args, kwargs)
         self.fitted["fn"] = model
         return program
@@ -65,7 +65,7 @@ class _Request(Request):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         missing: Missing = "fill",
-    ) -> Program:
+    ) -> Runner:
         held: dict[str, Any] = {"fn": fn, "args": tuple(args), "kwargs": kwargs or {}}
         is_guide = missing == "draw"
         if not is_guide:
@@ -110,7 +110,7 @@ class _Request(Request):
         # A summed-out site may have to be inferred, which takes draws.
         return not any(name in drawn or sites[name].marked_for_enumeration for name in kept)
 
-    def fitted_program(self, draws: Group) -> Program | None:
+    def fitted_program(self, draws: Group) -> Runner | None:
         """The model with the data that it was fitted to, if the source holds them."""
         if self.fitted.get("fn") is None:
             return None
@@ -238,7 +238,7 @@ def _flattened(source: Source, wanted: int | None) -> tuple[torch.Size, Group]:
     return torch.Size([chains, count]), flat
 
 
-def _latent_draws(flat: Group, program: Program, request: _Request) -> Group:
+def _latent_draws(flat: Group, program: Runner, request: _Request) -> Group:
     """Those that the model is run at, in its shapes. Deterministic sites are computed anew."""
     latent = [name for name in program.names("latent") if not _matches(name, request.redraw)]
     draws = {name: flat[name] for name in latent if name in flat}
@@ -252,7 +252,7 @@ def _latent_draws(flat: Group, program: Program, request: _Request) -> Group:
 
 
 def _summed_out_draws(
-    program: Program, flat: Group, fixed: Group, unused: list[str], request: _Request
+    program: Runner, flat: Group, fixed: Group, unused: list[str], request: _Request
 ) -> Group:
     """Draws for the sites that have none because the fit summed them out."""
     if ignored := [name for name in unused if name in program.parameters]:
@@ -282,7 +282,7 @@ def _unrelated(draws: Group, sites: Mapping[str, Site]) -> InvalidValueError:
 
 
 def _returned_sites(
-    program: Program, fixed: Collection[str], wanted: Sequence[str] | None
+    program: Runner, fixed: Collection[str], wanted: Sequence[str] | None
 ) -> list[str]:
     known = [name for name, site in program.sites.items() if site.kind != "factor"]
     if wanted is None:
@@ -290,7 +290,7 @@ def _returned_sites(
     return _chosen("sites", wanted, [*known, _RETURN] if _RETURN in wanted else known, program)
 
 
-def _check_predictable(program: Program, names: Sequence[str]) -> None:
+def _check_predictable(program: Runner, names: Sequence[str]) -> None:
     if not names:
         raise InvalidValueError(
             f"There is nothing to predict: {name_of(program.fn)} has no observed or deterministic "
@@ -305,7 +305,7 @@ def _check_predictable(program: Program, names: Sequence[str]) -> None:
             )
 
 
-def _check_no_rows_of_first_batch(program: Program, fixed: Collection[str]) -> None:
+def _check_no_rows_of_first_batch(program: Runner, fixed: Collection[str]) -> None:
     """A guide that ran on a fit's first minibatch has drawn for those rows, not the caller's."""
     plates = {name: site.plates for name, site in program.sites.items() if site.plates}
     predicted = [
@@ -337,7 +337,7 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
     )
 
 
-def _chosen(option: str, patterns: Sequence[str], known: list[str], program: Program) -> list[str]:
+def _chosen(option: str, patterns: Sequence[str], known: list[str], program: Runner) -> list[str]:
     found = {each: [name for name in known if _matches(name, [each])] for each in patterns}
     if unknown := [pattern for pattern, names in found.items() if not names]:
         raise InvalidValueError(

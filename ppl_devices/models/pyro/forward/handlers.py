@@ -19,9 +19,9 @@ from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.threads import replaced_in_this_thread
 from ppl_devices.core.torch_private import DisableTorchFunction
-from ppl_devices.models.pyro.forward.site import misfit
 from ppl_devices.models.pyro.forward.traces import Node, kind_of
 from ppl_devices.models.pyro.wrappers import base_distribution
+from ppl_devices.models.sites import misfit
 from ppl_devices.transfer.pyro_private import CHOOSE_ROWS
 
 # What becomes of a latent site that has no value: any point of its support, or a true draw.

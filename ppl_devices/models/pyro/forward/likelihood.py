@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ppl_devices.core.errors import quoted
-from ppl_devices.models.pyro.forward.site import Site
 from ppl_devices.models.pyro.forward.traces import Node, has_density, log_prob
+from ppl_devices.models.sites import Site
 from ppl_devices.transfer.pyro_private import enumeration_dim, enumeration_ids
 
 

@@ -8,8 +8,8 @@ from pyro.distributions.util import scale_and_mask
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from ppl_devices.models.pyro.forward.site import Kind, Plate, Site
 from ppl_devices.models.pyro.wrappers import base_distribution, layers
+from ppl_devices.models.sites import Kind, Plate, Site
 from ppl_devices.transfer.pyro_private import distribution_mask, is_deterministic
 
 Node = dict[str, Any]

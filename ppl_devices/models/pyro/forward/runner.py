@@ -26,8 +26,8 @@ from ppl_devices.models.pyro.forward.handlers import (
     fixed_rows,
 )
 from ppl_devices.models.pyro.forward.placing import placed_arguments, placements
-from ppl_devices.models.pyro.forward.site import Kind, Site
 from ppl_devices.models.pyro.forward.traces import Node, describe, sample_nodes, subsampled_plates
+from ppl_devices.models.sites import Kind, Site
 from ppl_devices.transfer.wrap import placement_of, unwrap, wrap
 
 _Widened = dict[str, tuple[int, int]]  # for each plate, the rows that it asked for and got
@@ -38,7 +38,7 @@ class ModelRunError(PplDevicesError, RuntimeError, ValueError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Program:
+class Runner:
     """Made by `bind`. Use it inside `isolated`."""
 
     fn: Callable[..., Any]
@@ -119,7 +119,7 @@ def bind(
     at: Placement | None = None,
     memory_limit: int | None = None,
     ignore_data: bool = False,
-) -> Program:
+) -> Runner:
     """Find where `fn` runs and which sites it has, by running it at the first of `draws`.
 
     Args:
@@ -139,7 +139,7 @@ def bind(
     new_parameters: list[str] = []
     for all_rows in (True, False):
         for placed, placement in placements(fn, [*args, *kwargs.values()], draws, at):
-            program = Program(
+            runner = Runner(
                 fn=placed,
                 args=args,
                 kwargs=kwargs,
@@ -152,7 +152,7 @@ def bind(
             )
             handler.new_parameters = new_parameters  # a failed attempt may have made them
             try:
-                return _explored(program, handler)
+                return _explored(runner, handler)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise does_not_fit(placement.device, error) from error.with_traceback(None)
@@ -166,15 +166,15 @@ def bind(
     ) from failure
 
 
-def _explored(program: Program, handler: Substitute) -> Program:
+def _explored(runner: Runner, handler: Substitute) -> Runner:
     widened: _Widened = {}
-    nodes: dict[str, Node] = sample_nodes(program._trace(handler(program.fn), widened))
+    nodes: dict[str, Node] = sample_nodes(runner._trace(handler(runner.fn), widened))
     for name in handler.latent:
         nodes[name]["is_observed"] = False
     sites = {name: describe(node) for name, node in nodes.items()}
-    _check_one_row_is_not_stretched(program, sites, widened)
+    _check_one_row_is_not_stretched(runner, sites, widened)
     return replace(
-        program,
+        runner,
         sites=sites,
         data={
             name: torch.as_tensor(nodes[name]["value"])
@@ -188,10 +188,10 @@ def _explored(program: Program, handler: Substitute) -> Program:
 
 
 def _check_one_row_is_not_stretched(
-    program: Program, sites: Mapping[str, Site], widened: _Widened
+    runner: Runner, sites: Mapping[str, Site], widened: _Widened
 ) -> None:
     """A minibatch of one row broadcasts over all the rows of its plate, where others fail."""
-    shapes = [getattr(each, "shape", ()) for each in (*program.args, *program.kwargs.values())]
+    shapes = [getattr(each, "shape", ()) for each in (*runner.args, *runner.kwargs.values())]
     for name, (asked, size) in widened.items():
         has_one_row = asked == 1 and any(tuple(shape[:1]) == (1,) for shape in shapes)
         if has_one_row and not any(size in shape for shape in shapes):

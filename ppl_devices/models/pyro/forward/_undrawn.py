@@ -7,23 +7,23 @@ from torch import Tensor
 
 from ppl_devices.core.errors import quoted, warn
 from ppl_devices.core.tolerances import same_when_batched
+from ppl_devices.models.pyro.forward._evaluate import undrawn
+from ppl_devices.models.pyro.forward._predict import draw_learned, summed_out
 from ppl_devices.models.pyro.forward.blocks import Draws, draw_at
-from ppl_devices.models.pyro.forward.evaluate import undrawn
-from ppl_devices.models.pyro.forward.forward import draw_learned, summed_out
-from ppl_devices.models.pyro.forward.program import Program
+from ppl_devices.models.pyro.forward.runner import Runner
 from ppl_devices.models.pyro.forward.traces import log_prob, sample_nodes
 
 _SITES_TRIED = 8
 _TRIALS = 12  # A discrete site may be filled with the same value again.
 
 
-def upstream(program: Program, draws: Draws) -> list[str]:
+def upstream(runner: Runner, draws: Draws) -> list[str]:
     """The sites without draws that another might depend on."""
-    last = _random_sites(program)[-1:]
-    return [name for name in undrawn(program, draws) if name not in last]
+    last = _random_sites(runner)[-1:]
+    return [name for name in undrawn(runner, draws) if name not in last]
 
 
-def recover(fitted: Program, draws: Draws, count: int, names: Collection[str]) -> dict[str, Tensor]:
+def recover(fitted: Runner, draws: Draws, count: int, names: Collection[str]) -> dict[str, Tensor]:
     """Draws of those of `names` that the fit summed out, given the data that it was fitted to."""
     lost = [name for name in undrawn(fitted, draws) if name in names]
     if not lost:
@@ -40,21 +40,21 @@ def recover(fitted: Program, draws: Draws, count: int, names: Collection[str]) -
     return {name: value for name, value in learned.items() if name in names}
 
 
-def warn_of_shared(program: Program, draws: Draws, names: Collection[str]) -> None:
+def warn_of_shared(runner: Runner, draws: Draws, names: Collection[str]) -> None:
     """For want of the fitted data, a summed-out site that many points share cannot be inferred."""
     # What would inform a site: one that has draws, or one with more points than it has.
     weight = {
-        name: math.inf if name in draws else math.prod(program.sites[name].point_shape or ())
-        for name in _random_sites(program)
+        name: math.inf if name in draws else math.prod(runner.sites[name].point_shape or ())
+        for name in _random_sites(runner)
     }
     candidates, heaviest_later = [], 0.0
     for name in reversed(weight):
-        if name in names and program.sites[name].enumerable and weight[name] < heaviest_later:
+        if name in names and runner.sites[name].enumerable and weight[name] < heaviest_later:
             candidates.append(name)
         heaviest_later = max(heaviest_later, weight[name])
     shared = [
         name
-        for name, others in _dependents(program, draws, candidates[::-1])
+        for name, others in _dependents(runner, draws, candidates[::-1])
         if any(weight[name] < weight[other] for other in others)
     ]
     if shared:
@@ -66,11 +66,11 @@ def warn_of_shared(program: Program, draws: Draws, names: Collection[str]) -> No
 
 
 def warn_of_unused(
-    program: Program, draws: Draws, names: Collection[str], unused: Collection[str]
+    runner: Runner, draws: Draws, names: Collection[str], unused: Collection[str]
 ) -> None:
     """Draws without a site beside a site without draws: a typo, or a lost reparameterisation."""
-    continuous = [name for name in names if unused and not program.sites[name].enumerable]
-    if lacking := [name for name, _ in _dependents(program, draws, continuous)]:
+    continuous = [name for name in names if unused and not runner.sites[name].enumerable]
+    if lacking := [name for name, _ in _dependents(runner, draws, continuous)]:
         warn(
             f"The model has no site for the draws of {quoted(unused)}, while {quoted(lacking)} "
             "has no draws and is drawn from its prior. Pass the model as it was fitted, with any "
@@ -78,23 +78,21 @@ def warn_of_unused(
         )
 
 
-def _random_sites(program: Program) -> list[str]:
-    return [name for name, site in program.sites.items() if site.kind in ("latent", "observed")]
+def _random_sites(runner: Runner) -> list[str]:
+    return [name for name, site in runner.sites.items() if site.kind in ("latent", "observed")]
 
 
-def _dependents(
-    program: Program, draws: Draws, names: list[str]
-) -> Iterator[tuple[str, list[str]]]:
+def _dependents(runner: Runner, draws: Draws, names: list[str]) -> Iterator[tuple[str, list[str]]]:
     """Each of the first few `names` that changes the density of other sites, with those sites."""
     if not names:
         return
-    scored = [k for k in _random_sites(program) if program.sites[k].point_shape is not None]
-    nodes = sample_nodes(program.run(draw_at(draws, 0), redraw_observed=True))
-    values = {name: nodes[name]["value"] for name in program.names("latent")}
+    scored = [k for k in _random_sites(runner) if runner.sites[k].point_shape is not None]
+    nodes = sample_nodes(runner.run(draw_at(draws, 0), redraw_observed=True))
+    values = {name: nodes[name]["value"] for name in runner.names("latent")}
     for name in names[:_SITES_TRIED]:
         rest = {other: value for other, value in values.items() if other != name}
-        for _ in range(_TRIALS if program.sites[name].enumerable else 1):
-            moved = sample_nodes(program.run(rest, redraw_observed=True))
+        for _ in range(_TRIALS if runner.sites[name].enumerable else 1):
+            moved = sample_nodes(runner.run(rest, redraw_observed=True))
             changed = [
                 other
                 for other in scored

@@ -21,7 +21,7 @@ from ppl_devices.models.pyro.forward.likelihood import (
     log_probs_at,
     pointwise,
 )
-from ppl_devices.models.pyro.forward.program import Program
+from ppl_devices.models.pyro.forward.runner import Runner
 from ppl_devices.models.pyro.forward.traces import Node, has_density, log_prob, sample_nodes
 
 Key = tuple[str, str]  # the quantity and the site
@@ -46,44 +46,44 @@ class Enumeration(NamedTuple):
     clusters: list[Cluster]
 
 
-def enumerate_sites(program: Program, draw: Draws, names: Collection[str]) -> Enumeration:
+def enumerate_sites(runner: Runner, draw: Draws, names: Collection[str]) -> Enumeration:
     """Enumerate `names`, or nothing if the model is not written to broadcast over them."""
     if names:
         try:
-            nodes = sample_nodes(program.run(draw, summed=names))
-            clusters = find_clusters(nodes, program.sites)
+            nodes = sample_nodes(runner.run(draw, summed=names))
+            clusters = find_clusters(nodes, runner.sites)
             for cluster in clusters:
                 if cluster.observed and cluster.obstacle is None:
-                    pointwise(cluster, nodes, program.sites)
+                    pointwise(cluster, nodes, runner.sites)
             return Enumeration(tuple(names), clusters)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-    return Enumeration((), find_clusters(sample_nodes(program.run(draw)), program.sites))
+    return Enumeration((), find_clusters(sample_nodes(runner.run(draw)), runner.sites))
 
 
-def undrawn(program: Program, draws: Draws) -> list[str]:
-    return [name for name in program.names("latent") if name not in draws]
+def undrawn(runner: Runner, draws: Draws) -> list[str]:
+    return [name for name in runner.names("latent") if name not in draws]
 
 
 @without_autocast()
 def evaluate(
-    program: Program, draws: Draws, count: int, *, likelihood: bool, joint: bool
+    runner: Runner, draws: Draws, count: int, *, likelihood: bool, joint: bool
 ) -> Evaluation:
     """Deterministic sites that `draws` lacks, pointwise log likelihoods and the log joint.
 
     Nothing is given that the draws do not determine. A site without draws is summed out if it
     can be; otherwise it is filled at random, and whatever then varies is left out.
     """
-    sites, checked = program.sites, [draw_at(draws, index) for index in spread(count)]
+    sites, checked = runner.sites, [draw_at(draws, index) for index in spread(count)]
     first = checked[0]
-    missing = undrawn(program, draws)
-    needed = enumerate_sites(program, first, [name for name in missing if sites[name].enumerable])
-    chosen = _with_drawn_local_sites(program, checked, needed) if likelihood else needed
+    missing = undrawn(runner, draws)
+    needed = enumerate_sites(runner, first, [name for name in missing if sites[name].enumerable])
+    chosen = _with_drawn_local_sites(runner, checked, needed) if likelihood else needed
     clusters = {cluster.name: cluster for cluster in chosen.clusters if cluster.observed}
     unknown = [name for name in missing if name not in needed.summed]
 
-    keys = [("deterministic", name) for name in program.names("deterministic") if name not in draws]
+    keys = [("deterministic", name) for name in runner.names("deterministic") if name not in draws]
     left_out: dict[Key, str] = {}
     for name, cluster in clusters.items() if likelihood else ():
         if cluster.obstacle is None:
@@ -94,7 +94,7 @@ def evaluate(
     def compute(draw: Draws, wanted: Collection[Key]) -> dict[Key, Tensor]:
         @cache
         def run(summed: tuple[str, ...]) -> tuple[Any, dict[str, Node]]:
-            trace = program.run(draw, summed=summed)
+            trace = runner.run(draw, summed=summed)
             return trace, sample_nodes(trace)
 
         def quantity(kind: str, name: str) -> Tensor:
@@ -107,7 +107,7 @@ def evaluate(
 
         return {key: quantity(*key) for key in wanted}
 
-    if joint and not unknown and not program.subsampled:
+    if joint and not unknown and not runner.subsampled:
         try:
             compute(first, [_LOG_JOINT])
             keys.append(_LOG_JOINT)
@@ -120,7 +120,7 @@ def evaluate(
             left_out[key] = _why_random(missing if key[0] == "deterministic" else unknown)
 
     def compute_all() -> dict[Key, Tensor]:
-        device, limit = program.placement.device, program.memory_limit
+        device, limit = runner.placement.device, runner.memory_limit
         return map_draws(lambda draw: compute(draw, keys), draws, count, device, limit)
 
     for draw in checked:
@@ -149,7 +149,7 @@ def evaluate(
 
 
 def _with_drawn_local_sites(
-    program: Program, checked: Sequence[Draws], needed: Enumeration
+    runner: Runner, checked: Sequence[Draws], needed: Enumeration
 ) -> Enumeration:
     """Also sum out the local sites that have draws.
 
@@ -157,10 +157,10 @@ def _with_drawn_local_sites(
     prior, as those of `Predictive` do.
     """
     draw = checked[0]
-    drawn = _worth_enumerating(program, draw)
+    drawn = _worth_enumerating(runner, draw)
     if not drawn:
         return needed
-    everything = enumerate_sites(program, draw, [*needed.summed, *drawn])
+    everything = enumerate_sites(runner, draw, [*needed.summed, *drawn])
     local = [
         name
         for cluster in everything.clusters
@@ -168,24 +168,24 @@ def _with_drawn_local_sites(
         for name in cluster.discrete
         if name in drawn
     ]
-    if not local or not _broadcasts_over(program, checked, local):
+    if not local or not _broadcasts_over(runner, checked, local):
         return needed
-    return enumerate_sites(program, draw, [*needed.summed, *local])
+    return enumerate_sites(runner, draw, [*needed.summed, *local])
 
 
-def _worth_enumerating(program: Program, draw: Draws) -> list[str]:
+def _worth_enumerating(runner: Runner, draw: Draws) -> list[str]:
     """The drawn discrete sites that lie in an observation's plates, if enumerating them is safe."""
-    plates = {frozenset(program.sites[name].plates) for name in program.names("observed")}
+    plates = {frozenset(runner.sites[name].plates) for name in runner.names("observed")}
     drawn = [
         name
-        for name, site in program.sites.items()
+        for name, site in runner.sites.items()
         if site.enumerable and name in draw and frozenset(site.plates) in plates
     ]
-    marked = [name for name in drawn if program.sites[name].marked_for_enumeration]
+    marked = [name for name in drawn if runner.sites[name].marked_for_enumeration]
     if marked == drawn:
         return drawn
     # Nobody has promised that the others can be enumerated: their states may multiply.
-    nodes = program.run(draw).nodes
+    nodes = runner.run(draw).nodes
     try:
         states = math.prod(len(nodes[name]["fn"].enumerate_support(False)) for name in drawn)
     except NotImplementedError:
@@ -193,16 +193,16 @@ def _worth_enumerating(program: Program, draw: Draws) -> list[str]:
     return drawn if states <= _MOST_STATES else marked
 
 
-def _broadcasts_over(program: Program, checked: Sequence[Draws], names: Collection[str]) -> bool:
+def _broadcasts_over(runner: Runner, checked: Sequence[Draws], names: Collection[str]) -> bool:
     """Whether enumerating `names` gives what plain runs do, unlike a model that takes `z.sum()`."""
     for draw in islice(cycle(checked), _BROADCAST_TRIALS):
-        plain = sample_nodes(program.run({k: v for k, v in draw.items() if k not in names}))
-        values = {name: plain[name]["value"] for name in program.names("latent")}
-        enumerated = sample_nodes(program.run(values, summed=names))
+        plain = sample_nodes(runner.run({k: v for k, v in draw.items() if k not in names}))
+        values = {name: plain[name]["value"] for name in runner.names("latent")}
+        enumerated = sample_nodes(runner.run(values, summed=names))
         scored = [
             name
             for name, node in plain.items()
-            if has_density(node) and program.sites[name].point_shape is not None
+            if has_density(node) and runner.sites[name].point_shape is not None
         ]
         for name, found in log_probs_at(scored, enumerated, values):
             # In float32, since a wrap widens the terms of an enumerated run.
@@ -219,11 +219,11 @@ def _why_random(missing: list[str]) -> str:
     return "it differs between two runs at the same draw, as with dropout in training mode"
 
 
-def constant_observations(program: Program, draws: Draws, count: int) -> dict[str, Tensor]:
+def constant_observations(runner: Runner, draws: Draws, count: int) -> dict[str, Tensor]:
     """The observed values, without those that the model computes from its latent sites."""
-    data = dict(program.data)
+    data = dict(runner.data)
     for index in spread(count) if data else ():
-        nodes = program.run(draw_at(draws, index)).nodes
+        nodes = runner.run(draw_at(draws, index)).nodes
         data = {
             k: v
             for k, v in data.items()
