@@ -330,8 +330,7 @@ class DevicePolicy:
         from ppl_devices.inference.prediction.predict import predict
 
         return predict(
-            self._placement,
-            self.memory_limit,
+            self._options(),
             model,
             posterior,
             args,

@@ -6,7 +6,7 @@ If the check fails, the rehearsal is undone, and the next call fails in the same
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyro
@@ -22,11 +22,9 @@ from ppl_devices.checkpoint._awaited import end_watch, unsaved
 from ppl_devices.checkpoint._content import require_all
 from ppl_devices.checkpoint.filling import Filled, Filling
 from ppl_devices.checkpoint.reach import Reach, is_direct
-from ppl_devices.core.autograd import differentiating
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
-from ppl_devices.core.placement import CPU
-from ppl_devices.core.random import seeded
 from ppl_devices.core.torch_private import DisableTorchFunction
+from ppl_devices.models.pyro.sandbox import sandbox
 from ppl_devices.results.held import Held
 from ppl_devices.transfer.pyro_private import module_context, stored_names, stored_tensors
 from ppl_devices.transfer.wrap import unwrap
@@ -202,7 +200,8 @@ def _rehearse(armed: Any, pending: Pending, call: Callable[[], Any]) -> None:
         if isinstance(guide := pending.roles["guide"].reach.holders.get(""), AutoMessenger):
             disarm(guide)  # It is checked and filled below.
         before = set(store)
-        with _leaving_no_mark(store, holders), poutine.trace(param_only=True) as seen:
+        rehearsal = sandbox(*holders, grad=True, validate=None, keeps_setup=True)
+        with rehearsal, poutine.trace(param_only=True) as seen:
             call()
         used = seen.trace.nodes.keys() & store.keys()
         if new := sorted((used | (store.keys() - before) if pending.trained else used) - known):
@@ -228,39 +227,6 @@ def _lost(names: list[str]) -> Exception:
         f"The loaded parameters {quoted(names)} are no longer in the parameter store, and would "
         "start untrained. Clear the store before loading, not after."
     )
-
-
-@contextlib.contextmanager
-def _leaving_no_mark(store: Any, holders: Sequence[Any]) -> Iterator[None]:
-    modules = [each for each in holders if isinstance(each, nn.Module)]
-    with DisableTorchFunction(), torch.no_grad():
-        buffers = [
-            (each, name, tensor, tensor.to(CPU, copy=True))
-            for each in modules
-            for name, tensor in each._buffers.items()
-            if tensor is not None and tensor.layout is torch.strided and not is_lazy(tensor)
-        ]
-    entries = dict(stored_tensors(store))
-    tensors = [*entries.values(), *(x for each in modules for x in each.parameters(recurse=False))]
-    gradients = {each: each.grad for each in tensors if not is_lazy(each)}
-    for each in gradients:
-        each.grad = None
-    try:
-        with seeded(0), differentiating(), poutine.block():
-            yield
-    finally:
-        with DisableTorchFunction(), torch.no_grad():
-            for name, was in entries.items():
-                if isinstance(now := stored_tensors(store).get(name), nn.Parameter):
-                    gradients[now] = gradients.get(was)
-                else:  # A running baseline is replaced at each call.
-                    stored_tensors(store)[name], stored_names(store)[was] = was, name
-            for each in {*gradients, *stored_tensors(store).values()}:
-                each.grad = gradients.get(each)
-            for module, name, tensor, value in buffers:
-                module._buffers[name] = tensor
-                if not torch.equal(tensor.to(CPU), value):
-                    tensor.copy_(value)
 
 
 def _fill_late(role: str, pending: Pending, filling: Filling) -> None:

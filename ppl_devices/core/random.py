@@ -79,3 +79,8 @@ def seeded(seed: int) -> Iterator[None]:
 def next_seed() -> int:
     """A seed drawn from torch's global generator."""
     return int(torch.randint(2**62, (), device=CPU))
+
+
+def derived_seed(seed: int, purpose: str) -> int:
+    """The seed of a stream that is independent of `seed`'s own, and of other purposes'."""
+    return random.Random(f"{seed} {purpose}").getrandbits(62)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch._C._functorch import get_unwrapped, is_batchedtensor, maybe_current_level
+from torch.distributions.dirichlet import _Dirichlet as DirichletFunction
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.overrides import _pop_mode as pop_function_mode
 from torch.overrides import _push_mode as push_function_mode
@@ -21,6 +22,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dis
 
 __all__ = [
     "DeviceContext",
+    "DirichletFunction",
     "DisableTorchFunction",
     "TorchDispatchMode",
     "device_constructors",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -18,10 +17,10 @@ from torch.overrides import TorchFunctionMode
 
 from ppl_devices.core import operations
 from ppl_devices.core.placement import HALF_DTYPES, Placement
-from ppl_devices.core.random import private_randomness, seeded
 from ppl_devices.core.source import location, module_of, user_frames
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.diagnose.report import Finding
+from ppl_devices.models.pyro.sandbox import sandbox
 from ppl_devices.transfer.mixed_dtypes import retry_in_one_dtype
 from ppl_devices.transfer.walk import Walk
 from ppl_devices.transfer.wrap import placement_of, unwrap
@@ -48,7 +47,8 @@ def watch_run(
     for name, root in (*given.items(), (type(unwrap(owner)).__name__, owner)):
         for node in Walk(root).tensors:
             ledger.names.setdefault(id(node.value), node.path(name))
-    with _leaving_no_trace(placement), pyro.poutine.block(), _Sites(ledger), _Operations(ledger):
+    unmarked = sandbox(owner, grad=True, validate=None, device=placement.device)
+    with unmarked, _Sites(ledger), _Operations(ledger):
         result = run(*args, **kwargs)
     for node in Walk(result, shallow=True).tensors:
         ledger.note_use(node.value)
@@ -56,18 +56,6 @@ def watch_run(
         for node in Walk(given, shallow=True).tensors:
             ledger.note_use(node.value)
     return ledger.findings()
-
-
-@contextmanager
-def _leaving_no_trace(placement: Placement) -> Iterator[None]:
-    store = pyro.get_param_store()
-    known = set(store.keys())
-    try:
-        with private_randomness([placement.device], 0), seeded(0):
-            yield
-    finally:
-        for name in set(store.keys()) - known:
-            del store[name]
 
 
 class _Ledger:

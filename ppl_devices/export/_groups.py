@@ -1,45 +1,35 @@
 """From a source to ArviZ's groups, running the model for what the source does not hold."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from ppl_devices.core.errors import InvalidValueError, quoted, warn
-from ppl_devices.models.sites import Site
+from ppl_devices.core.errors import InvalidValueError
+from ppl_devices.core.random import derived_seed
+from ppl_devices.models.forward import BoundModel, Prediction
+from ppl_devices.models.sites import Sites, check_sizes, names_of
 from ppl_devices.posterior.energy import imputed_energy
-from ppl_devices.posterior.notices import warn_left_out, warn_of_likelihood, warn_of_new_parameters
-from ppl_devices.posterior.samples import (
-    as_dense_tensor,
-    as_tensors,
-    check_sizes,
-    with_chain_axis,
-)
-from ppl_devices.posterior.source import Group, Request, Source
+from ppl_devices.posterior.notices import warn_left_out, warn_of_likelihood
+from ppl_devices.posterior.samples import as_dense_tensor, as_tensors, with_chain_axis
+from ppl_devices.posterior.source import Group, Posterior
 
-if TYPE_CHECKING:
-    from ppl_devices.models.pyro.forward.runner import Runner
-
+Dims = Mapping[str, Sequence[str]]
 _PRIOR_DRAWS = 500
-
-
-def sites_of(source: Source) -> Mapping[str, Site]:
-    return source.program.sites if source.program else source.sites
+_TOO_LARGE = "Export fewer draws, or use policy.predict with reduce=."
 
 
 def collect(
-    source: Source,
-    request: Request,
+    source: Posterior,
+    dims: Dims,
+    seed: int,
     *,
+    log_likelihood: bool,
     prior: bool | int | Mapping[str, Any] | None,
     posterior_predictive: bool | Mapping[str, Any] | None,
     constant_data: bool,
 ) -> dict[str, Group]:
-    program, sites = source.program, sites_of(source)
-    if program is not None:
-        check_sizes(source.draws, sites)
+    model, sites = source.model, source.sites
     predict = source.predicts if posterior_predictive is None else posterior_predictive is True
     if predict and not source.draws:
         raise InvalidValueError(
@@ -47,7 +37,7 @@ def collect(
             "MCMC, a fitted SVI or a dict of samples."
         )
     prior = source.prior_draws if prior is None else _PRIOR_DRAWS if prior is True else prior
-    if program is None and (predict or (prior and not isinstance(prior, Mapping))):
+    if model is None and (predict or (prior and not isinstance(prior, Mapping))):
         raise InvalidValueError(
             "Prior and posterior predictive draws need the model, which the source does not hold. "
             "Pass model= and args=, or pass the draws themselves as a dict. For a PyMC model, "
@@ -55,47 +45,39 @@ def collect(
         )
 
     groups = {"posterior": dict(source.draws), "sample_stats": dict(source.stats), **source.groups}
-    if program is not None:
-        groups["observed_data"] = dict(program.data)
+    if model is not None:
+        groups["observed_data"] = dict(model.data)
         if source.draws:
-            groups.update(_from_model(source, program, request.log_likelihood, predict))
-        if not program.all_rows:
-            for name, (used, size) in program.subsampled.items():
-                warn(
-                    f'The model cannot be run on all {size} rows of the plate "{name}", so {used} '
-                    "rows are exported. Pass all the data, and index it with the plate."
-                )
+            groups |= _from_model(source, model, seed, log_likelihood, predict)
     data, stats = groups.get("observed_data", {}), groups["sample_stats"]
     if source.momenta and "lp" in stats:
         stats.update(imputed_energy(stats["lp"], source.momenta))
 
     if isinstance(posterior_predictive, Mapping):
-        given = _given(posterior_predictive, "posterior_predictive", sites, data, request, source)
-        groups["posterior_predictive"] = {k: v for k, v in given.items() if k not in source.draws}
+        own = _callers(posterior_predictive, "posterior_predictive", sites, data, dims, source)
+        groups["posterior_predictive"] = {k: v for k, v in own.items() if k not in source.draws}
     drawn = {}
     if isinstance(prior, Mapping):
-        drawn = _given(prior, "prior", sites, data, request, None)
-    elif prior and program is not None:
-        from ppl_devices.models.pyro.forward._predict import draw_prior
-
-        drawn = {name: value[None] for name, value in draw_prior(program, prior).items()}
-    observed = {name for name, site in sites.items() if site.kind == "observed"}
+        drawn = _callers(prior, "prior", sites, data, dims, None)
+    elif prior and model is not None:
+        names = names_of(sites, "latent", "observed", "deterministic")
+        stream = model.rebind({}, Prediction()).forward(
+            {}, prior, names, derived_seed(seed, "prior")
+        )
+        drawn = {name: value[None] for name, value in stream.gather(_TOO_LARGE).items()}
+    observed = set(names_of(sites, "observed"))
     groups["prior"] = {name: value for name, value in drawn.items() if name not in observed}
     groups["prior_predictive"] = {name: value for name, value in drawn.items() if name in observed}
 
     if constant_data:
-        arguments = program.named_arguments() if program else source.arguments
-        groups["constant_data"] = _constants(arguments, data)
+        groups["constant_data"] = _constants(model.arguments if model else source.arguments, data)
     return {name: group for name, group in groups.items() if group}
 
 
 def _from_model(
-    source: Source, program: Runner, likelihood: bool, predict: bool
+    source: Posterior, model: BoundModel, seed: int, likelihood: bool, predict: bool
 ) -> dict[str, Group]:
-    from ppl_devices.models.pyro.forward._evaluate import constant_observations, evaluate, undrawn
-    from ppl_devices.models.pyro.forward._predict import draw_posterior_predictive
-
-    warn_of_new_parameters(program.new_parameters)
+    check_sizes(source.draws, model.sites, 2)
     shape = next(iter(source.draws.values())).shape[:2]
     count = shape.numel()
 
@@ -103,63 +85,53 @@ def _from_model(
         return {name: value.unflatten(0, shape) for name, value in group.items()}
 
     # The output of a `Predictive` holds observed sites too: drawn afresh, or just their data.
-    posterior = {name: value for name, value in source.draws.items() if name not in program.data}
+    posterior = {name: value for name, value in source.draws.items() if name not in model.data}
     predicted = {
         name: value
         for name, value in source.draws.items()
-        if name in program.data and not _repeats(value, program.data[name])
+        if name in model.data and not _repeats(value, model.data[name])
     }
-    flat = {k: v.flatten(0, 1) for k, v in posterior.items() if k in program.sites}
-    missing = undrawn(program, flat)
+    flat = {k: v.flatten(0, 1) for k, v in source.draws.items() if k in model.sites}
     offset = None if "lp" in source.stats else source.lp_offset
-    result = evaluate(
-        program,
-        flat,
-        count,
-        # The likelihood also tells whether the data has informed a site that has no draws.
-        likelihood=likelihood or (predict and bool(missing)),
-        joint=offset is not None,
-    )
+    result = model.evaluate(flat, count, likelihood=likelihood, joint=offset is not None)
     groups = {
-        "posterior": {**posterior, **by_chain(result.deterministic)},
+        "posterior": posterior | by_chain(result.deterministic),
         "sample_stats": dict(source.stats),
-        "observed_data": constant_observations(program, flat, count),
+        "observed_data": result.data,
         "posterior_predictive": predicted,
     }
     if result.log_joint is not None and offset is not None:
         groups["sample_stats"]["lp"] = result.log_joint.reshape(shape) + offset
-    computed = [name for name in program.data if name not in groups["observed_data"]]
     warn_left_out(
         "The observed value of",
-        dict.fromkeys(computed, "it changes from draw to draw"),
+        {name: "it changes from draw to draw" for name in model.data if name not in result.data},
         "Observe the data itself, or the log likelihood may lack a Jacobian.",
     )
     if likelihood:
         groups["log_likelihood"] = by_chain(result.log_likelihood)
-        warn_of_likelihood(result.log_likelihood, result.likelihood_left_out, program.sites)
+        warn_of_likelihood(result.log_likelihood, result.likelihood_left_out, model.sites)
     if not predict:
         remedy = "posterior_predictive=True draws it."
         warn_left_out("The deterministic site", result.deterministic_left_out, remedy)
         return groups
 
-    if result.undetermined:
-        warn(
-            f"{quoted(result.undetermined)} depends on a site that has no draws "
-            f"({quoted(missing)}), which its predictions take from the prior, not the posterior."
-        )
-    fresh = draw_posterior_predictive(program, flat, count, result.deterministic_left_out)
-    wanted = source.predicted_sites or fresh
-    groups["posterior_predictive"] = by_chain({k: v for k, v in fresh.items() if k in wanted})
+    known = {*groups["posterior"], *result.summed}
+    fresh = [
+        k for k in names_of(model.sites, "observed", "latent", "deterministic") if k not in known
+    ]
+    names = [name for name in fresh if name in (source.predicted_sites or fresh)]
+    stream = model.rebind(flat, Prediction()).forward(flat, count, names, seed, model.model)
+    groups["posterior_predictive"] = by_chain(stream.gather(_TOO_LARGE))
     return groups
 
 
-def _given(
+def _callers(
     samples: Mapping[str, Any],
     what: str,
-    sites: Mapping[str, Site],
+    sites: Sites,
     data: Group,
-    request: Request,
-    posterior: Source | None,
+    dims: Dims,
+    posterior: Posterior | None,
 ) -> Group:
     """Draws that the caller made; if they were made from `posterior`, split into its chains."""
     tensors = as_tensors(samples, f"The dict given as {what}")
@@ -169,7 +141,7 @@ def _given(
     grouped = None
     if chains is not None and not sites:
         grouped = all(value.shape[:2] == chains for value in tensors.values())
-    draws = with_chain_axis(tensors, sites, grouped, request.dims)
+    draws = with_chain_axis(tensors, sites, grouped, dims)
     found = next(iter(draws.values())).shape[:2]
     if chains is not None and found == (1, chains.numel()):
         draws = {name: value[0].unflatten(0, chains) for name, value in draws.items()}

@@ -7,7 +7,8 @@ from ppl_devices.core.calls import checked_arguments, is_pymc_model
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.models.density import Density
-from ppl_devices.transfer.wrap import unwrap
+from ppl_devices.models.forward import Binding, BoundModel, Draws
+from ppl_devices.transfer.wrap import placement_of, unwrap
 
 _ON_THE_CPU = Placement(CPU, None)
 
@@ -37,6 +38,13 @@ class Model(Protocol):
             init: gives `Density.start`. A model may be unable to run at its priors' centres.
             hessian: whether it will be differentiated twice. Sparse products then go to our own
                 kernels, since torch's have no second derivative.
+        """
+
+    def bind(self, draws: Draws, binding: Binding) -> BoundModel:
+        """Get ready to run at many draws, and find the sites.
+
+        Args:
+            draws: by name, with any leading axes. Only the first draw of each is read.
         """
 
 
@@ -72,4 +80,6 @@ def as_model(
         )
     from ppl_devices.models.pyro.model import PyroModel
 
-    return PyroModel(unwrap(model), *checked_arguments(args, kwargs), placement)
+    return PyroModel(
+        unwrap(model), *checked_arguments(args, kwargs), placement, placement_of(model)
+    )

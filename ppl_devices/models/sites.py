@@ -1,11 +1,14 @@
-"""What is known of a sample site, in plain values that need no Pyro."""
+"""What is known of a model's sites, in plain values that need neither Pyro nor PyMC."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Literal, NamedTuple
 
-from ppl_devices.core.errors import InvalidValueError
+from torch import Tensor
+
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted
 
 Kind = Literal["latent", "observed", "deterministic", "factor"]
 
@@ -33,6 +36,48 @@ class Site:
     reparameterised: bool = False
     masked: bool = False
     switched_off: bool = False  # masked as a whole
+    redrawn: bool = False  # a latent site whose draws the caller wants ignored
+
+
+Sites = Mapping[str, Site]
+
+
+def names_of(sites: Sites, *kinds: Kind) -> list[str]:
+    return [name for name, site in sites.items() if site.kind in kinds]
+
+
+def fixed_by(drawn: Collection[str], sites: Sites) -> list[str]:
+    """The latent sites that take their values from the draws named in `drawn`."""
+    return [name for name in names_of(sites, "latent") if name in drawn and not sites[name].redrawn]
+
+
+def checked_patterns(option: str, given: object) -> tuple[str, ...]:
+    """An option that takes one site name or several."""
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise UnsupportedTypeError(f"{option} must be a list of site names; found {given!r}.")
+    return tuple(dict.fromkeys(names))
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Only `*` is special, as site names often have brackets."""
+    return any(
+        re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), name)
+        if "*" in pattern
+        else pattern == name
+        for pattern in patterns
+    )
+
+
+def select(option: str, patterns: Iterable[str], known: Collection[str]) -> list[str]:
+    """The names in `known` that match, in the order of the patterns. Each pattern must match."""
+    found = {each: [name for name in known if matches(name, [each])] for each in patterns}
+    if unknown := [pattern for pattern, names in found.items() if not names]:
+        raise InvalidValueError(
+            f"{option}= names {quoted(unknown)}; with these arguments, the model offers "
+            f"{quoted(known, limit=20) or 'no such site'}. Choose among those."
+        )
+    return list(dict.fromkeys(name for names in found.values() for name in names))
 
 
 def fits(shape: Sequence[int], site: Sequence[int]) -> bool:
@@ -42,6 +87,19 @@ def fits(shape: Sequence[int], site: Sequence[int]) -> bool:
         return list(dropwhile(lambda size: size == 1, sizes))
 
     return unpadded(shape) == unpadded(site) or list(shape) == [n for n in site if n != 1]
+
+
+def misfits(draws: Mapping[str, Tensor], sites: Sites, leading: int) -> list[str]:
+    """The latent sites whose draws, after `leading` axes, have another shape than the site."""
+    fixed = fixed_by(draws, sites)
+    return [name for name in fixed if not fits(draws[name].shape[leading:], sites[name].shape)]
+
+
+def check_sizes(draws: Mapping[str, Tensor], sites: Sites, leading: int) -> None:
+    """A draw of another size than its site might broadcast, and nothing would be raised."""
+    for name in misfits(draws, sites, leading):
+        found = f"each of its draws has shape {tuple(draws[name].shape[leading:])}"
+        raise misfit(name, found, sites[name].shape)
 
 
 def misfit(name: str, found: str, site: Sequence[int]) -> InvalidValueError:

@@ -3,13 +3,9 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-import pyro
-from pyro.infer import SVI
 from pyro.infer.autoguide import AutoMessenger
 
-from ppl_devices.checkpoint.pyro_optim import trained_by
-from ppl_devices.results.fit import FitResult
-from ppl_devices.transfer.pyro_private import GUIDE_SITE_PARAMS, module_name, pending_states
+from ppl_devices.transfer.pyro_private import GUIDE_SITE_PARAMS, module_name
 from ppl_devices.transfer.search import joined
 from ppl_devices.transfer.wrap import unwrap
 
@@ -23,17 +19,6 @@ def follows_the_model(guide: Callable[..., Any]) -> bool:
     plain = unwrap(guide)
     is_pyros = isinstance(plain, AutoMessenger) and type(plain).__module__.startswith("pyro.")
     return is_pyros and not plain.amortized_plates
-
-
-def trained_names(posterior: Any) -> Collection[str]:
-    """The store may have more: a call without the observations makes parameters for them."""
-    if isinstance(posterior, FitResult):
-        return posterior.params.keys()
-    if isinstance(posterior, SVI):
-        optim = posterior.optim
-        if names := {*trained_by(optim), *pending_states(optim)}:
-            return names
-    return set(pyro.get_param_store())
 
 
 def keep_to_trained_sites(guide: Any, trained: Collection[str], others: set[str]) -> None:

@@ -1,43 +1,54 @@
 """`SVI` and `Predictive`, which make their draws when asked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
+from pyro.infer import SVI, Predictive
 from pyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 
 from ppl_devices.checkpoint.first_call import pending_of
+from ppl_devices.checkpoint.pyro_optim import trained_by
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
-from ppl_devices.models.pyro.forward._evaluate import undrawn
-from ppl_devices.models.pyro.forward._predict import draw_forward
-from ppl_devices.models.pyro.forward.runner import Runner, name_of
-from ppl_devices.posterior.notices import warn_of_new_parameters
-from ppl_devices.posterior.samples import as_tensors, check_sizes, with_chain_axis
-from ppl_devices.posterior.source import Request, Source
+from ppl_devices.core.random import derived_seed
+from ppl_devices.models.pyro.forward.predict import run_forward
+from ppl_devices.models.pyro.forward.runner import ModelRunError, Runner, bind, name_of
+from ppl_devices.models.pyro.sandbox import sandbox
+from ppl_devices.models.sites import check_sizes, fixed_by, names_of
+from ppl_devices.posterior._messenger import follows_the_model, keep_to_trained_sites
+from ppl_devices.posterior.samples import as_tensors, from_tensors, with_chain_axis
+from ppl_devices.posterior.source import Call, Group, Posterior, Request
+from ppl_devices.transfer.pyro_private import pending_states
 from ppl_devices.transfer.wrap import unwrap
 
 GUIDE_DRAWS = 1000
 
 
-def read_svi(svi: Any, request: Request) -> Source:
+class Guide(NamedTuple):
+    runner: Runner
+    names: list[str]  # of the sites that it draws
+    is_on_fitted_data: bool  # in place of the arguments of a prediction
+
+
+def read_svi(svi: SVI, request: Request) -> Posterior:
     stored = dict(pyro.get_param_store().named_parameters())
-    guide = fitted_guide(svi.guide, request)
+    held = Call(svi.model)
+    names = {*trained_by(svi.optim), *pending_states(svi.optim)}
+    guide = fitted_guide(svi.guide, request, held, names or stored)
     trained = {id(parameter) for parameter in getattr(svi.optim, "optim_objs", ())}
     # A module's own parameters have by now taken the place of their namesakes in the store.
     used = dict(pyro.get_param_store().named_parameters())
-    foreign = [name for name in dict.fromkeys(guide.parameters) if name in stored]
+    foreign = [name for name in dict.fromkeys(guide.runner.parameters) if name in stored]
     if trained and foreign and not any(id(used.get(name)) in trained for name in foreign):
         warn(
             f"The guide reads {quoted(foreign)} from the parameter store, and they are not the "
             "tensors that this SVI trained. Unless you loaded them on purpose, another fit has "
             "replaced them: export each fit before the next one starts."
         )
-    source = from_guide(guide, svi.model, request.draws or GUIDE_DRAWS, request)
-    model = source.program
-    unfitted = undrawn(model, source.draws) if model else []
-    is_unconditioned = model and not (model.data or model.names("factor") or request.ignores_data)
-    if unfitted and is_unconditioned:
+    source = from_guide(guide, held, request.draws or GUIDE_DRAWS, request)
+    unfitted = [name for name in names_of(source.sites, "latent") if name not in source.draws]
+    if unfitted and not (request.prediction or names_of(source.sites, "observed", "factor")):
         warn(
             f"The model observes nothing and the guide does not draw {quoted(unfitted)}. If that "
             "is data, pass it: an SVI does not hold its arguments, so give all of them as args=."
@@ -45,26 +56,23 @@ def read_svi(svi: Any, request: Request) -> Source:
     return source
 
 
-def read_predictive(predictive: Any, request: Request) -> Source:
-    count = request.draws or predictive.num_samples
+def read_predictive(predictive: Predictive, request: Request) -> Posterior:
+    count, held = request.draws or predictive.num_samples, Call(predictive.model)
     if predictive.guide is not None:
-        guide = fitted_guide(predictive.guide, request)
-        source = from_guide(guide, predictive.model, count, request)
+        guide = fitted_guide(predictive.guide, request, held, set(pyro.get_param_store()))
+        source = from_guide(guide, held, count, request)
     elif predictive.posterior_samples:
         tensors = as_tensors(predictive.posterior_samples, "The Predictive's posterior_samples")
-        program = request.bind(tensors, predictive.model)
-        sites = program.sites if program else {}
-        draws = with_chain_axis(request.needed(tensors, sites), sites, False, request.dims)
-        source = Source(draws=draws, program=program)
+        source = from_tensors(tensors, False, request, held)
     else:
-        return Source(draws={}, program=request.bind({}, predictive.model), prior_draws=count)
+        return request.with_model(Posterior(draws={}, prior_draws=count), held)
     return replace(source, predicts=True, predicted_sites=tuple(predictive.return_sites or ()))
 
 
 def fitted_guide(
-    fn: Callable[..., Any], request: Request, args: Any = (), kwargs: Any = None
-) -> Runner:
-    """`args` and `kwargs` are the source's own, if it has any."""
+    fn: Callable[..., Any], request: Request, held: Call, trained: Collection[str]
+) -> Guide:
+    """`trained` names the fit's parameters. A call without observations may have stored more."""
     plain = unwrap(fn)
     if isinstance(plain, AutoGuide) and plain.prototype_trace is None and not pending_of(plain):
         raise InvalidValueError(
@@ -76,33 +84,55 @@ def fitted_guide(
             "An AutoLaplaceApproximation draws its mode every time. For its Gaussian, export "
             "Predictive(model, guide=guide.laplace_approximation(*args), num_samples=1000)."
         )
-    guide = request.bind_function(fn, {}, args, kwargs, missing="draw")
-    if guide.new_parameters:
+    request.scope.enter_context(sandbox(fn, seed=request.seed))
+    untrained: set[str] = set()
+    if request.prediction:
+        keep_to_trained_sites(fn, trained, untrained)  # The sandbox undoes this.
+
+    def bound(call: Call) -> Runner:
+        at, limit = request.placement, request.memory_limit
+        args, kwargs = tuple(call.args or ()), call.kwargs or {}
+        return bind(fn, args, kwargs, {}, missing="draw", at=at, memory_limit=limit)
+
+    # A guide may need what a prediction lacks, such as the observations.
+    has_fitted_data = bool(request.prediction and (held.args or held.kwargs))
+    is_on_fitted_data = has_fitted_data and follows_the_model(fn)
+    try:
+        runner = bound(held if is_on_fitted_data else request.call(held))
+    except (ModelRunError, InvalidValueError):
+        if is_on_fitted_data or not has_fitted_data:
+            raise
+        runner, is_on_fitted_data = bound(held), True
+    if runner.new_parameters:
         raise InvalidValueError(
-            f"The guide {name_of(fn)} has not been fitted: {quoted(guide.new_parameters)} is not "
+            f"The guide {name_of(fn)} has not been fitted: {quoted(runner.new_parameters)} is not "
             "in the parameter store. Call svi.step first, and export before clearing the store."
         )
-    return guide
-
-
-def from_guide(
-    guide: Runner, model: Callable[..., Any], count: int, request: Request, *held: Any
-) -> Source:
     # An autoguide's sites are Deltas, so they count as deterministic here.
-    names = guide.names("latent") + guide.names("deterministic")
-    first = draw_forward(guide, {}, 1, names)
-    program = request.bind(first, model, *held)
-    sites = program.sites if program else {}
-    latent = [name for name in names if name in sites and sites[name].kind == "latent"]
-    if program and (latent or not names) and request.needs_only_parameters(latent, sites):
-        warn_of_new_parameters(program.new_parameters)
-        return Source(draws={}, program=program, prior_draws=count)
-    if not latent:
+    names = [k for k in names_of(runner.sites, "latent", "deterministic") if k not in untrained]
+    return Guide(runner, names, is_on_fitted_data)
+
+
+def from_guide(guide: Guide, held: Call, count: int, request: Request) -> Posterior:
+    def draw(count: int, names: Collection[str]) -> Group:
+        seed = derived_seed(request.seed, "guide")
+        return run_forward(guide.runner, {}, count, names, seed).gather("Ask for fewer draws.")
+
+    first = draw(1, guide.names)
+    found = request.with_model(Posterior(draws=first), held)
+    sites = found.sites
+    fixed = fixed_by(first, sites)
+    is_related = not first or any(name in first for name in names_of(sites, "latent"))
+    # A summed-out site may have to be inferred, which takes draws.
+    sums = any(site.marked_for_enumeration and not site.redrawn for site in sites.values())
+    if request.prediction and is_related and not (fixed or sums):
+        return replace(found, draws={}, prior_draws=count)  # Only the parameters are needed.
+    name = name_of(guide.runner.fn)
+    if not fixed:
         raise InvalidValueError(
-            f"The guide {name_of(guide.fn)} draws none of the model's latent sites, so there is "
-            "no posterior to export. Read point estimates from pyro.get_param_store()."
+            f"The guide {name} draws none of the model's latent sites, so there is no posterior "
+            "to export. Read point estimates from pyro.get_param_store()."
         )
-    needed = request.needed({name: first[name] for name in latent}, sites)
-    check_sizes({name: value[None] for name, value in needed.items()}, sites)
-    draws = with_chain_axis(draw_forward(guide, {}, count, needed.keys()), sites, False, {})
-    return Source(draws=draws, program=program, attrs={"guide": name_of(guide.fn).strip("`")})
+    check_sizes(first, sites, 1)
+    draws = with_chain_axis(draw(count, fixed), sites, False, {})
+    return replace(found, draws=draws, attrs={"guide": name.strip("`")})

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.core.calls import is_pymc_model
 from ppl_devices.core.errors import InvalidValueError, warn
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.tolerances import stored_allowance
+from ppl_devices.models.model import as_model
 from ppl_devices.posterior.samples import as_dense_tensor
-from ppl_devices.posterior.source import Group, Request, Source
+from ppl_devices.posterior.source import NO_CALL, Call, Group, Posterior, Request
 from ppl_devices.results.map import MapResult
 
 
-def read(result: MapResult, request: Request) -> Source:
-    source = Source(
+def read(result: MapResult, request: Request) -> Posterior:
+    source = Posterior(
         draws=_as_draws(result.values),
         stats=_as_draws({"lp": torch.tensor(result.logp, dtype=torch.float64, device="cpu")}),
         attrs={
@@ -35,22 +35,26 @@ def read(result: MapResult, request: Request) -> Source:
             )
         is_current = fit.density.has_same_data(fit.position)  # type: ignore[attr-defined]
         return _with_pymc_model(source, fit.density, fit.position if is_current else None, request)
-    if is_pymc_model(model):
+    if model is not None and as_model(model).library == "pymc":
         return _with_pymc_model(source, *_at_saved_mode(model, result), request)
     if model is None:
         return source
 
     from ppl_devices.models.pyro.fitted import with_parameters
+    from ppl_devices.models.pyro.sandbox import sandbox
 
     params = {name: result.values[name] for name in result._params}
     dtype = next(value.dtype for value in result.values.values() if value.is_floating_point())
     placement = Placement(torch.device("cpu") if fit is None else fit.position.device, dtype)
-    request.isolation.protect(model)
-    arguments = ((), {}) if held is None else (held.args, held.kwargs)
-    program = request.bind_function(
-        with_parameters(model, params, placement), source.draws, *arguments
-    )
-    return replace(source, program=program)
+    request.scope.enter_context(sandbox(model))  # The wrapper below hides that it is a module.
+    call = NO_CALL
+    if held is not None:
+        call = Call(with_parameters(held.source, params, placement), held.args, held.kwargs)
+    if request.prediction is not None:  # The model has its parameters, and needs no draws of them.
+        draws = {name: value for name, value in source.draws.items() if name not in params}
+        source = replace(source, draws=draws, prior_draws=1)
+    request = replace(request, model=with_parameters(model, params, placement))
+    return request.with_model(source, call)
 
 
 def _at_saved_mode(model: Any, result: MapResult) -> tuple[Any, Tensor]:
@@ -68,8 +72,8 @@ def _at_saved_mode(model: Any, result: MapResult) -> tuple[Any, Tensor]:
 
 
 def _with_pymc_model(
-    source: Source, density: Any, position: Tensor | None, request: Request
-) -> Source:
+    source: Posterior, density: Any, position: Tensor | None, request: Request
+) -> Posterior:
     """`position` is None if the model no longer has the data that it was fitted to."""
     import pymc
     from pymc.backends.arviz import find_observations

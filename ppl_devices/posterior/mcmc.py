@@ -11,10 +11,12 @@ from torch import Tensor
 from ppl_devices.core.autograd import without_autocast
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
 from ppl_devices.core.memory import is_out_of_memory
-from ppl_devices.models.pyro.forward.blocks import Draws, map_draws
+from ppl_devices.models.forward import Draws
+from ppl_devices.models.pyro.forward.blocks import map_draws
 from ppl_devices.models.pyro.forward.placing import placements
+from ppl_devices.models.pyro.sandbox import sandbox
 from ppl_devices.posterior._save_params import in_packing_order, unswapped
-from ppl_devices.posterior.source import Group, Request, Source
+from ppl_devices.posterior.source import Call, Group, Posterior, Request
 from ppl_devices.transfer.pyro_private import (
     mcmc_args,
     mcmc_diagnostics,
@@ -25,7 +27,7 @@ from ppl_devices.transfer.pyro_private import (
 from ppl_devices.transfer.wrap import unwrap
 
 
-def read(mcmc: Any, request: Request) -> Source:
+def read(mcmc: Any, request: Request) -> Posterior:
     _check_finished(mcmc, mcmc_samples(mcmc) is not None)
     return _source(mcmc, named_draws(mcmc), {}, request)
 
@@ -35,7 +37,7 @@ def named_draws(mcmc: Any) -> Group:
     return unswapped(draws, mcmc.transforms) if hasattr(mcmc.kernel, "save_params") else draws
 
 
-def read_streaming(mcmc: Any, request: Request) -> Source:
+def read_streaming(mcmc: Any, request: Request) -> Posterior:
     _check_finished(mcmc, all(chain is not None for chain in mcmc_diagnostics(mcmc)))
     statistics = mcmc.get_statistics()
     if not all(isinstance(key, tuple) and isinstance(v, Mapping) for key, v in statistics.items()):
@@ -76,28 +78,29 @@ def _check_finished(mcmc: Any, finished: bool) -> None:
         )
 
 
-def _source(mcmc: Any, draws: Group, groups: dict[str, Group], request: Request) -> Source:
+def _source(mcmc: Any, draws: Group, groups: dict[str, Group], request: Request) -> Posterior:
     kernel, transforms = mcmc.kernel, mcmc.transforms or {}
     model = getattr(kernel, "model", None)
     stats = recorded_stats(mcmc)
     lp_offset = None
     momenta = _unconstrained_size(draws, transforms) if isinstance(kernel, HMC) else 0
     if model is None:
-        if not request.ignores_data:
-            stats.update(_minus_potential(kernel, draws, transforms, request))
+        if request.prediction is None:
+            with sandbox(getattr(kernel, "potential_fn", None)), without_autocast():
+                stats.update(_minus_potential(kernel, draws, transforms, request))
         if request.model is not None:
             draws = _constrained(kernel, draws, transforms)
     elif _is_own_model(mcmc, request):
         lp_offset = _log_jacobian(draws, transforms)
-    return Source(
+    posterior = Posterior(
         draws=draws,
         stats=stats,
-        program=request.bind(draws, model, mcmc_args(mcmc) or (), mcmc_kwargs(mcmc)),
         lp_offset=lp_offset,
         momenta=momenta,
         attrs={"sampler": type(kernel).__name__, "tuning_steps": mcmc.warmup_steps},
         groups=groups,
     )
+    return request.with_model(posterior, Call(model, mcmc_args(mcmc), mcmc_kwargs(mcmc)))
 
 
 def recorded_stats(mcmc: Any) -> Group:
@@ -152,14 +155,12 @@ def _log_jacobian(draws: Group, transforms: Mapping[str, Any]) -> Tensor | float
     return total
 
 
-@without_autocast()
 def _minus_potential(
     kernel: Any, draws: Group, transforms: Mapping[str, Any], request: Request
 ) -> Group:
     potential = getattr(kernel, "potential_fn", None)
     if potential is None or not draws:
         return {}
-    request.isolation.protect(potential)
     shape = next(iter(draws.values())).shape[:2]
     flat = {
         name: (transforms[name](value) if name in transforms else value).flatten(0, 1)

@@ -1,7 +1,7 @@
 """Warnings about what an export lacks."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from ppl_devices.core.errors import quoted, warn
 from ppl_devices.models.sites import Site
@@ -13,14 +13,6 @@ def warn_left_out(what: str, reasons: Mapping[str, str], remedy: str) -> None:
     for reason in dict.fromkeys(reasons.values()):
         names = [name for name in reasons if reasons[name] == reason]
         warn(f"{what} {quoted(names)} is left out: {reason}. {remedy}")
-
-
-def warn_of_new_parameters(names: Sequence[str]) -> None:
-    if names:
-        warn(
-            f"The model's parameter {quoted(names)} is not in the parameter store, so its "
-            "initial value is used. If it was fitted, load the store first."
-        )
 
 
 def warn_of_likelihood(

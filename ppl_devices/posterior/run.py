@@ -1,11 +1,11 @@
 """The result of `policy.sample`."""
 
 from ppl_devices.core.errors import InvalidValueError
-from ppl_devices.posterior.source import Request, Source
+from ppl_devices.posterior.source import Call, Posterior, Request
 from ppl_devices.results.sample import SampleResult
 
 
-def read(run: SampleResult, request: Request) -> Source:
+def read(run: SampleResult, request: Request) -> Posterior:
     if not run.stats["diverging"].numel():
         raise InvalidValueError(
             "The run was interrupted before its first draw. Continue it with policy.resume."
@@ -14,9 +14,9 @@ def read(run: SampleResult, request: Request) -> Source:
     # What a stock MCMC did not record is NaN, or zero for a count.
     recorded = ("diverging", "lp") if run._origin else run.stats
     # Deterministic sites are among the draws, so they survive a run that has lost its model.
-    return Source(
+    posterior = Posterior(
         draws=dict(run.samples),
         stats={name: run.stats[name] for name in recorded if name in run.stats},
-        program=request.bind(run.samples, *(run._call.get() or ())),
         attrs={"sampler": sampler, "tuning_steps": warmup, "engine": str(run.engine)},
     )
+    return request.with_model(posterior, Call(*(run._call.get() or ())))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,22 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted, warn
-from ppl_devices.models.sites import Site, fits, misfit
-from ppl_devices.posterior.source import Group, Request, Source
+from ppl_devices.models.sites import Site, misfit, misfits
+from ppl_devices.posterior.source import NO_CALL, Call, Group, Posterior, Request
 
 
-def read(samples: Mapping[str, Any], request: Request) -> Source:
+def read(samples: Mapping[str, Any], request: Request) -> Posterior:
     tensors = as_tensors(samples, "The dict of samples")
-    program = request.bind(tensors)
-    sites = program.sites if program else {}
-    needed = request.needed(tensors, sites)
-    draws = with_chain_axis(needed, sites, request.group_by_chain, request.dims)
-    return Source(draws=draws, program=program)
+    return from_tensors(tensors, request.group_by_chain, request)
+
+
+def from_tensors(
+    tensors: Group, group_by_chain: bool | None, request: Request, held: Call = NO_CALL
+) -> Posterior:
+    """The model, if there is one, shows which axes are chains, draws and padding."""
+    found = request.with_model(Posterior(draws=tensors), held)
+    needed = request.needed(tensors, found.sites)
+    return replace(found, draws=with_chain_axis(needed, found.sites, group_by_chain, request.dims))
 
 
 def as_tensors(samples: Mapping[str, Any], what: str) -> Group:
@@ -80,7 +86,7 @@ def with_chain_axis(
     fitting = [count for count in options if _fits(tensors, sites, count)]
     if not fitting:
         aligned = [count for count in options if _fits(tensors, {}, count)]
-        if aligned and (wrong := min((_misfits(tensors, sites, n) for n in aligned), key=len)):
+        if aligned and (wrong := min((misfits(tensors, sites, n) for n in aligned), key=len)):
             name, shape = wrong[0], tuple(tensors[wrong[0]].shape)
             raise misfit(name, f"its draws have shape {shape}", sites[name].shape)
         layouts = " or ".join(("(draw, ...)", "(chain, draw, ...)")[n - 1] for n in options)
@@ -101,23 +107,6 @@ def with_chain_axis(
         )
         for name, value in tensors.items()
     }
-
-
-def check_sizes(draws: Group, sites: Mapping[str, Site]) -> None:
-    """A draw of another size than its site might broadcast, and nothing would be raised."""
-    for name in _misfits(draws, sites, 2):
-        found = f"each of its draws has shape {tuple(draws[name].shape[2:])}"
-        raise misfit(name, found, sites[name].shape)
-
-
-def _misfits(tensors: Group, sites: Mapping[str, Site], leading: int) -> list[str]:
-    return [
-        name
-        for name, site in sites.items()
-        if site.kind == "latent"
-        and name in tensors
-        and not fits(tensors[name].shape[leading:], site.shape)
-    ]
 
 
 def _may_have_chains(tensors: Group, sites: Mapping[str, Site]) -> bool:
@@ -141,7 +130,7 @@ def _fits(tensors: Group, sites: Mapping[str, Site], leading: int) -> bool:
     is_aligned = len({value.shape[:leading] for value in tensors.values()}) == 1
     return (
         is_aligned
-        and not _misfits(tensors, sites, leading)
+        and not misfits(tensors, sites, leading)
         and all(
             value.dim() >= leading
             and (

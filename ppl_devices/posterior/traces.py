@@ -14,15 +14,17 @@ from ppl_devices.core.tolerances import same_when_batched
 from ppl_devices.models.pyro.forward.joint import log_joint
 from ppl_devices.models.pyro.forward.likelihood import find_clusters, pointwise
 from ppl_devices.models.pyro.forward.traces import Node, describe, kind_of, sample_nodes
+from ppl_devices.models.pyro.sandbox import sandbox
+from ppl_devices.models.sites import fixed_by
 from ppl_devices.posterior.notices import warn_of_likelihood
 from ppl_devices.posterior.samples import with_chain_axis
-from ppl_devices.posterior.source import Group, Request, Source
+from ppl_devices.posterior.source import Call, Group, Posterior, Request
 from ppl_devices.transfer.pyro_private import PREDICTIVE_PLATE, enumeration_dim
 
 
-def read(obj: Any, request: Request) -> Source:
+def read(obj: Any, request: Request) -> Posterior:
     traces, shape = _flattened(obj)
-    request.isolation  # noqa: B018  # log probabilities are computed without gradients or checks
+    request.scope.enter_context(sandbox())  # It turns gradients and validation off.
     runs = [sample_nodes(trace) for trace in traces]
     _check_alike(traces, runs)
     first = runs[0]
@@ -49,14 +51,15 @@ def read(obj: Any, request: Request) -> Source:
     ]
     inputs = traces[0].nodes.get("_INPUT", {})
     args, kwargs = inputs.get("args", ()), inputs.get("kwargs", {})
-    if program := request.bind(values_of(names), None, args, kwargs):
-        latent = values_of([name for name in program.names("latent") if name in names])
+    if request.model is not None:
+        found = request.with_model(Posterior(draws=values_of(names)), Call(None, args, kwargs))
+        latent = {name: found.draws[name] for name in fixed_by(names, found.sites)}
         if not latent:
             raise InvalidValueError(
                 f"The traces have the sites {quoted(names)}, and none is latent in the model. "
                 "Pass the model that they were made from, without conditioning on the draws."
             )
-        return Source(draws=with_chain_axis(latent, program.sites, True, {}), program=program)
+        return replace(found, draws=with_chain_axis(latent, found.sites, True, {}))
     if enumerated:
         raise InvalidValueError(
             f"{quoted(enumerated)} is enumerated in the trace, which holds all its values and no "
@@ -86,7 +89,7 @@ def read(obj: Any, request: Request) -> Source:
     stats = {}
     if all(site.point_shape is not None for site in sites.values()):
         stats["lp"] = stacked("lp", [log_joint(run) for run in runs])
-    return Source(
+    return Posterior(
         draws=values_of([name for name in names if name not in data]),
         stats=stats,
         groups=groups,

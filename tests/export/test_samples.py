@@ -128,7 +128,7 @@ MODEL = {"model": regression, "args": (X, Y)}
 @pytest.mark.parametrize(
     ("obj", "options", "message"),
     [
-        (X, {}, "cannot read a Tensor"),
+        (X, {}, "Cannot read draws from a Tensor"),
         ({}, {}, "is empty"),
         ([], {}, "no traces"),
         ([DRAWS], {}, "holds dict"),

@@ -8,11 +8,9 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-import pyro
 import torch
 from torch import Tensor
 
-from ppl_devices.core.autograd import differentiating
 from ppl_devices.core.errors import first_line
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.torch_private import DisableTorchFunction, version_of
@@ -21,7 +19,7 @@ from ppl_devices.diagnose.comparing._layouts import on_host, with_same_layout
 from ppl_devices.diagnose.comparing._operators import coarsest_dtype
 from ppl_devices.diagnose.comparing._rounding import Results
 from ppl_devices.diagnose.comparing._sites import SharedSites
-from ppl_devices.models.pyro.sandbox import isolated
+from ppl_devices.models.pyro.sandbox import sandbox
 from ppl_devices.transfer.rewrite import replace_tensors
 from ppl_devices.transfer.walk import Walk
 from ppl_devices.transfer.wrap import wrap
@@ -88,12 +86,7 @@ class Subject:
 
         walk = Walk(self._given, shallow=True)
         names = {id(node.value): _argument_name(node.path()) for node in walk.tensors}
-        with (
-            differentiating(),
-            isolated(seed=0),
-            pyro.validation_enabled(is_first),
-            torch.enable_grad(),
-        ):
+        with sandbox(self._fn, grad=True, validate=is_first):
             args, kwargs = replace_tensors(walk, as_argument)
             with ExitStack() as undo, SharedDraws(undo) as draws, watcher or nullcontext():
                 with SharedSites(self._sampled, as_leaf) as sites:

@@ -1,9 +1,8 @@
 """`profile`: times a Pyro model's gradient on the CPU and on a device, and says where to run it."""
 
-import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -11,12 +10,11 @@ import torch
 from torch import Tensor
 
 from ppl_devices.compiler.fallback import Compile
-from ppl_devices.core.autograd import differentiating, without_autocast
+from ppl_devices.core.autograd import without_autocast
 from ppl_devices.core.calls import is_pymc_model
 from ppl_devices.core.checks import is_number, whole_number
 from ppl_devices.core.errors import InvalidValueError, PplDevicesWarning, UnsupportedTypeError
 from ppl_devices.core.placement import CPU, Placement, has_float64
-from ppl_devices.core.random import private_randomness
 from ppl_devices.diagnose.profiling._advice import recommendation
 from ppl_devices.diagnose.profiling._bench import Bench, Limits
 from ppl_devices.diagnose.profiling.report import ProfileReport
@@ -24,7 +22,7 @@ from ppl_devices.models.batched import BatchedModel
 from ppl_devices.models.chain_starts import first_point
 from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
-from ppl_devices.models.pyro.sandbox import isolated
+from ppl_devices.models.pyro.sandbox import sandbox
 from ppl_devices.nuts.random import chain_keys
 from ppl_devices.transfer.activate import default_dtype
 
@@ -64,7 +62,12 @@ def profile(
     sides = dict.fromkeys((CPU, device))
     benches = [Bench(Placement(side, dtype), counts, limits) for side in sides]
     place = _Placer(model, args, kwargs)
-    with _leaving_no_mark(device, dtype):
+    with (
+        sandbox(model, grad=True, device=device),
+        without_autocast(),
+        default_dtype(dtype),
+        warnings.catch_warnings(action="ignore", category=PplDevicesWarning),  # They become notes.
+    ):
         for bench in benches:
             bench.time_eager(place)
         for index, bench in enumerate(benches):
@@ -93,19 +96,6 @@ class _Placer:
         if self._point is None:
             self._point = first_point(batched, None, chain_keys(0, 1, CPU))
         return batched, self._point.to(placement.device)
-
-
-@contextlib.contextmanager
-def _leaving_no_mark(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    with (
-        private_randomness([device], 0),  # `isolated` covers only devices that have started.
-        isolated(seed=0),
-        differentiating(),
-        without_autocast(),
-        default_dtype(dtype),
-        warnings.catch_warnings(action="ignore", category=PplDevicesWarning),  # They become notes.
-    ):
-        yield
 
 
 def _checked_counts(chains: Iterable[int] | int) -> list[int]:

@@ -12,7 +12,7 @@ from ppl_devices.core.available import room_on
 from ppl_devices.core.checks import is_number
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.placement import CPU
-from ppl_devices.models.pyro.forward.blocks import Blocks
+from ppl_devices.models.forward import DrawStream
 
 Statistic = str | float
 _MOMENTS = ("mean", "sd", "std")
@@ -33,7 +33,7 @@ def checked_statistics(reduce: Any) -> list[Statistic]:
 
 
 def reduce_draws(
-    blocks: Blocks[str], statistics: Sequence[Statistic]
+    blocks: DrawStream[str], statistics: Sequence[Statistic]
 ) -> dict[str, dict[Statistic, Tensor]]:
     """Each statistic of each site, over all the draws.
 
@@ -89,7 +89,7 @@ class _Moments:
         return (self._squares / (self._count - 1)).sqrt()
 
 
-def _shares(blocks: Blocks[str]) -> Iterator[dict[str, slice]]:
+def _shares(blocks: DrawStream[str]) -> Iterator[dict[str, slice]]:
     """The flat elements of each site that a pass holds."""
     total = blocks.count * sum(value.nbytes for value in blocks.first.values())
     room = room_on(CPU, blocks.memory_limit if blocks.device == CPU else None)
@@ -107,7 +107,7 @@ def _shares(blocks: Blocks[str]) -> Iterator[dict[str, slice]]:
 
 
 def _one_pass(
-    blocks: Blocks[str], share: dict[str, slice], moments: dict[str, _Moments]
+    blocks: DrawStream[str], share: dict[str, slice], moments: dict[str, _Moments]
 ) -> dict[str, Tensor]:
     held = {
         name: blocks.first[name].new_empty(blocks.count, part.stop - part.start)

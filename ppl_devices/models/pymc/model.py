@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.core.placement import Placement
+from ppl_devices.models.forward import Binding, BoundModel, Draws
 from ppl_devices.models.pymc.density import PyMCDensity
 
 
@@ -20,3 +22,9 @@ class PyMCModel:
     ) -> PyMCDensity:
         """A PyMC model has no `pyro.param`s, and its sparse products always use our kernels."""
         return PyMCDensity(self.source, self.placement, init, jacobian=jacobian)
+
+    def bind(self, draws: Draws, binding: Binding) -> BoundModel:
+        raise UnsupportedTypeError(
+            "Draws cannot be run through a PyMC model here. Pass to_arviz(result) to "
+            "pm.sample_posterior_predictive."
+        )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ppl_devices.core.placement import Placement
+from ppl_devices.models.forward import Binding, BoundModel, Draws
 from ppl_devices.models.pyro.density import PyroDensity
 
 
@@ -14,6 +15,7 @@ class PyroModel:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     placement: Placement
+    wrapped_at: Placement | None = None  # if the user has passed `source` in a `policy.wrap`
     library: Literal["pyro", "pymc"] = "pyro"
 
     def density(
@@ -21,3 +23,8 @@ class PyroModel:
     ) -> PyroDensity:
         call = self.source, self.args, self.kwargs, self.placement
         return PyroDensity(*call, jacobian=jacobian, params=params, init=init, hessian=hessian)
+
+    def bind(self, draws: Draws, binding: Binding) -> BoundModel:
+        from ppl_devices.models.pyro.forward.bound import bind_model
+
+        return bind_model(self, draws, binding)

@@ -2,56 +2,108 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextvars import ContextVar
 
 import pyro
 import torch
 from pyro import poutine
 from pyro.nn import PyroModule
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from ppl_devices.core.autograd import differentiating
 from ppl_devices.core.errors import quoted, warn
-from ppl_devices.core.random import next_seed, seeded
+from ppl_devices.core.placement import CPU
+from ppl_devices.core.random import private_randomness, seeded
+from ppl_devices.core.torch_private import DisableTorchFunction, without_dispatch_modes
 from ppl_devices.core.undo import remember
-from ppl_devices.transfer.pyro_private import module_name
+from ppl_devices.transfer.pyro_private import module_name, stored_names, stored_tensors
 from ppl_devices.transfer.wrap import unwrap
 
+_innermost: ContextVar[ExitStack | None] = ContextVar("sandbox", default=None)
 
-class Isolation:
-    """Remembers the modules that a run touches, so that they can be put back."""
 
-    def __init__(self, undo: ExitStack) -> None:
-        self._undo = undo
-        self._seen: dict[int, nn.Module] = {}
+@contextmanager
+def sandbox(
+    *models: object,
+    seed: int = 0,
+    grad: bool = False,
+    validate: bool | None = False,
+    device: torch.device = CPU,
+    keeps_setup: bool = False,
+) -> Iterator[None]:
+    """Hide runs from the caller's handlers, and put back generators, store, modules and gradients.
 
-    def protect(self, fn: Any) -> None:
-        """Cover `fn` if it is a module or a method of one."""
-        fn = unwrap(fn)
-        root = fn if isinstance(fn, nn.Module) else getattr(fn, "__self__", None)
-        if not isinstance(root, nn.Module) or id(root) in self._seen:
-            return
-        displaced = []
-        for module in root.modules():
-            if id(module) in self._seen or isinstance(module, nn.modules.lazy.LazyModuleMixin):
-                continue
-            self._seen[id(module)] = module
-            self._remember(module)
-            if isinstance(module, PyroModule):
-                displaced += _prefer_own_parameters(module)
-        if displaced:
-            warn(
-                f"The parameter store holds other values for {quoted(displaced)} than this "
-                f"{type(root).__name__} does, as after fitting a second one of its class. Its own "
-                "values are used. To use the store's, call it once with the model's arguments."
-            )
+    Args:
+        models: modules, or methods of modules, to protect. Any module that is called is too.
+        validate: whether Pyro validates; `None` leaves that as it is. It is off by default, as in
+            Pyro's MCMC: masked data may be NaN, and the checks stop `vmap`.
+        device: one whose generator must be covered even if nothing has used it yet.
+        keeps_setup: keep the parameters and attributes that a first call creates.
+    """
+    seen: dict[int, nn.Module] = {}
 
-    def _remember(self, module: nn.Module) -> None:
-        tables = [vars(module), *(v for v in vars(module).values() if isinstance(v, dict))]
-        for table in tables:
-            remember(self._undo, table)
-        if module.training and getattr(module, "track_running_stats", False):
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, buffer.clone())
+    def protect(model: object, _: object = None) -> None:
+        # torch calls this hook in every thread, and also while an inner sandbox is in charge.
+        if _innermost.get() is undo:
+            with DisableTorchFunction(), without_dispatch_modes():
+                _protect(model, seen, undo, keeps_setup)
+
+    with ExitStack() as undo:
+        undo.callback(_innermost.reset, _innermost.set(undo))
+        undo.enter_context(private_randomness([device], seed))
+        undo.enter_context(seeded(seed))
+        undo.enter_context(poutine.block())
+        undo.enter_context(differentiating() if grad else torch.no_grad())
+        if validate is not None:
+            undo.enter_context(pyro.validation_enabled(validate))
+        undo.enter_context(_growing_store() if keeps_setup else _scratch_store())
+        for model in models:
+            protect(model)
+        undo.enter_context(nn.modules.module.register_module_forward_pre_hook(protect))
+        yield
+
+
+def _protect(model: object, seen: dict[int, nn.Module], undo: ExitStack, keeps_setup: bool) -> None:
+    model = unwrap(model)
+    root = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
+    if not isinstance(root, nn.Module) or id(root) in seen:
+        return
+    displaced = []
+    for module in root.modules():
+        if id(module) in seen or isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            continue
+        seen[id(module)] = module
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.layout is torch.strided and not buffer.is_meta:
+                undo.callback(_restore_buffer, module, name, buffer, buffer.to(CPU, copy=True))
+        for parameter in module.parameters(recurse=False):
+            _set_gradient_aside(parameter, undo)
+        if keeps_setup:
+            continue
+        for table in (vars(module), *(v for v in vars(module).values() if isinstance(v, dict))):
+            remember(undo, table)
+        if isinstance(module, PyroModule):
+            displaced += _prefer_own_parameters(module)
+    if displaced:
+        warn(
+            f"The parameter store holds other values for {quoted(displaced)} than this "
+            f"{type(root).__name__} does, as after fitting a second one of its class. Its own "
+            "values are used. To use the store's, call it once with the model's arguments."
+        )
+
+
+def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:
+    with DisableTorchFunction(), torch.no_grad():
+        module._buffers[name] = buffer
+        if not torch.equal(buffer.to(CPU), saved):
+            buffer.copy_(saved)
+
+
+def _set_gradient_aside(parameter: Tensor, undo: ExitStack) -> None:
+    if not is_lazy(parameter):
+        undo.callback(setattr, parameter, "grad", parameter.grad)
+        parameter.grad = None
 
 
 def _prefer_own_parameters(module: PyroModule) -> list[str]:
@@ -81,22 +133,20 @@ def _scratch_store() -> Iterator[None]:
 
 
 @contextmanager
-def isolated(seed: int | None) -> Iterator[Isolation]:
-    """A context to run models in. Without a seed, one is derived from torch's present state."""
-    if seed is None:
-        with torch.random.fork_rng(devices=[]):
-            seed = next_seed()
-    with ExitStack() as undo:
-        undo.enter_context(seeded(seed))
-        undo.enter_context(_scratch_store())
-        undo.enter_context(poutine.block())
-        # As in Pyro's MCMC: masked data may be NaN. Checks also stop `vmap`.
-        undo.enter_context(pyro.validation_enabled(False))
-        undo.enter_context(torch.no_grad())
-        isolation = Isolation(undo)
-        undo.enter_context(
-            nn.modules.module.register_module_forward_pre_hook(
-                lambda module, _: isolation.protect(module)
-            )
-        )
-        yield isolation
+def _growing_store() -> Iterator[None]:
+    """Keep new parameters, without a gradient, and put back the old ones and their gradients."""
+    store = pyro.get_param_store()
+    before = {name: (x, x.grad) for name, x in stored_tensors(store).items() if not is_lazy(x)}
+    for tensor, _ in before.values():
+        tensor.grad = None
+    try:
+        yield
+    finally:
+        for name, now in stored_tensors(store).items():
+            now.grad = before[name][1] if name in before and now is not before[name][0] else None
+        for name, (tensor, gradient) in before.items():
+            tensor.grad = gradient
+            # A module's parameter has taken a loaded one's place for good. A running baseline
+            # is replaced at every call.
+            if not isinstance(stored_tensors(store).get(name), nn.Parameter):
+                stored_tensors(store)[name], stored_names(store)[tensor] = tensor, name

@@ -351,14 +351,14 @@ def test_a_model_that_cannot_be_batched_is_followed_draw_by_draw(policy):
         ({"reduce": [95]}, "found 95"),
         ({"reduce": []}, "reduce takes"),
         ({"draws": 6}, "more than the 5"),
-        ({"draws": 0}, "at least 1"),
+        ({"draws": 0}, "from 1"),
         ({"seed": 1.5}, "whole number"),
         ({"args": randn(6, 3)}, "tuple"),
         ({"args": ()}, "args="),
         ({"posterior": {"b": randn(5)}}, "fixes none"),
         ({"posterior": {}}, "empty"),
-        ({"posterior": regression}, "cannot take draws from a function"),
-        ({"model": {}}, "Pyro model first"),
+        ({"posterior": regression}, "Cannot read draws from a function"),
+        ({"model": {}}, "must be a.* Pyro model"),
     ],
 )
 def test_bad_input_is_explained(options, message):

@@ -1,16 +1,18 @@
 """Letting `vmap` through common code that it would refuse. The values computed are the same."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import SimpleNamespace
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import dirichlet
 from torch.overrides import TorchFunctionMode
 
-from ppl_devices.core.torch_private import is_batchedtensor, maybe_current_level, sample_dirichlet
+from ppl_devices.core.threads import replaced_in_this_thread
+from ppl_devices.core.torch_private import (
+    DirichletFunction,
+    is_batchedtensor,
+    sample_dirichlet,
+)
 
 _UNINITIALISED = frozenset({torch.empty, torch.empty_like, Tensor.new_empty})
 _FILLED = frozenset(
@@ -46,19 +48,6 @@ class OwnBuffers(TorchFunctionMode):
         return own.copy_(result) if is_filled else own
 
 
-@contextmanager
-def batchable_dirichlet() -> Iterator[None]:
+def batchable_dirichlet() -> AbstractContextManager[None]:
     """torch draws `Beta` and `Dirichlet` through an autograd function that has no `vmap` rule."""
-    original = dirichlet._Dirichlet
-
-    def apply(concentration: Tensor) -> Tensor:
-        # Another thread may be training meanwhile, and needs the gradient.
-        if torch.is_grad_enabled() or maybe_current_level() is None:
-            return original.apply(concentration)
-        return sample_dirichlet(concentration)
-
-    vars(dirichlet)["_Dirichlet"] = SimpleNamespace(apply=apply)
-    try:
-        yield
-    finally:
-        vars(dirichlet)["_Dirichlet"] = original
+    return replaced_in_this_thread(DirichletFunction, "apply", sample_dirichlet)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_devices.core.autograd import without_autocast
 from ppl_devices.core.errors import quoted
 from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.tolerances import same_when_batched
-from ppl_devices.models.pyro.forward.blocks import Draws, draw_at, map_draws, spread
+from ppl_devices.models.forward import Draws, Evaluation
+from ppl_devices.models.pyro.forward.blocks import draw_at, map_draws, spread
 from ppl_devices.models.pyro.forward.joint import log_joint, marginal_log_joint
 from ppl_devices.models.pyro.forward.likelihood import (
     Cluster,
@@ -28,17 +28,6 @@ Key = tuple[str, str]  # the quantity and the site
 _LOG_JOINT = ("log_joint", "")
 _BROADCAST_TRIALS = 6
 _MOST_STATES = 1024
-
-
-class Evaluation(NamedTuple):
-    """Tensors on the CPU with a leading axis of draws, and why any others are absent."""
-
-    deterministic: dict[str, Tensor]
-    log_likelihood: dict[str, Tensor]
-    log_joint: Tensor | None
-    deterministic_left_out: dict[str, str]
-    likelihood_left_out: dict[str, str]
-    undetermined: list[str]  # observed sites that depend on a site that is neither drawn nor summed
 
 
 class Enumeration(NamedTuple):
@@ -62,11 +51,6 @@ def enumerate_sites(runner: Runner, draw: Draws, names: Collection[str]) -> Enum
     return Enumeration((), find_clusters(sample_nodes(runner.run(draw)), runner.sites))
 
 
-def undrawn(runner: Runner, draws: Draws) -> list[str]:
-    return [name for name in runner.names("latent") if name not in draws]
-
-
-@without_autocast()
 def evaluate(
     runner: Runner, draws: Draws, count: int, *, likelihood: bool, joint: bool
 ) -> Evaluation:
@@ -77,7 +61,7 @@ def evaluate(
     """
     sites, checked = runner.sites, [draw_at(draws, index) for index in spread(count)]
     first = checked[0]
-    missing = undrawn(runner, draws)
+    missing = runner.undrawn(draws)
     needed = enumerate_sites(runner, first, [name for name in missing if sites[name].enumerable])
     chosen = _with_drawn_local_sites(runner, checked, needed) if likelihood else needed
     clusters = {cluster.name: cluster for cluster in chosen.clusters if cluster.observed}
@@ -140,11 +124,8 @@ def evaluate(
         log_joint=results.get(_LOG_JOINT),
         deterministic_left_out=of_kind("deterministic", left_out),
         likelihood_left_out=of_kind("likelihood", left_out),
-        undetermined=[
-            name
-            for name, cluster in clusters.items()
-            if unknown and not cluster.obstacle and ("likelihood", name) in left_out
-        ],
+        data=_constant_observations(runner, checked),
+        summed=[name for each in needed.clusters if each.observed for name in each.discrete],
     )
 
 
@@ -219,11 +200,11 @@ def _why_random(missing: list[str]) -> str:
     return "it differs between two runs at the same draw, as with dropout in training mode"
 
 
-def constant_observations(runner: Runner, draws: Draws, count: int) -> dict[str, Tensor]:
+def _constant_observations(runner: Runner, checked: Sequence[Draws]) -> dict[str, Tensor]:
     """The observed values, without those that the model computes from its latent sites."""
     data = dict(runner.data)
-    for index in spread(count) if data else ():
-        nodes = runner.run(draw_at(draws, index)).nodes
+    for draw in checked if data else ():
+        nodes = runner.run(draw).nodes
         data = {
             k: v
             for k, v in data.items()

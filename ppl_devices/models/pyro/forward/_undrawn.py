@@ -1,46 +1,81 @@
 """Latent sites without draws, which a prediction would take from the prior without a word."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from torch import Tensor
 
 from ppl_devices.core.errors import quoted, warn
 from ppl_devices.core.tolerances import same_when_batched
-from ppl_devices.models.pyro.forward._evaluate import undrawn
-from ppl_devices.models.pyro.forward._predict import draw_learned, summed_out
-from ppl_devices.models.pyro.forward.blocks import Draws, draw_at
+from ppl_devices.models.forward import Draws
+from ppl_devices.models.pyro.forward._evaluate import enumerate_sites
+from ppl_devices.models.pyro.forward.blocks import draw_at, map_draws
 from ppl_devices.models.pyro.forward.runner import Runner
 from ppl_devices.models.pyro.forward.traces import log_prob, sample_nodes
+from ppl_devices.models.sites import fixed_by
 
 _SITES_TRIED = 8
 _TRIALS = 12  # A discrete site may be filled with the same value again.
 
 
-def upstream(runner: Runner, draws: Draws) -> list[str]:
-    """The sites without draws that another might depend on."""
+def recovered(
+    runner: Runner, draws: Draws, count: int, seed: int, bind_fitted: Callable[[], Runner | None]
+) -> dict[str, Tensor]:
+    """Draws for the sites that have none because the fit summed them out. Warns of the others."""
+    unused = [name for name in draws if name not in runner.sites]
+    if ignored := [name for name in unused if name in runner.parameters]:
+        warn(
+            f"The draws of {quoted(ignored)} are not used: it is a pyro.param, which is read from "
+            "the parameter store. Put its value there, or pass the result that it came from."
+        )
+    fixed = {name: draws[name] for name in fixed_by(draws, runner.sites)}
     last = _random_sites(runner)[-1:]
-    return [name for name in undrawn(runner, draws) if name not in last]
+    names = [k for k in runner.undrawn(fixed) if k not in last and not runner.sites[k].redrawn]
+    if not names:
+        return {}
+    _warn_of_unused(runner, fixed, names, unused)
+    fitted = bind_fitted()
+    if fitted is None or not (fitted.data or fitted.names("factor")):
+        _warn_of_shared(runner, fixed, names)
+        return {}
+    known = {name: draws[name] for name in fixed_by(draws, fitted.sites)}
+    return _inferred(fitted, known, count, names, seed)
 
 
-def recover(fitted: Runner, draws: Draws, count: int, names: Collection[str]) -> dict[str, Tensor]:
+def _inferred(
+    fitted: Runner, draws: Draws, count: int, names: Collection[str], seed: int
+) -> dict[str, Tensor]:
     """Draws of those of `names` that the fit summed out, given the data that it was fitted to."""
-    lost = [name for name in undrawn(fitted, draws) if name in names]
+    missing = fitted.undrawn(draws)
+    lost = [name for name in missing if name in names]
     if not lost:
         return {}
-    enumeration = summed_out(fitted, draws)
-    unknown = [name for name in lost if name not in enumeration.summed]
+    discrete = [name for name in missing if fitted.sites[name].enumerable]
+    summed, clusters = enumerate_sites(fitted, draw_at(draws, 0), discrete)
+    unknown = [name for name in lost if name not in summed]
     if informed := [name for name, _ in _dependents(fitted, draws, unknown)]:
         warn(
             f"The posterior has no draws of {quoted(informed)}, which the fitted model depends "
-            "on, so it is drawn from its prior. Keep its draws, or name it in redraw= if that is "
-            "what you want."
+            "on, so it is drawn from the prior. Keep its draws, or name it in the redraw= of "
+            "policy.predict if that is what you want."
         )
-    learned = draw_learned(fitted, draws, count, enumeration)
-    return {name: value for name, value in learned.items() if name in names}
+    # A site that is local to an observation is drawn afresh with it.
+    learned = [
+        name
+        for cluster in clusters
+        if cluster.obstacle or not set(cluster.others) <= set(missing)
+        for name in cluster.discrete
+        if name in names
+    ]
+
+    def infer(draw: Draws) -> dict[str, Tensor]:
+        nodes = fitted.infer_discrete(draw, summed).nodes
+        return {k: nodes[k]["value"].reshape(fitted.sites[k].shape) for k in learned}
+
+    return map_draws(infer, draws, count, fitted.placement.device, seed=seed) if learned else {}
 
 
-def warn_of_shared(runner: Runner, draws: Draws, names: Collection[str]) -> None:
+def _warn_of_shared(runner: Runner, draws: Draws, names: Collection[str]) -> None:
     """For want of the fitted data, a summed-out site that many points share cannot be inferred."""
     # What would inform a site: one that has draws, or one with more points than it has.
     weight = {
@@ -65,7 +100,7 @@ def warn_of_shared(runner: Runner, draws: Draws, names: Collection[str]) -> None
         )
 
 
-def warn_of_unused(
+def _warn_of_unused(
     runner: Runner, draws: Draws, names: Collection[str], unused: Collection[str]
 ) -> None:
     """Draws without a site beside a site without draws: a typo, or a lost reparameterisation."""

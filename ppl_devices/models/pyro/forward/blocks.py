@@ -2,9 +2,8 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,12 +21,10 @@ from ppl_devices.core.random import (
 )
 from ppl_devices.core.staging import placed_on
 from ppl_devices.core.tolerances import same_when_batched
+from ppl_devices.models.forward import Draws, DrawStream, Key
 from ppl_devices.models.pyro.forward._batchable import OwnBuffers, batchable_dirichlet
 from ppl_devices.models.pyro.forward._noise import KeyedNoise
 from ppl_devices.models.pyro.forward.meter import Meter
-
-Key = TypeVar("Key", bound=Hashable)
-Draws = Mapping[str, Tensor]
 
 # On the CPU, a block that stays near the cache is fastest. A GPU wants few launches.
 _BEST_BYTES_ON_HOST, _BEST_BYTES_ON_DEVICE = 2**24, 2**30
@@ -48,14 +45,12 @@ def spread(count: int) -> list[int]:
     return sorted({0, count // 2, count - 1})
 
 
-class Blocks(Generic[Key]):
+class Blocks(DrawStream[Key]):
     """`fn` at each of `count` draws, which lie along the first axis.
 
     A batched result is gathered only if it equals the one-draw run at several draws. That cannot
-    be asked of a `random` function, which is batched if all its randomness is torch's.
-
-    Attributes:
-        first: the result of a trial at the first draw, which shows the shapes and dtypes.
+    be asked of a random function, which is given a `seed`, and is batched if all its randomness is
+    torch's.
     """
 
     def __init__(
@@ -66,24 +61,22 @@ class Blocks(Generic[Key]):
         device: torch.device,
         memory_limit: int | None = None,
         *,
-        random: bool = False,
-        batch: bool = True,
+        seed: int | None = None,
     ) -> None:
         self.count, self.device, self.memory_limit = count, device, memory_limit
-        self._fn, self._draws, self._random = fn, draws, random
-        self._seed = next_seed()
+        self._fn, self._draws, self._random = fn, draws, seed is not None
+        self._seed = next_seed() if seed is None else seed
         self._size = 0  # draws in a block; 0 is one by one, without vmap
         self._grain, self._fills_in = 1, False
         before = host_states()
         with private_randomness(started_devices(), self._seed):
             self.first = self._single(0)
-        is_batchable = batch and host_states() == before and count > 1 and self.first
-        if is_batchable and (not random or self._repeats_itself()):
+        is_batchable = host_states() == before and count > 1 and self.first
+        if is_batchable and (not self._random or self._repeats_itself()):
             with seeded(self._seed):
                 self._plan()
 
     def run(self, consume: Callable[[slice, dict[Key, Tensor]], None]) -> None:
-        """Hand over each block's rows and CPU tensors, in order; the same at every call."""
         with seeded(self._seed):
             start = 0
             while self._size and start < self.count:
@@ -99,24 +92,12 @@ class Blocks(Generic[Key]):
                 consume(slice(index, index + 1), self._checked(values, range(index, index + 1)))
 
     def gather(self, remedy: str) -> dict[Key, Tensor]:
-        """Every draw's result, on the CPU. `remedy` is for results that the host cannot hold."""
-        nbytes = self.count * sum(value.nbytes for value in self.first.values())
-        room_on(CPU).require(nbytes, f"Keeping the results of {self.count:,} draws", remedy)
-        results = {
-            key: torch.empty((self.count, *value.shape), dtype=value.dtype, device=CPU)
-            for key, value in self.first.items()
-        }
-
-        def store(rows: slice, values: dict[Key, Tensor]) -> None:
-            for key, result in results.items():
-                result[rows] = values[key]
-
         was_batched = self._size > 0
-        if results:
-            self.run(store)
+        results = super().gather(remedy)
         if was_batched and not self._random and not self._is_confirmed(results):
             self._size = 0
-            self.run(store)
+            del results
+            return super().gather(remedy)
         return results
 
     def _is_confirmed(self, results: Mapping[Key, Tensor]) -> bool:
@@ -219,9 +200,8 @@ def map_draws(
     device: torch.device,
     memory_limit: int | None = None,
     *,
-    random: bool = False,
-    batch: bool = True,
+    seed: int | None = None,
 ) -> dict[Key, Tensor]:
     """`Blocks`, gathered."""
-    blocks = Blocks(fn, draws, count, device, memory_limit, random=random, batch=batch)
+    blocks = Blocks(fn, draws, count, device, memory_limit, seed=seed)
     return blocks.gather("Use fewer draws, or export with log_likelihood=False.")

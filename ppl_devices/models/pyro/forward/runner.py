@@ -17,6 +17,7 @@ from ppl_devices.core.autograd import without_autocast
 from ppl_devices.core.errors import InvalidValueError, PplDevicesError, quoted
 from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.placement import Placement
+from ppl_devices.models.forward import Prediction
 from ppl_devices.models.pyro.forward.blocks import does_not_fit
 from ppl_devices.models.pyro.forward.handlers import (
     Enumerate,
@@ -27,7 +28,7 @@ from ppl_devices.models.pyro.forward.handlers import (
 )
 from ppl_devices.models.pyro.forward.placing import placed_arguments, placements
 from ppl_devices.models.pyro.forward.traces import Node, describe, sample_nodes, subsampled_plates
-from ppl_devices.models.sites import Kind, Site
+from ppl_devices.models.sites import Kind, Site, matches, names_of
 from ppl_devices.transfer.wrap import placement_of, unwrap, wrap
 
 _Widened = dict[str, tuple[int, int]]  # for each plate, the rows that it asked for and got
@@ -39,7 +40,7 @@ class ModelRunError(PplDevicesError, RuntimeError, ValueError):
 
 @dataclass(frozen=True, kw_only=True)
 class Runner:
-    """Made by `bind`. Use it inside `isolated`."""
+    """Made by `bind`. Use it inside a `sandbox`."""
 
     fn: Callable[..., Any]
     args: tuple[Any, ...]
@@ -54,7 +55,10 @@ class Runner:
     new_parameters: tuple[str, ...] = ()  # those that were not in the parameter store
 
     def names(self, kind: Kind) -> list[str]:
-        return [name for name, site in self.sites.items() if site.kind == kind]
+        return names_of(self.sites, kind)
+
+    def undrawn(self, draws: Collection[str]) -> list[str]:
+        return [name for name in self.names("latent") if name not in draws]
 
     @property
     def nesting(self) -> int:
@@ -118,13 +122,13 @@ def bind(
     missing: Missing = "fill",
     at: Placement | None = None,
     memory_limit: int | None = None,
-    ignore_data: bool = False,
+    prediction: Prediction | None = None,
 ) -> Runner:
     """Find where `fn` runs and which sites it has, by running it at the first of `draws`.
 
     Args:
         at: where it must run. By default its wrap, its arguments or the draws decide.
-        ignore_data: whether the observed values may be of any size, as they will not be used.
+        prediction: if it is bound for one. The observed values may then be of any size.
     """
     try:
         _signature(fn).bind(*args, **kwargs)
@@ -135,6 +139,8 @@ def bind(
         ) from error
     if at is not None:
         args, kwargs = placed_arguments((args, kwargs), Placement(at.device))
+    redraw = prediction.redraw if prediction else ()
+    draws = {name: value for name, value in draws.items() if not matches(name, redraw)}
     failure: Exception | None = None
     new_parameters: list[str] = []
     for all_rows in (True, False):
@@ -148,11 +154,11 @@ def bind(
                 all_rows=all_rows,
             )
             handler = SubstituteFirst(
-                draws, placement, missing=missing, redraw_observed=ignore_data
+                draws, placement, missing=missing, redraw_observed=prediction is not None
             )
             handler.new_parameters = new_parameters  # a failed attempt may have made them
             try:
-                return _explored(runner, handler)
+                return _explored(runner, handler, redraw)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise does_not_fit(placement.device, error) from error.with_traceback(None)
@@ -166,12 +172,12 @@ def bind(
     ) from failure
 
 
-def _explored(runner: Runner, handler: Substitute) -> Runner:
+def _explored(runner: Runner, handler: Substitute, redraw: Collection[str]) -> Runner:
     widened: _Widened = {}
     nodes: dict[str, Node] = sample_nodes(runner._trace(handler(runner.fn), widened))
     for name in handler.latent:
         nodes[name]["is_observed"] = False
-    sites = {name: describe(node) for name, node in nodes.items()}
+    sites = {name: describe(node, redrawn=matches(name, redraw)) for name, node in nodes.items()}
     _check_one_row_is_not_stretched(runner, sites, widened)
     return replace(
         runner,

@@ -58,7 +58,7 @@ def subsampled_plates(nodes: dict[str, Node]) -> dict[str, tuple[int, int]]:
     }
 
 
-def describe(node: Node) -> Site:
+def describe(node: Node, **roles: Any) -> Site:
     fn, kind = node["fn"], kind_of(node)
     masks = [node["mask"], *(distribution_mask(layer) for layer in layers(fn)[:-1])]
     try:
@@ -81,4 +81,5 @@ def describe(node: Node) -> Site:
         reparameterised=kind == "deterministic" and has_density(node),
         masked=any(isinstance(mask, Tensor) for mask in masks),
         switched_off=any(mask is False for mask in masks),
+        **roles,
     )

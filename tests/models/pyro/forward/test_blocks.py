@@ -37,7 +37,7 @@ def test_random_draws_are_never_shared_within_a_block(source):
         "in place": lambda: torch.empty(()).normal_(),
         "numpy": lambda: torch.tensor(generator.normal()),
     }[source]
-    assert len(map_draws(lambda _: {"b": noise()}, {}, 50, CPU, random=True)["b"].unique()) == 50
+    assert len(map_draws(lambda _: {"b": noise()}, {}, 50, CPU, seed=0)["b"].unique()) == 50
 
 
 def test_blocks_shrink_until_they_fit_the_device(device, sim):
@@ -66,4 +66,4 @@ def test_batched_binomial_draws_follow_their_own_parameter():
         return {"b": torch.binomial(torch.tensor(50.0), draw["p"])}
 
     draws = {"p": torch.tensor([0.0, 1.0]).repeat(5)}
-    assert torch.equal(map_draws(fn, draws, 10, CPU, random=True)["b"], 50 * draws["p"])
+    assert torch.equal(map_draws(fn, draws, 10, CPU, seed=0)["b"], 50 * draws["p"])
