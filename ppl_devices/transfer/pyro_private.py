@@ -72,10 +72,6 @@ def enumeration_ids(site: Mapping[str, Any]) -> dict[int, int]:
     return site["infer"].get("_dim_to_id", {})
 
 
-def dim_symbols(site: Mapping[str, Any]) -> dict[int, str]:
-    return site["infer"]["_dim_to_symbol"]
-
-
 def distribution_mask(distribution: object) -> Tensor | bool | None:
     return getattr(distribution, "_mask", None)
 

@@ -1,7 +1,7 @@
 """One run of a Pyro model in which we choose the latent values and collect the log densities."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -12,21 +12,14 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 
 from ppl_devices.models.errors import ModelError, kind_of, without_values
-from ppl_devices.models.pyro.support import within_support, without_mixtures
+from ppl_devices.models.pyro.scores import Term, masked_log_prob
+from ppl_devices.models.pyro.support import without_mixtures
 from ppl_devices.models.pyro.wrappers import base_distribution
 from ppl_devices.transfer.pyro_private import is_deterministic, stored_constraints
 
 Site = dict[str, Any]
 # Gives the unconstrained value of a latent site or parameter.
 Choose = Callable[[Site, Transform], Tensor]
-
-
-class Term(NamedTuple):
-    """A site's log density, masked but not yet scaled."""
-
-    log_prob: Tensor
-    site: Site
-    is_enumerated: bool
 
 
 class Run(Messenger):
@@ -114,15 +107,12 @@ class Run(Messenger):
         if not self._score or site["mask"] is False or is_deterministic(site):
             return
         try:
-            log_prob = fn.log_prob(value, *site["args"], **site["kwargs"])
+            log_prob = masked_log_prob(site, is_latent=name in self.values)
         except (ValueError, RuntimeError) as error:
             if type(error) not in (ValueError, RuntimeError):
                 raise
             message = f'The log density of site "{name}" failed: {without_values(error)}.'
             raise ModelError(message, site=name, kind=kind_of(error)) from error
-        log_prob = within_support(fn, value, log_prob, is_latent=name in self.values)
-        if isinstance(site["mask"], Tensor):
-            log_prob = torch.where(site["mask"], log_prob, 0.0)
         plates = [-frame.dim for frame in site["cond_indep_stack"] if frame.vectorized]
         self.batch_dims = max(self.batch_dims, log_prob.dim(), *plates)
         self.terms[name] = Term(log_prob, site, name in self.discrete)

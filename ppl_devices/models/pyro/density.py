@@ -25,8 +25,8 @@ from ppl_devices.models.layout import Block, Layout
 from ppl_devices.models.pyro._init import Initializer, read_init
 from ppl_devices.models.pyro._run import Run, Site
 from ppl_devices.models.pyro._substitute import Substitute
-from ppl_devices.models.pyro._sum import sum_terms
 from ppl_devices.models.pyro.advice import explaining_arrays, masked_values, warn_of_shape
+from ppl_devices.models.pyro.scores import sum_terms
 from ppl_devices.models.pyro.shards import PyroSurveyor
 from ppl_devices.models.start import check_names
 from ppl_devices.transfer.wrap import wrap

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pyro._run import Site
-from ppl_devices.models.pyro._sum import enumerated_dims, scaled
+from ppl_devices.models.pyro.scores import enumerated_dims, scaled
 from ppl_devices.models.pyro.wrappers import base_distribution
 from ppl_devices.models.shard_checks import Survey, check_site_names, local_latent
 

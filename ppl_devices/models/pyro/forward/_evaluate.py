@@ -14,7 +14,7 @@ from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.tolerances import same_when_batched
 from ppl_devices.models.forward import Draws, Evaluation
 from ppl_devices.models.pyro.forward.blocks import draw_at, map_draws, spread
-from ppl_devices.models.pyro.forward.joint import log_joint, marginal_log_joint
+from ppl_devices.models.pyro.forward.joint import log_joint
 from ppl_devices.models.pyro.forward.likelihood import (
     Cluster,
     find_clusters,
@@ -77,17 +77,15 @@ def evaluate(
 
     def compute(draw: Draws, wanted: Collection[Key]) -> dict[Key, Tensor]:
         @cache
-        def run(summed: tuple[str, ...]) -> tuple[Any, dict[str, Node]]:
-            trace = runner.run(draw, summed=summed)
-            return trace, sample_nodes(trace)
+        def run(summed: tuple[str, ...]) -> dict[str, Node]:
+            return sample_nodes(runner.run(draw, summed=summed))
 
         def quantity(kind: str, name: str) -> Tensor:
             if kind == "deterministic":
-                return run(())[1][name]["value"]
+                return run(())[name]["value"]
             if kind == "likelihood":
-                return pointwise(clusters[name], run(chosen.summed)[1], sites)
-            trace, nodes = run(needed.summed)
-            return marginal_log_joint(trace, nodes) if needed.summed else log_joint(nodes)
+                return pointwise(clusters[name], run(chosen.summed), sites)
+            return log_joint(run(needed.summed))
 
         return {key: quantity(*key) for key in wanted}
 

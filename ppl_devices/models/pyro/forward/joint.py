@@ -1,44 +1,33 @@
 """A model's log density at one draw, with scales and factors."""
 
-from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from functools import reduce
 from typing import Any
 
 import torch
 from pyro.ops import packed
-from pyro.ops.contract import contract_to_tensor
 from pyro.ops.rings import LogRing
 from torch import Tensor
 
-from ppl_devices.models.pyro.forward.traces import Node, has_density, log_prob
-from ppl_devices.transfer.pyro_private import PACKED_DIMS, dim_symbols
+from ppl_devices.models.pyro.forward.traces import Node, has_density, term_of
+from ppl_devices.models.pyro.scores import sum_terms
+from ppl_devices.transfer.pyro_private import PACKED_DIMS
 
 
 def log_joint(nodes: Mapping[str, Node]) -> Tensor:
-    terms = [log_prob(node, scaled=True).sum() for node in nodes.values() if has_density(node)]
-    return reduce(torch.add, terms) if terms else torch.zeros(())
-
-
-def marginal_log_joint(trace: Any, nodes: Mapping[str, Node]) -> Tensor:
-    """The same for an enumerated trace, summed over its discrete sites as Pyro's kernels do."""
-    trace.symbolize_dims()
-    by_plates: OrderedDict[frozenset[str], list[Any]] = OrderedDict()
-    for node in filter(has_density, nodes.values()):
-        term = packed.pack(log_prob(node, scaled=True), dim_symbols(node))
-        frames = [frame for frame in node["cond_indep_stack"] if frame.vectorized]
-        plates = frozenset(trace.plate_to_symbol[frame.name] for frame in frames)
-        by_plates.setdefault(plates, []).append(term)
-    discrete = set(trace.symbol_to_dim) - set(trace.plate_to_symbol.values())
-    return contract_to_tensor(by_plates, discrete, ring=_BatchableLogRing())
+    """Enumerated sites are summed out as Pyro's kernels do it."""
+    terms = {name: term_of(node) for name, node in nodes.items() if has_density(node)}
+    totals = sum_terms(terms, scale_marginal=False, ring=_BatchableLogRing())
+    return reduce(torch.add, totals.values()) if totals else torch.zeros(())
 
 
 class _BatchableLogRing(LogRing):
     """Pyro's own ring works neither under `vmap` nor on mixed float32 and float64."""
 
     def sumproduct(self, terms: list[Any], dims: Collection[str]) -> Any:
-        # Symbols sort in the model's order, which eliminates a Markov chain from one end.
-        for dim in sorted(dims):
+        # Symbols are handed out in the model's order, which eliminates a chain from one end. The
+        # first 26 are the small letters, and from the capitals on they sort by themselves.
+        for dim in sorted(dims, key=lambda symbol: (not "a" <= symbol <= "z", symbol)):
             if using := [term for term in terms if dim in getattr(term, PACKED_DIMS)]:
                 total = _added(using)
                 summed = total.logsumexp(getattr(total, PACKED_DIMS).index(dim))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ppl_devices.core.errors import quoted
-from ppl_devices.models.pyro.forward.traces import Node, has_density, log_prob
+from ppl_devices.models.pyro.forward.traces import Node, has_density, log_prob, term_of
+from ppl_devices.models.pyro.scores import enumerated_dims
 from ppl_devices.models.sites import Site
 from ppl_devices.transfer.pyro_private import enumeration_dim, enumeration_ids
 
@@ -70,12 +71,7 @@ def _owners(nodes: Mapping[str, Node]) -> dict[int, str]:
 
 
 def _discrete_sites_used(node: Node, owners: Mapping[int, str]) -> set[str]:
-    shape = log_prob(node).shape
-    return {
-        owners[identity]
-        for dim, identity in enumeration_ids(node).items()
-        if len(shape) >= -dim and shape[dim] > 1
-    }
+    return {owners[identity] for identity in enumerated_dims(term_of(node)).values()}
 
 
 def _obstacle(

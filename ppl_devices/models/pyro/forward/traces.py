@@ -4,13 +4,13 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
-from pyro.distributions.util import scale_and_mask
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from ppl_devices.models.pyro.scores import Term, masked_log_prob
 from ppl_devices.models.pyro.wrappers import base_distribution, layers
 from ppl_devices.models.sites import Kind, Plate, Site
-from ppl_devices.transfer.pyro_private import distribution_mask, is_deterministic
+from ppl_devices.transfer.pyro_private import distribution_mask, enumeration_dim, is_deterministic
 
 Node = dict[str, Any]
 
@@ -34,13 +34,15 @@ def kind_of(node: Node) -> Kind:
     return "observed" if node["is_observed"] else "latent"
 
 
-def log_prob(node: Node, *, scaled: bool = False) -> Tensor:
-    """A site's log probability, zero where it is masked."""
-    if "unscaled_log_prob" not in node:
-        node["unscaled_log_prob"] = node["fn"].log_prob(
-            node["value"], *node["args"], **node["kwargs"]
-        )
-    return scale_and_mask(node["unscaled_log_prob"], node["scale"] if scaled else 1.0, node["mask"])
+def log_prob(node: Node) -> Tensor:
+    """A site's log probability, masked and not scaled. It is computed once."""
+    if "masked_log_prob" not in node:
+        node["masked_log_prob"] = masked_log_prob(node)
+    return node["masked_log_prob"]
+
+
+def term_of(node: Node) -> Term:
+    return Term(log_prob(node), node, enumeration_dim(node) is not None)
 
 
 def has_density(node: Node) -> bool:
