@@ -86,18 +86,16 @@ def _resolve_device(requested: object) -> torch.device:
         raise DeviceError(
             f"{requested!r} is not a device that torch knows. {_choices()}"
         ) from error
-    if device.type in ("cpu", "meta"):
-        return torch.device(device.type)
-    if _with_index(device) not in _accelerator_devices():
+    if device.type not in ("cpu", "meta") and with_index(device) not in _accelerator_devices():
         raise DeviceError(f"The device {device} is not available on this machine. {_choices()}")
-    return _with_index(device)
+    return with_index(device)
 
 
 def _own_device(accelerator: torch.device) -> torch.device:
     """Under torchrun, each rank of a machine takes the device of its own number."""
     local_rank, local_size = (os.environ.get(f"LOCAL_{key}", "") for key in ("RANK", "WORLD_SIZE"))
     if not local_rank.isdecimal() or local_size == "1":
-        return _with_index(accelerator)
+        return with_index(accelerator)
     ranks = max(int(local_rank) + 1, int(local_size) if local_size.isdecimal() else 0)
     devices = _accelerator_devices()
     # `torchrun --virtual-local-rank` shows each rank its own GPU only, and numbers them all 0.
@@ -128,8 +126,10 @@ def _accelerator_devices() -> list[torch.device]:
     return [torch.device(accelerator.type, index) for index in range(count)]
 
 
-def _with_index(device: torch.device) -> torch.device:
-    """Tensors report an index, so a device needs one to compare equal to theirs."""
+def with_index(device: torch.device) -> torch.device:
+    """The device as its tensors report it: an accelerator has an index, and the CPU has none."""
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
     if device.index is not None:
         return device
     module = getattr(torch, device.type, None)

@@ -45,8 +45,11 @@ def watch_run(
     ledger = _Ledger(placement, sys._getframe())
     given = {"args": tuple(args), "kwargs": dict(kwargs)}
     for name, root in (*given.items(), (type(unwrap(owner)).__name__, owner)):
-        for node in Walk(root).tensors:
+        walk = Walk(root)
+        for node in walk.tensors:
             ledger.names.setdefault(id(node.value), node.path(name))
+            if walk.placement_for(node, placement).device != placement.device:
+                ledger.note_birth(node.value, is_cause=False)  # Torch wants it on the host.
     unmarked = sandbox(owner, grad=True, validate=None, device=placement.device)
     with unmarked, _Sites(ledger), _Operations(ledger):
         result = run(*args, **kwargs)
@@ -175,8 +178,9 @@ class _Operations(TorchFunctionMode):
         if outputs or function not in _TRANSFERS:
             for tensor in misplaced:
                 ledger.note_use(tensor)
+        is_cause = not misplaced and function not in operations.SECOND_ARGUMENT_ON_HOST
         for tensor in outputs:
-            ledger.note_birth(tensor, is_cause=not misplaced and not _is_bookkeeping())
+            ledger.note_birth(tensor, is_cause=is_cause and not _is_bookkeeping())
         return result
 
 

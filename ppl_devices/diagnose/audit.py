@@ -7,11 +7,14 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from ppl_devices.core.calls import checked_arguments
 from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.core.placement import Placement
 from ppl_devices.diagnose.report import AuditReport, Finding
 from ppl_devices.transfer.move import check_supported
+from ppl_devices.transfer.remembered import stale_settings
 from ppl_devices.transfer.walk import Walk
 from ppl_devices.transfer.wrap import placement_of, unwrap
 
@@ -40,6 +43,14 @@ def _inspect(obj: Any, placement: Placement) -> list[Finding]:
         if not walk.placement_for(node, placement).holds(t := node.value)
     ]
     for node in walk.others:
+        for key in stale_settings(node, placement):
+            setting = node.parts[node.keys.index(key)]
+            is_dtype = isinstance(setting, torch.dtype)
+            device, dtype = (
+                (placement.device, setting) if is_dtype else (torch.device(setting), None)
+            )
+            path = node.path(name) + node.adapter.label(key)
+            findings.append(Finding(path=path, device=device, dtype=dtype, shape=None))
         if (other := placement_of(node.value)) is None:
             continue
         if other.device != placement.device or placement.dtype not in (None, other.dtype):

@@ -22,7 +22,7 @@ class Finding:
         path: the site, variable or attribute path that leads to it.
         device: where it is.
         dtype: its dtype. For a model wrapped by another policy, that policy's.
-        shape: its shape; None for such a model.
+        shape: its shape; None for such a model, and for a device or dtype that an object remembers.
         source: for a run of a model, the user's `file:line`.
         code: the text of that line.
     """

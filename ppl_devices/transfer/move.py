@@ -13,7 +13,7 @@ from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.transfer import _pyro_adapters  # noqa: F401  (registers them)
 from ppl_devices.transfer.copies import Copier
-from ppl_devices.transfer.rewrite import Rewrite
+from ppl_devices.transfer.rewrite import Rewrite, revised
 from ppl_devices.transfer.torch_adapters import swap_contents
 from ppl_devices.transfer.walk import Node, Walk
 from ppl_devices.transfer.wrap import Wrapped, retarget, wrap
@@ -131,11 +131,10 @@ def _callers_containers(walk: Walk) -> list[Node]:
 
 def _is_outdated(node: Node, placement: Placement) -> bool:
     """Whether a value names a device, as a wrap does, and it is the wrong one."""
-    if node.adapter.stateful or not node.adapter.revises:
+    if node.adapter.stateful:
         return False
-    parts = dict(zip(node.keys, node.parts, strict=True))
-    node.adapter.revise(node.value, parts, placement)
-    return bool(_changes(node, parts.values()))
+    parts = revised(node, node.parts, placement)
+    return parts is not node.parts and bool(_changes(node, parts))
 
 
 def _changes(node: Node, parts: Any) -> dict[Any, Any]:

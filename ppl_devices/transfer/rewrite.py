@@ -9,6 +9,7 @@ import torch
 
 from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.core.placement import Placement
+from ppl_devices.transfer.remembered import stale_settings
 from ppl_devices.transfer.walk import Node, Walk
 
 
@@ -41,11 +42,7 @@ class Rewrite:
 
     def new_parts(self, node: Node) -> Sequence[Any]:
         parts = list(map(self._twins.get, map(id, node.parts), node.parts))
-        if not node.adapter.revises or self._placement is None:
-            return parts
-        named = dict(zip(node.keys, parts, strict=True))
-        node.adapter.revise(node.value, named, self._placement)
-        return list(named.values())
+        return parts if self._placement is None else revised(node, parts, self._placement)
 
     def _affected(self, stale: Iterable[Node], in_place: Any) -> dict[Node, None]:
         """The nodes to build: all that need a twin, but for replaced tensors without parts."""
@@ -111,6 +108,16 @@ class Rewrite:
                     unseen.remove(key)
                     part = nodes[key]
                     stack.append((part, filter(unseen.__contains__, map(id, part.parts))))
+
+
+def revised(node: Node, parts: Sequence[Any], placement: Placement) -> Sequence[Any]:
+    """An object's `parts`, with those changed that would keep it from working at `placement`."""
+    settings = stale_settings(node, placement)
+    if not (settings or node.adapter.revises):
+        return parts
+    named = dict(zip(node.keys, parts, strict=True)) | settings
+    node.adapter.revise(node.value, named, placement)
+    return list(named.values())
 
 
 def replace_tensors(walk: Walk, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -44,7 +44,8 @@ class Node:
 class Walk:
     """Everything reachable from `root`, each object once, nearest first. Changes nothing.
 
-    A `shallow` walk lists tensors and stateful objects, but does not look into them.
+    A `shallow` walk lists tensors and stateful objects, but does not look into them. It leaves out
+    the tensors that must stay on the host, such as the batch sizes of a `PackedSequence`.
     """
 
     def __init__(self, root: Any, *, shallow: bool = False) -> None:
@@ -56,6 +57,8 @@ class Walk:
         self._later_holders: dict[int, list[Node]] = {}
         self._visit(shallow)
         self._link_weak_references()
+        if shallow and self.pins:
+            self.tensors = [n for n in self.tensors if self.pins.get(id(n.value)) is not Pin.HOST]
 
     def holders(self, node: Node) -> list[Node]:
         """The objects that have `node` as a part."""
