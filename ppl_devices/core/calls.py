@@ -26,6 +26,11 @@ def is_pymc_model(model: object) -> bool:
     return "pymc" in sys.modules and isinstance(model, sys.modules["pymc"].Model)
 
 
+def is_packed_sequence(value: object) -> bool:
+    """It is a tuple, but must be moved as a whole, since its batch sizes stay on the host."""
+    return isinstance(value, torch.nn.utils.rnn.PackedSequence)
+
+
 def require_values(device: torch.device, task: str) -> None:
     if device.type == "meta":
         raise InvalidValueError(f'{task} needs values, and "meta" holds none. Use a real device.')

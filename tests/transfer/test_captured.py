@@ -194,3 +194,15 @@ def test_a_host_tensor_that_is_filled_and_then_joins_a_graph_keeps_its_values(po
         return Doubled.apply(x) + 1
 
     assert policy.wrap(model)(torch.ones(2, requires_grad=True)).tolist() == [3, 3]
+
+
+def test_a_captured_mask_or_out_argument_gets_what_the_model_writes(policy):
+    seen, out = torch.tensor([False, False]), torch.empty(2)
+
+    def model(x):
+        mask = seen
+        mask |= x > 0
+        return torch.mul(x, mask, out=out) + out
+
+    assert policy.wrap(model)(torch.tensor([3.0, -1.0])).tolist() == [6, 0]
+    assert (seen.tolist(), out.tolist()) == ([True, False], [3, 0])

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_devices.core.calls import is_packed_sequence
 from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import Placement, check_dtype_fits
 from ppl_devices.core.staging import copy_to
@@ -41,7 +42,8 @@ class Batch:
     def __init__(self, item: Any, placement: Placement) -> None:
         self.change: str | None = None
         self._placement = placement
-        leaves, self._structure = tree_flatten(dict(item) if isinstance(item, Mapping) else item)
+        item = dict(item) if isinstance(item, Mapping) else item
+        leaves, self._structure = tree_flatten(item, is_packed_sequence)
         self._leaves = [_own(leaf, placement) for leaf in leaves]
         self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
         forms = tuple(map(_form, self._leaves))
@@ -64,9 +66,8 @@ class Batch:
         item = self.item(tensors)
         if isinstance(item, dict):
             return Call(rest.args, {**rest.kwargs, **item})
-        return Call(
-            (*(item if isinstance(item, tuple | list) else [item]), *rest.args), rest.kwargs
-        )
+        is_several = isinstance(item, tuple | list) and not is_packed_sequence(item)
+        return Call((*(item if is_several else [item]), *rest.args), rest.kwargs)
 
 
 def _own(leaf: Any, placement: Placement) -> Any:

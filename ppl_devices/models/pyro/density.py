@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributions import Transform
 
 from ppl_devices.compiler.engine import Engine
+from ppl_devices.core.calls import is_packed_sequence
 from ppl_devices.core.errors import quoted
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.random import private_randomness
@@ -60,7 +61,9 @@ class PyroDensity:
             from ppl_devices.models.products.torch_mode import SparseProducts
 
             self._products = SparseProducts(placement)
-        self.args, self.kwargs = tree_map_only(Tensor, self._place, (args, kwargs))
+        self.args, self.kwargs = tree_map_only(
+            Tensor, self._place, (args, kwargs), is_packed_sequence
+        )
         self._has_module_params = params
         self._placed_call = wrap(_call_within, placement)
 

@@ -36,7 +36,8 @@ def masked_log_prob(
         log_prob = within_support(fn, value, log_prob, is_latent=is_latent)
     if mask is False:
         return torch.zeros_like(log_prob)
-    return torch.where(mask, log_prob, 0.0) if isinstance(mask, Tensor) else log_prob
+    # A copy, since the model may update its mask in place before the backward pass.
+    return torch.where(mask.clone(), log_prob, 0.0) if isinstance(mask, Tensor) else log_prob
 
 
 def log_probs(sites: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, Tensor]]:
