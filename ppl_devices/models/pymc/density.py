@@ -22,9 +22,9 @@ from ppl_devices.models.errors import ModelError
 from ppl_devices.models.layout import Block, Layout
 from ppl_devices.models.products.kernels import Kernel
 from ppl_devices.models.products.product import Tape
+from ppl_devices.models.pymc.lowering.builder import Builder, LoweredGraph, NotLowered
 from ppl_devices.models.pymc.lowering.graph import lower_graph
 from ppl_devices.models.pymc.lowering.host import HostFunction
-from ppl_devices.models.pymc.lowering.program import Builder, NotLowered, Program
 from ppl_devices.models.pymc.lowering.rewrites import rewritten
 from ppl_devices.models.pymc.shards import PyMCSurveyor
 from ppl_devices.models.start import check_names, given_value, given_values
@@ -77,7 +77,7 @@ class PyMCDensity:
         )
         self._transformed = [rv for rv in model.free_RVs if model.rvs_to_transforms[rv] is not None]
         self._untransform = self._lower(self._in_values(self._transformed), stabilise=False)
-        self._deterministics: tuple[list[str], Program] | None = None
+        self._deterministics: tuple[list[str], LoweredGraph] | None = None
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -174,7 +174,7 @@ class PyMCDensity:
     def _in_values(self, variables: Sequence[Any]) -> list[Any]:
         return self.model.replace_rvs_by_values(variables) if variables else []
 
-    def _lower(self, outputs: list[Any], *, stabilise: bool = True) -> Program:
+    def _lower(self, outputs: list[Any], *, stabilise: bool = True) -> LoweredGraph:
         builder = self._builder
         inputs = [builder.input(piece) for piece in self._pieces(self.start)]
         graph, data = rewritten(outputs) if stabilise and outputs else (outputs, {})

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.models.errors import ModelError
+from ppl_devices.models.pymc.lowering.builder import Builder
 from ppl_devices.models.pymc.lowering.graph import lower_graph
-from ppl_devices.models.pymc.lowering.program import Builder
 from ppl_devices.models.shard_checks import Survey, check_site_names, local_latent
 
 if TYPE_CHECKING:

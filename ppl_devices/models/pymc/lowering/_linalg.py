@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, linalg
 
 from ppl_devices.models.pymc.lowering._scalar import cast, op_name
-from ppl_devices.models.pymc.lowering.program import Builder, NotLowered, Value
+from ppl_devices.models.pymc.lowering.builder import Builder, NotLowered, Value
 
 
 def _nan_where(failed: Tensor, matrix: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, special
 
-from ppl_devices.models.pymc.lowering.program import Builder, Known, NotLowered, Traced, Value
+from ppl_devices.models.pymc.lowering.builder import Builder, Known, NotLowered, Traced, Value
 
 
 class _Softplus(torch.autograd.Function):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ppl_devices.models.products.kernels import Csr, scattered_product
 from ppl_devices.models.pymc.lowering._scalar import cast, op_name
-from ppl_devices.models.pymc.lowering.program import (
+from ppl_devices.models.pymc.lowering.builder import (
     TAPE,
     Builder,
     Known,

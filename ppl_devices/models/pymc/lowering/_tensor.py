@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.models.pymc.lowering._scalar import cast, op_name
-from ppl_devices.models.pymc.lowering.program import (
+from ppl_devices.models.pymc.lowering.builder import (
     Builder,
     Known,
     NotLowered,

@@ -22,8 +22,7 @@ from ppl_devices.models.pymc.lowering._linalg import is_linalg, lower_linalg
 from ppl_devices.models.pymc.lowering._scalar import lower_scalar, op_name
 from ppl_devices.models.pymc.lowering._sparse import is_sparse, lower_product, lower_stock
 from ppl_devices.models.pymc.lowering._tensor import RULES
-from ppl_devices.models.pymc.lowering.host import HostFunction
-from ppl_devices.models.pymc.lowering.program import (
+from ppl_devices.models.pymc.lowering.builder import (
     Builder,
     Known,
     NotLowered,
@@ -32,6 +31,7 @@ from ppl_devices.models.pymc.lowering.program import (
     fixed_shape,
     static,
 )
+from ppl_devices.models.pymc.lowering.host import HostFunction
 
 _LARGEST_UNROLLED_BATCH = 500
 _SIZED_BY_VALUES = ("Nonzero", "Unique", "ARange", "Alloc", "Eye", "Repeat", "Reshape", "Split")

@@ -14,7 +14,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.elemwise import Elemwise
 
-from ppl_devices.models.pymc.lowering.program import Known
+from ppl_devices.models.pymc.lowering.builder import Known
 
 _LARGEST_REWRITTEN_CONSTANT = 64
 # The first turns -1 * x back into -x, without which log1p(-sigmoid(x)) is not recognised.

@@ -9,8 +9,8 @@ from pytensor.graph.op import Op
 
 from ppl_devices import PplDevicesError
 from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.models.pymc.lowering.builder import Builder
 from ppl_devices.models.pymc.lowering.graph import lower_graph
-from ppl_devices.models.pymc.lowering.program import Builder
 
 START, LATER = np.array([1.0, -2.0, 0.5]), np.array([0.25, 3.0, 4.0])
 EXPRESSIONS = {

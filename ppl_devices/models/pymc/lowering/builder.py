@@ -115,11 +115,11 @@ class Builder:
             self.kernels[key] = (matrix, make_kernel(matrix, self.placement))
         return self.kernels[key][1]
 
-    def finish(self, inputs: Sequence[Traced], outputs: Sequence[Value]) -> Program:
+    def finish(self, inputs: Sequence[Traced], outputs: Sequence[Value]) -> LoweredGraph:
         """The program of the steps so far, which are then forgotten."""
         results = [self._place(v) if isinstance(v, Known) else _Slot(v.slot) for v in outputs]
         steps, self._steps, self._tensors = self._steps, [], {}
-        return Program(steps, [value.slot for value in inputs], results)
+        return LoweredGraph(steps, [value.slot for value in inputs], results)
 
     def _place(self, known: Known) -> Tensor:
         if known not in self._tensors:
@@ -127,7 +127,7 @@ class Builder:
         return self._tensors[known]
 
 
-class Program:
+class LoweredGraph:
     """Call it with tensors. `host_ops` names the Ops that PyTensor runs for it."""
 
     def __init__(self, steps: list[_Step], inputs: list[int], results: list[Any]) -> None:
