@@ -32,7 +32,7 @@ from ppl_devices.checkpoint._content import (
     sequence,
     table,
 )
-from ppl_devices.checkpoint.reach import Reach
+from ppl_devices.checkpoint.modules import ModuleIndex
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.random import seeded
 from ppl_devices.transfer.move import move
@@ -143,7 +143,7 @@ def restore_sites(guide: Any, saved: Any, remember: Callable[[dict[Any, Any]], N
 
 
 def check_model(guide: Any, args: Any, kwargs: Any) -> bool:
-    """Whether the model of a guide that `set_up` has served could be run. It must fit."""
+    """Whether the model of a guide that `set_up` has built could be run. It must fit."""
     try:
         with seeded(0), poutine.block():
             trace = poutine.trace(guide.model).get_trace(*args, **kwargs)
@@ -176,7 +176,7 @@ def check_form(saved: Any) -> None:
 
 
 def _gives_all(model: Any, args: Any, kwargs: Any) -> bool:
-    code, given = Reach(model).code, [*args, *kwargs.values()]
+    code, given = ModuleIndex(model).code, [*args, *kwargs.values()]
     names = code.co_varnames[: code.co_argcount] if code else ()
     return all(each is not None for each in given) and len(given) >= len(set(names) - {"self"})
 

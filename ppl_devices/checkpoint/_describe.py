@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from ppl_devices.checkpoint._autoguides import encode_autoguide
 from ppl_devices.checkpoint._constraints import encode_constraint
-from ppl_devices.checkpoint.reach import Reach
+from ppl_devices.checkpoint.modules import ModuleIndex
 from ppl_devices.transfer.pyro_private import (
     declared_params,
     has_local_parameters,
@@ -33,16 +33,16 @@ class Role(NamedTuple):
 
     content: dict[str, Any]
     names: list[str]
-    reach: Reach
+    index: ModuleIndex
 
 
 def describe_role(root: Any, late: Mapping[str, Any] | None = None) -> Role:
     """`late` is what `root` was loaded with and has not yet taken."""
-    reach, store = Reach(root, trained_only=True), pyro.get_param_store()
-    guides = {path: each for path, each in reach.holders.items() if isinstance(each, AutoGuide)}
+    index, store = ModuleIndex(root, trained_only=True), pyro.get_param_store()
+    guides = {path: each for path, each in index.modules.items() if isinstance(each, AutoGuide)}
     content: dict[str, Any] = {
-        "classes": classes_in(reach),
-        "tensors": {path: each for path, each in reach.tensors().items() if not is_lazy(each)},
+        "classes": classes_in(index),
+        "tensors": {path: each for path, each in index.tensors().items() if not is_lazy(each)},
         "autoguides": {
             path: encode_autoguide(each)
             for path, each in guides.items()
@@ -53,14 +53,14 @@ def describe_role(root: Any, late: Mapping[str, Any] | None = None) -> Role:
         content[key] = more | content[key]
     own = {id(each) for each in content["tensors"].values()}
     names = [name for name, each in store.named_parameters() if id(each) in own]
-    return Role(content, names + reach.mentioned(store), reach)
+    return Role(content, names + index.mentioned(store), index)
 
 
-def classes_in(reach: Reach) -> dict[str, str]:
+def classes_in(index: ModuleIndex) -> dict[str, str]:
     named = {"": "function"}
-    for path, holder in reach.holders.items():
-        if not path or isinstance(holder, AutoGuide):
-            named[path] = type(holder).__name__
+    for path, module in index.modules.items():
+        if not path or isinstance(module, AutoGuide):
+            named[path] = type(module).__name__
     return named
 
 
@@ -74,10 +74,10 @@ def declared_in(store: Any, names: Iterable[str] | None = None) -> Declared:
     }
 
 
-def declared_by(reach: Reach) -> Declared:
+def declared_by(index: ModuleIndex) -> Declared:
     """What the PyroModules would put into an empty store."""
     found: Declared = {}
-    for module in reach.holders.values():
+    for module in index.modules.values():
         if not isinstance(module, PyroModule) or has_local_parameters(module):
             continue
         for key, tensor in module._parameters.items():

@@ -80,7 +80,7 @@ def _encode_guide(guide: Any) -> dict[str, Any]:
             for name, each in stored_tensors(store).items()
             if not isinstance(each, nn.Parameter)
         ]
-        declared = declared_in(store, role.names + (loose if role.reach.code else []))
+        declared = declared_in(store, role.names + (loose if role.index.code else []))
         declared |= _displaced(role, declared)
     if not (declared or role.content["tensors"]):
         raise InvalidValueError(
@@ -94,7 +94,7 @@ def _displaced(role: Role, declared: Declared) -> Declared:
     """The store may have been cleared since, or hold another guide's parameters of these names."""
     known = {id(tensor) for tensor, _ in declared.values()}
     return {
-        name: each for name, each in declared_by(role.reach).items() if id(each[0]) not in known
+        name: each for name, each in declared_by(role.index).items() if id(each[0]) not in known
     }
 
 
@@ -139,7 +139,7 @@ def _encode_fit(fit: FitResult) -> dict[str, Any]:
     # The fit's own snapshot, whatever has been trained since.
     snapshots = {id(live[name]): value for name, (value, _) in values.items()}
     for role in roles.values():  # A module takes whatever the store has under its names.
-        own = declared_by(role.reach).items()
+        own = declared_by(role.index).items()
         snapshots |= {id(tensor): values[name][0] for name, (tensor, _) in own if name in values}
     mentioned = [name for role in roles.values() for name in role.names]
     declared = declared_in(pyro.get_param_store(), mentioned)

@@ -9,15 +9,15 @@ from pyro.params.param_store import ParamStoreDict
 from torch import Tensor, nn
 
 from ppl_devices.checkpoint._autoguides import standard_guide
-from ppl_devices.checkpoint._awaited import await_declarations
 from ppl_devices.checkpoint._constraints import UsersConstraint
 from ppl_devices.checkpoint._content import field, require, table
+from ppl_devices.checkpoint._declarations import await_declarations
 from ppl_devices.checkpoint._describe import Declared, declared_by, declared_in
-from ppl_devices.checkpoint._fill import checked_target, fill, fill_roles
+from ppl_devices.checkpoint._load import checked_target, fill, fill_roles
 from ppl_devices.checkpoint.errors import CheckpointError
 from ppl_devices.checkpoint.file import Stored
-from ppl_devices.checkpoint.filling import Filling, decode_entries
-from ppl_devices.checkpoint.reach import Reach
+from ppl_devices.checkpoint.loader import Loader, decode_entries
+from ppl_devices.checkpoint.modules import ModuleIndex
 from ppl_devices.checkpoint.results import decode_engine
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.placement import Placement
@@ -106,11 +106,11 @@ def _without_code(content: Any, placement: Placement) -> tuple[Any, dict[str, Te
     if guide is not None:
         # It does not fit if the original's constraints had been changed.
         with contextlib.suppress(CheckpointError), DisableTorchFunction():
-            filling = Filling(decode_entries(content), contextlib.ExitStack())
-            filling.fill_role("guide", guide, role)
-            live = filling.fill_store(store := ParamStoreDict(), reused=set())
+            loader = Loader(decode_entries(content), contextlib.ExitStack())
+            loader.fill_role("guide", guide, role)
+            live = loader.fill_store(store := ParamStoreDict(), reused=set())
             move((guide, store), placement)
-            others = declared_in(store, store.keys() - declared_by(Reach(guide)).keys())
+            others = declared_in(store, store.keys() - declared_by(ModuleIndex(guide)).keys())
             guide.register_forward_pre_hook(functools.partial(_enter_store, Held(others)))
             return guide, live
     return None, {}
@@ -124,7 +124,7 @@ def _enter_store(of_model: Held[Declared], guide: Any, args: Any) -> None:
     store, others = pyro.get_param_store(), of_model.get() or {}
     # A module of the model replaces the loaded tensor with its own.
     kept = {k: each for k, each in others.items() if not isinstance(each[0], nn.Parameter)}
-    kept |= declared_by(Reach(guide))
+    kept |= declared_by(ModuleIndex(guide))
     if foreign := [
         k for k, (each, _) in kept.items() if stored_tensors(store).get(k, each) is not each
     ]:

@@ -18,10 +18,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ppl_devices.checkpoint._autoguides import check_model, restore_sites
-from ppl_devices.checkpoint._awaited import end_watch, unsaved
 from ppl_devices.checkpoint._content import require_all
-from ppl_devices.checkpoint.filling import Filled, Filling
-from ppl_devices.checkpoint.reach import Reach, is_direct
+from ppl_devices.checkpoint._declarations import end_watch, unsaved
+from ppl_devices.checkpoint.loader import LoadedRole, Loader
+from ppl_devices.checkpoint.modules import ModuleIndex, is_direct
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.models.pyro.sandbox import sandbox
@@ -37,7 +37,7 @@ _SUMMARIES = ("median", "quantiles")
 class Pending(NamedTuple):
     """What a load has left to do."""
 
-    roles: dict[str, Filled]
+    roles: dict[str, LoadedRole]
     paths: dict[str, set[str]]  # of each role's saved tensors
     required: dict[str, list[str]]  # of its late ones that must appear
     names: list[str]  # of the saved parameters
@@ -74,7 +74,7 @@ def pending_of(obj: Any) -> Pending | None:
     return next((each for each in found if each is not None), None)
 
 
-def disarm(obj: Any) -> None:
+def remove_hooks(obj: Any) -> None:
     attributes = getattr(unwrap(obj), "__dict__", {})
     for name, hook in list(attributes.items()):
         if type(hook) is _Hook and hook.original is None:
@@ -85,7 +85,7 @@ def disarm(obj: Any) -> None:
         attributes.get(name, {}).pop(_HOOK, None)
 
 
-def arm_svi(svi: Any, pending: Pending) -> None:
+def hook_svi(svi: Any, pending: Pending) -> None:
     def before(name: str) -> Callable[..., Any]:
         def call(model: Any, guide: Any, /, *args: Any, **kwargs: Any) -> Any:
             finish_loading(svi, args, kwargs)
@@ -93,7 +93,7 @@ def arm_svi(svi: Any, pending: Pending) -> None:
 
         return call
 
-    disarm(svi)
+    remove_hooks(svi)
     for name in _LOSSES:
         setattr(svi, name, _Hook(before(name), pending, getattr(svi, name)))
 
@@ -102,16 +102,16 @@ def finish_loading(svi: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     """Do now what a loaded `svi` would do at its first step, if anything."""
     if (pending := pending_of(svi)) is not None:
         # The loss itself, as it too has first-call work: guessing the plates, or compiling.
-        _rehearse(svi, pending, lambda: svi.loss_and_grads(svi.model, svi.guide, *args, **kwargs))
+        _dry_run(svi, pending, lambda: svi.loss_and_grads(svi.model, svi.guide, *args, **kwargs))
 
 
-def arm_guide(pending: Pending) -> None:
+def hook_guide(pending: Pending) -> None:
     filled = pending.roles["guide"]
-    guide = filled.reach.holders.get("")
+    guide = filled.index.modules.get("")
     if any(filled.late.values()) and isinstance(guide, AutoMessenger):
-        _arm_messenger(guide, pending)
+        _hook_messenger(guide, pending)
     elif any(filled.late.values()) and isinstance(guide, nn.Module):
-        _arm_module(guide, pending)
+        _hook_module(guide, pending)
     for each in filled.set_up:
         if _HOOK not in each._forward_pre_hooks:
             _before_forward(each, _Hook(_compare_with_model, None))
@@ -119,7 +119,7 @@ def arm_guide(pending: Pending) -> None:
 
 def _compare_with_model(guide: Any, args: Any, kwargs: Any) -> None:
     if check_model(guide, args, kwargs):
-        disarm(guide)
+        remove_hooks(guide)
 
 
 def _before_forward(module: Any, hook: _Hook) -> None:
@@ -128,9 +128,9 @@ def _before_forward(module: Any, hook: _Hook) -> None:
     module._forward_pre_hooks_with_kwargs[_HOOK] = True
 
 
-def _arm_module(guide: Any, pending: Pending) -> None:
+def _hook_module(guide: Any, pending: Pending) -> None:
     def finish(_: Any, args: Any, kwargs: Any) -> None:
-        _rehearse(guide, pending, lambda: guide(*args, **kwargs))
+        _dry_run(guide, pending, lambda: guide(*args, **kwargs))
         if isinstance(guide, PyroModule):
             module_context(guide).cache.clear()  # It has the rehearsal's draws.
 
@@ -155,16 +155,16 @@ def _arm_module(guide: Any, pending: Pending) -> None:
                 vars(guide)[name] = _Hook(summary(name, own_arguments), pending, original)
 
 
-def _arm_messenger(guide: Any, pending: Pending) -> None:
+def _hook_messenger(guide: Any, pending: Pending) -> None:
     """It has no hook before its call, and takes its parameters from the store as it runs."""
 
     def get_traces() -> Any:
         own = dict(guide.named_parameters(remove_duplicate=False))
         extra = [path for path in own if path not in pending.paths["guide"]]
         for path in extra:
-            holder, _, name = path.removesuffix("_unconstrained").rpartition(".")
+            module, _, name = path.removesuffix("_unconstrained").rpartition(".")
             with contextlib.suppress(AttributeError):
-                delattr(guide.get_submodule(holder), name)
+                delattr(guide.get_submodule(module), name)
         if extra:
             raise unsaved([path.removesuffix("_unconstrained") for path in extra])
         late = pending.roles["guide"].late["tensors"]
@@ -177,30 +177,34 @@ def _arm_messenger(guide: Any, pending: Pending) -> None:
                 )
             raise _lost([path.removesuffix("_unconstrained") for path in lost])
         if torch.is_grad_enabled():  # A prediction need not visit every site.
-            require_all("tensors", pending.required["guide"], Reach(guide).tensors(), "the guide")
-            disarm(guide)
+            require_all(
+                "tensors", pending.required["guide"], ModuleIndex(guide).tensors(), "the guide"
+            )
+            remove_hooks(guide)
         return type(guide).get_traces(guide)
 
     vars(guide)["get_traces"] = _Hook(get_traces, pending)
 
 
-def _rehearse(armed: Any, pending: Pending, call: Callable[[], Any]) -> None:
+def _dry_run(hooked: Any, pending: Pending, call: Callable[[], Any]) -> None:
     store = pyro.get_param_store()
-    own = {id(x) for filled in pending.roles.values() for x in filled.reach.tensors().values()}
+    own = {id(x) for filled in pending.roles.values() for x in filled.index.tensors().values()}
     lost = [name for name in pending.names if name not in store]
     known = {*pending.names, *(store.keys() - pending.stale)}
-    holders = [
-        each for filled in pending.roles.values() for each in Reach(filled.root).holders.values()
+    modules = [
+        each
+        for filled in pending.roles.values()
+        for each in ModuleIndex(filled.root).modules.values()
     ]
     with contextlib.ExitStack() as undo:
-        filling = Filling({}, undo)
-        for each in (armed, store, *holders):
-            filling.remember_module(each)
-        disarm(armed)
-        if isinstance(guide := pending.roles["guide"].reach.holders.get(""), AutoMessenger):
-            disarm(guide)  # It is checked and filled below.
+        loader = Loader({}, undo)
+        for each in (hooked, store, *modules):
+            loader.remember_module(each)
+        remove_hooks(hooked)
+        if isinstance(guide := pending.roles["guide"].index.modules.get(""), AutoMessenger):
+            remove_hooks(guide)  # It is checked and filled below.
         before = set(store)
-        rehearsal = sandbox(*holders, grad=True, validate=None, keeps_setup=True)
+        rehearsal = sandbox(*modules, grad=True, validate=None, keeps_setup=True)
         with rehearsal, poutine.trace(param_only=True) as seen:
             call()
         used = seen.trace.nodes.keys() & store.keys()
@@ -212,10 +216,10 @@ def _rehearse(armed: Any, pending: Pending, call: Callable[[], Any]) -> None:
             raise _lost(lost)
         with DisableTorchFunction():
             for role in pending.roles:
-                _fill_late(role, pending, filling)
+                _fill_late(role, pending, loader)
         undo.pop_all()
     for filled in pending.roles.values():
-        end_watch(filled.reach.code)
+        end_watch(filled.index.code)
     if unused := [name for name in pending.trained if name in before and name not in used]:
         warn(
             f"The checkpoint has the parameters {quoted(unused)}, which the first step left unused."
@@ -229,17 +233,17 @@ def _lost(names: list[str]) -> Exception:
     )
 
 
-def _fill_late(role: str, pending: Pending, filling: Filling) -> None:
+def _fill_late(role: str, pending: Pending, loader: Loader) -> None:
     filled, store = pending.roles[role], pyro.get_param_store()
-    reach = Reach(filled.root)
-    own = reach.tensors()
+    index = ModuleIndex(filled.root)
+    own = index.tensors()
     direct = [path for path, each in own.items() if is_direct(path) and not is_lazy(each)]
     require_all(f"{role}'s tensors", direct, pending.paths[role], "the checkpoint")
     require_all("tensors", pending.required[role], own, f"the {role}")
     for path, saved in filled.late["tensors"].items():
         # Those in the store have by now been given to their modules.
         if path in own and own[path] not in stored_names(store):
-            filling.assign(path, own[path], saved, own[path].device)
+            loader.assign(path, own[path], saved, own[path].device)
     for path, saved in filled.late["autoguides"].items():
-        if getattr(reach.holders.get(path), "prototype_trace", None) is not None:
-            restore_sites(reach.holders[path], saved, filling.remember)
+        if getattr(index.modules.get(path), "prototype_trace", None) is not None:
+            restore_sites(index.modules[path], saved, loader.remember)

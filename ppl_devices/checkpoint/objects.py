@@ -63,8 +63,8 @@ def decode(stored: Stored, placement: Placement, into: Any = None) -> Any:
             if stored.kind in _VALUES:
                 return _decode_value(stored, placement, into)
 
-            from ppl_devices.checkpoint._fill import fill
             from ppl_devices.checkpoint._fit import decode_fit
+            from ppl_devices.checkpoint._load import fill
 
             return (decode_fit if stored.kind == "FitResult" else fill)(stored, placement, into)
     except Exception as error:  # torch, Pyro and NumPy each have their ways of refusing content.

@@ -24,7 +24,7 @@ from ppl_devices.transfer.pyro_private import (
 )
 
 
-class _Waiting(dict[str, Any]):
+class _UnusedStates(dict[str, Any]):
     """Pyro asks this for the state of each parameter that it meets, and minds no miss."""
 
     optim: Any
@@ -72,7 +72,7 @@ def fill_pyro_optim(
     states, store = table(content, "states", dict), pyro.get_param_store()
     remember(undo, vars(optim))
     optim.optim_objs, optim.grad_clip = {}, {}
-    waiting = _Waiting()
+    waiting = _UnusedStates()
     setattr(optim, PENDING_STATES, waiting)
     waiting.optim = optim
     waiting.shapes = {name: field(state, "shapes", list | None) for name, state in states.items()}

@@ -12,7 +12,7 @@ from pyro.infer.autoguide import AutoNormal
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ppl_devices import DevicePolicy, PplDevicesError
-from ppl_devices.checkpoint import _awaited
+from ppl_devices.checkpoint import _declarations
 from tests.checkpoint import subjects
 from tests.checkpoint.subjects import SUBJECTS, X, Y, assert_equal, new_svi, steps
 
@@ -42,7 +42,7 @@ def test_a_copy_of_the_store_is_apart_from_it(twin_of, path):
 
 def test_the_store_is_pyros_own_again_after_the_first_step(path, monkeypatch):
     # Other tests' parameters may still wait.
-    monkeypatch.setattr(_awaited, "_waiting", WeakIdKeyDictionary())
+    monkeypatch.setattr(_declarations, "_waiting", WeakIdKeyDictionary())
     saved(SUBJECTS["function"], path)
     svi = HOST.load(path, into=new_svi(SUBJECTS["function"], 1))
     steps(svi, 1)

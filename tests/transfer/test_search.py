@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ppl_devices import PplDevicesWarning
-from ppl_devices.checkpoint.reach import Reach
+from ppl_devices.checkpoint.modules import ModuleIndex
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.transfer.python_state import PythonState, requiring_fixed_state
 
@@ -40,7 +40,7 @@ def everywhere():
 
 
 def test_modules_have_the_paths_of_format_1():
-    assert list(Reach(everywhere()).tensors()) == [
+    assert list(ModuleIndex(everywhere()).tensors()) == [
         "weight",
         "<inner>.weight",
         "<head>.weight",

@@ -7,7 +7,7 @@ from pyro.infer import SVI
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
-from ppl_devices.checkpoint.reach import Reach
+from ppl_devices.checkpoint.modules import ModuleIndex
 from ppl_devices.transfer.python_state import PythonState
 
 
@@ -18,12 +18,12 @@ def running_statistics(python: PythonState) -> list[Tensor]:
 
 def drawn_buffers(svi: SVI) -> list[Tensor]:
     """Such as a flow's masks. Those of the model's own modules may be data, and stay out."""
-    of_model, of_guide = Reach(svi.model), Reach(svi.guide)
+    of_model, of_guide = ModuleIndex(svi.model), ModuleIndex(svi.guide)
     data = {
         id(buffer)
-        for holder in of_model.holders.values()
-        if isinstance(holder, nn.Module) and not _is_pyros_layer(holder)
-        for buffer in holder.buffers(recurse=False)
+        for module in of_model.modules.values()
+        if isinstance(module, nn.Module) and not _is_pyros_layer(module)
+        for buffer in module.buffers(recurse=False)
     }
     tensors = [*of_guide.tensors().values(), *of_model.tensors().values()]
     return [x for x in tensors if id(x) not in data and not isinstance(x, nn.Parameter)]

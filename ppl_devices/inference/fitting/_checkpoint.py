@@ -9,9 +9,9 @@ import torch
 from pyro.infer.util import zero_grads
 from torch import Tensor
 
-from ppl_devices.checkpoint.filling import Entry, decode_entries
 from ppl_devices.checkpoint.folder import Growing
 from ppl_devices.checkpoint.generators import decode_states, encode_states
+from ppl_devices.checkpoint.loader import Entry, decode_entries
 from ppl_devices.checkpoint.objects import encode
 from ppl_devices.checkpoint.optimizers import encode_optimizer, fill_optimizer
 from ppl_devices.checkpoint.restart import Restart

@@ -24,7 +24,7 @@ from ppl_devices.checkpoint._content import (
     table,
 )
 from ppl_devices.checkpoint._describe import classes_in
-from ppl_devices.checkpoint.reach import Reach, is_direct
+from ppl_devices.checkpoint.modules import ModuleIndex, is_direct
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.staging import copy_into
 from ppl_devices.core.undo import remember
@@ -48,11 +48,11 @@ class Entry(NamedTuple):
     gradient: Tensor | str | None
 
 
-class Filled(NamedTuple):
+class LoadedRole(NamedTuple):
     """A guide or a model that has been filled as far as it can be before it is called."""
 
     root: Any
-    reach: Reach
+    index: ModuleIndex
     set_up: list[AutoGuide]  # from the saved sites, which have yet to be compared with the model's
     late: dict[str, dict[str, Any]]  # the `tensors` and `autoguides` that have no place yet
 
@@ -70,17 +70,17 @@ def decode_entries(content: Any) -> dict[str, Entry]:
     return entries
 
 
-class Filling:
+class Loader:
     """One load. Whatever it changes, `undo` changes back.
 
     Attributes:
-        holders: the modules that were filled.
+        modules: the modules that were filled.
         unowned: the tensors in the store that no module was found for.
     """
 
     def __init__(self, entries: Mapping[str, Entry], undo: ExitStack) -> None:
         self.entries, self.undo = dict(entries), undo
-        self.holders: list[Any] = []
+        self.modules: list[Any] = []
         self.unowned: list[Tensor] = []
         self._names = {id(entry.value): name for name, entry in entries.items()}
         self._scripted: set[int] = set()
@@ -90,42 +90,42 @@ class Filling:
     def live(self, saved: Tensor) -> Tensor | None:
         return self._live.get(id(saved))
 
-    def fill_role(self, role: str, root: Any, content: Any) -> Filled:
+    def fill_role(self, role: str, root: Any, content: Any) -> LoadedRole:
         tensors, guides = table(content, "tensors"), table(content, "autoguides", dict)
-        reach, classes = Reach(root), table(content, "classes", str)
-        for path, name in classes_in(reach).items():
+        index, classes = ModuleIndex(root), table(content, "classes", str)
+        for path, name in classes_in(index).items():
             require_same(f"{role}{path and '.'}{path}", classes.get(path, name), name)
         for saved in guides.values():
             check_form(saved)
-        served = []
-        for path, holder in reach.holders.items():
-            is_top = isinstance(holder, AutoGuide) and holder.master is None
-            if is_top and can_set_up(holder, path, guides):
-                for module in holder.modules():
-                    self.remember_module(module)
-                set_up(holder, path, guides)
-                served.append(holder)
-        reach = Reach(root) if served else reach
-        own = reach.tensors()
+        rebuilt = []
+        for path, module in index.modules.items():
+            is_top = isinstance(module, AutoGuide) and module.master is None
+            if is_top and can_set_up(module, path, guides):
+                for part in module.modules():
+                    self.remember_module(part)
+                set_up(module, path, guides)
+                rebuilt.append(module)
+        index = ModuleIndex(root) if rebuilt else index
+        own = index.tensors()
         direct = [path for path, each in own.items() if is_direct(path) and not is_lazy(each)]
         require_all(f"{role}'s tensors", direct, tensors, "the checkpoint")
         late = {
             "tensors": {path: each for path, each in tensors.items() if path not in own},
             "autoguides": dict(guides),
         }
-        growing = [path for path, each in reach.holders.items() if _may_grow(each, served)]
+        growing = [path for path, each in index.modules.items() if _may_grow(each, rebuilt)]
         overdue = [path for path in self.required(late) if not path.startswith(tuple(growing))]
         require_all("tensors", overdue, (), f"the {role}")
-        scripts = [each for each in reach.holders.values() if isinstance(each, ScriptModule)]
+        scripts = [each for each in index.modules.values() if isinstance(each, ScriptModule)]
         self._scripted |= {id(x) for m in scripts for x in (*m.parameters(), *m.buffers())}
         for path in own.keys() & tensors.keys():
             self.assign(path, own[path], tensors[path])
-        for path, holder in reach.holders.items():
-            if path in guides and getattr(holder, "prototype_trace", None) is not None:
-                restore_sites(holder, late["autoguides"].pop(path), self.remember)
-            self._settle(holder)
-        self.holders += reach.holders.values()
-        return Filled(root, reach, served, late)
+        for path, module in index.modules.items():
+            if path in guides and getattr(module, "prototype_trace", None) is not None:
+                restore_sites(module, late["autoguides"].pop(path), self.remember)
+            self._settle(module)
+        self.modules += index.modules.values()
+        return LoadedRole(root, index, rebuilt, late)
 
     def required(self, late: Mapping[str, Any]) -> list[str]:
         """A function's variable may have been renamed, and the store knows its weights by name."""
@@ -206,22 +206,22 @@ class Filling:
             return entry.constraint
         return reconciled(name, entry.constraint, declared)
 
-    def _settle(self, holder: Any) -> None:
-        """Bring up to date what a holder keeps beside its tensors."""
-        if isinstance(holder, Permute):
-            vars(holder).pop("inv_permutation", None)
-        declared = declared_params(holder) if isinstance(holder, PyroModule) else {}
+    def _settle(self, module: Any) -> None:
+        """Bring up to date what a module keeps beside its tensors."""
+        if isinstance(module, Permute):
+            vars(module).pop("inv_permutation", None)
+        declared = declared_params(module) if isinstance(module, PyroModule) else {}
         self.remember(declared)
         for key, (constraint, event_dim) in list(declared.items()):
-            saved = self._saved.get(id(holder._parameters.get(f"{key}_unconstrained")))
+            saved = self._saved.get(id(module._parameters.get(f"{key}_unconstrained")))
             if (name := self._names.get(id(saved))) is not None:
                 constraint = reconciled(name, self.entries[name].constraint, constraint)
                 self.entries[name] = self.entries[name]._replace(constraint=constraint)
                 declared[key] = constraint, event_dim
 
 
-def _may_grow(holder: Any, served: list[AutoGuide]) -> bool:
-    """Whether a first call is still to come, at which `holder` may make tensors."""
-    if not isinstance(holder, PyroModule) or module_context(holder).used:
+def _may_grow(module: Any, rebuilt: list[AutoGuide]) -> bool:
+    """Whether a first call is still to come, at which `module` may make tensors."""
+    if not isinstance(module, PyroModule) or module_context(module).used:
         return False
-    return all(module_context(holder) is not module_context(guide) for guide in served)
+    return all(module_context(module) is not module_context(guide) for guide in rebuilt)

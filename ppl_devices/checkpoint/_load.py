@@ -10,13 +10,19 @@ from pyro.optim import PyroOptim
 from pyro.params.param_store import ParamStoreDict
 from torch import Tensor, nn
 
-from ppl_devices.checkpoint._awaited import await_declarations, end_watch, start_watch
 from ppl_devices.checkpoint._content import field, misfit, require_all, table
+from ppl_devices.checkpoint._declarations import await_declarations, end_watch, start_watch
 from ppl_devices.checkpoint._encode import is_guide
 from ppl_devices.checkpoint.file import Stored
-from ppl_devices.checkpoint.filling import Filled, Filling, decode_entries
-from ppl_devices.checkpoint.first_call import Pending, arm_guide, arm_svi, disarm, pending_of
+from ppl_devices.checkpoint.first_call import (
+    Pending,
+    hook_guide,
+    hook_svi,
+    pending_of,
+    remove_hooks,
+)
 from ppl_devices.checkpoint.generators import encode_random, restore_random
+from ppl_devices.checkpoint.loader import LoadedRole, Loader, decode_entries
 from ppl_devices.checkpoint.optimizers import fill_optimizer, is_torch_optimizer
 from ppl_devices.checkpoint.pyro_optim import fill_pyro_optim, is_scheduler, trained_by
 from ppl_devices.core.errors import InvalidValueError
@@ -48,8 +54,8 @@ def fill(stored: Stored, placement: Placement, into: Any) -> Any:
         return fill_roles(content, placement, into, roles)[0]
     with ExitStack() as undo, DisableTorchFunction():
         if target == _STORE:
-            filling = Filling(decode_entries(content), undo)
-            filling.fill_store(into, reused=set(into))
+            loader = Loader(decode_entries(content), undo)
+            loader.fill_store(into, reused=set(into))
         elif target == "pyro_optimiser":
             settled = (
                 stored_tensors(pyro.get_param_store()) if is_scheduler(into) else trained_by(into)
@@ -64,7 +70,7 @@ def fill(stored: Stored, placement: Placement, into: Any) -> Any:
         move(into, placement)
         undo.pop_all()
     if into is pyro.get_param_store():
-        await_declarations(filling.unowned)
+        await_declarations(loader.unowned)
     return into
 
 
@@ -96,52 +102,52 @@ def fill_roles(
     store, svi = pyro.get_param_store(), into if isinstance(into, SVI) else None
     stale = set(store)
     with ExitStack() as undo, DisableTorchFunction():
-        filling = Filling(decode_entries(content), undo)
+        loader = Loader(decode_entries(content), undo)
         roles = {
-            name: filling.fill_role(name, root, content[name])
+            name: loader.fill_role(name, root, content[name])
             for name, root in roots.items()
             if field(content, name, dict | None) is not None
         }
-        required = {name: filling.required(role.late) for name, role in roles.items()}
+        required = {name: loader.required(role.late) for name, role in roles.items()}
         trained = {} if svi is None else trained_by(svi.optim)
-        require_all("parameters", trained, filling.entries, "the checkpoint")
-        parameters = filling.fill_store(store, reused=set(trained))
-        states = [] if svi is None else _fill_optim(svi, content, filling, roles, trained)
+        require_all("parameters", trained, loader.entries, "the checkpoint")
+        parameters = loader.fill_store(store, reused=set(trained))
+        states = [] if svi is None else _fill_optim(svi, content, loader, roles, trained)
         if svi is not None and "random" in content:
             undo.callback(restore_random, encode_random([placement.device]), placement.device)
             restore_random(content["random"], placement.device)
-        move((into, filling.holders, [StoreEntry(name) for name in parameters]), placement)
+        move((into, loader.modules, [StoreEntry(name) for name in parameters]), placement)
         undo.pop_all()
     moved = move(into, placement)  # It wraps a function, and copies nothing.
 
     for role in roles.values():
         late = role.late["tensors"]
-        late |= {path: x for path, each in late.items() if (x := filling.live(each)) is not None}
+        late |= {path: x for path, each in late.items() if (x := loader.live(each)) is not None}
     paths = {name: set(content[name]["tensors"]) for name in roles}
     pending = Pending(roles, paths, required, list(parameters), states, stale - parameters.keys())
     for each in (svi, roots["guide"]):
         if pending_of(each) is not None:
-            disarm(each)
+            remove_hooks(each)
     has_run = bool(parameters or states)
-    arm_guide(pending.of_guide())
+    hook_guide(pending.of_guide())
     if svi is not None and has_run:
-        arm_svi(svi, pending)
-    await_declarations(filling.unowned)
+        hook_svi(svi, pending)
+    await_declarations(loader.unowned)
     # An autoguide runs its model, whose parameters are not the guide's.
     is_watched = has_run and ("model" in roles or not content["guide"]["autoguides"])
     for role in roles.values():
         if is_watched:
-            start_watch(role.reach.code, pending.stale)
+            start_watch(role.index.code, pending.stale)
         else:
-            end_watch(role.reach.code)
+            end_watch(role.index.code)
     return moved, parameters
 
 
 def _fill_optim(
     svi: SVI,
     content: Any,
-    filling: Filling,
-    roles: Mapping[str, Filled],
+    loader: Loader,
+    roles: Mapping[str, LoadedRole],
     trained: Mapping[str, Tensor],
 ) -> list[str]:
     """Gives the names that the optimiser has state for."""
@@ -152,24 +158,24 @@ def _fill_optim(
     by_path = {
         f"{name}:{path}": tensor
         for name, role in roles.items()
-        for path, tensor in role.reach.tensors().items()
+        for path, tensor in role.index.tensors().items()
     }
     local = [name for name in names if name.startswith(("guide:", "model:"))]
     require_all("parameters", local, store.keys() | by_path.keys(), "the SVI")
     # A `PyroParam` takes the store's tensor. Any other module puts its own in that one's place.
     taken = {
-        id(filling.live(tensor))
+        id(loader.live(tensor))
         for role in roles.values()
         for path, tensor in role.late["tensors"].items()
         if path.endswith("_unconstrained")
     }
     if is_scheduler(svi.optim):
         taken |= {id(each) for each in trained.values()}
-    unsettled = {id(each) for each in filling.unowned if isinstance(each, nn.Parameter)} - taken
+    unsettled = {id(each) for each in loader.unowned if isinstance(each, nn.Parameter)} - taken
     settled = {
         k: each
         for k, each in (by_path | stored_tensors(store)).items()
         if id(each) not in unsettled
     }
-    fill_pyro_optim(svi.optim, saved, settled, filling.undo)
+    fill_pyro_optim(svi.optim, saved, settled, loader.undo)
     return names

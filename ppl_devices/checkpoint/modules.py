@@ -44,16 +44,16 @@ class _Place(NamedTuple):
     is_in_module: bool
 
 
-class Reach:
+class ModuleIndex:
     """What `root` can reach. A path that begins with "<" leads through a function's variable.
 
     Attributes:
-        holders: modules, and permutations (which are random, and are no modules), by path.
+        modules: modules, and permutations (which are random, and are no modules), by path.
         code: that of the first function on the way that is the user's.
     """
 
     def __init__(self, root: Any, *, trained_only: bool = False) -> None:
-        self.holders: dict[str, Any] = {}
+        self.modules: dict[str, Any] = {}
         self.code: types.CodeType | None = None
         self._strings: set[str] = set()
         self._trained_only = trained_only
@@ -63,8 +63,8 @@ class Reach:
         """Parameters, and the buffers that a `state_dict` would have."""
         return {
             joined(path, name): tensor
-            for path, holder in self.holders.items()
-            for name, tensor in _own_tensors(holder).items()
+            for path, module in self.modules.items()
+            for name, tensor in _own_tensors(module).items()
             if tensor is not None and tensor.layout is torch.strided
         }
 
@@ -89,9 +89,9 @@ class Reach:
                 return []
             is_in_module = True
         if isinstance(value, nn.Module | Permute):
-            while path in self.holders:
+            while path in self.modules:
                 path += "'"
-            self.holders[path] = value
+            self.modules[path] = value
         return [
             (_Place(inner, is_in_module and inner.startswith(path)), part)
             for inner, part in self._parts(path, value)
@@ -153,12 +153,12 @@ def _of_instance(path: str, value: Any, own_classes: list[type]) -> _Parts:
     return parts
 
 
-def _own_tensors(holder: Any) -> dict[str, Any]:
-    if isinstance(holder, Permute):
-        return {"permutation": holder.permutation}
-    transient = getattr(holder, "_non_persistent_buffers_set", ())
-    buffers = {name: each for name, each in holder._buffers.items() if name not in transient}
-    return dict(holder._parameters.items()) | buffers
+def _own_tensors(module: Any) -> dict[str, Any]:
+    if isinstance(module, Permute):
+        return {"permutation": module.permutation}
+    transient = getattr(module, "_non_persistent_buffers_set", ())
+    buffers = {name: each for name, each in module._buffers.items() if name not in transient}
+    return dict(module._parameters.items()) | buffers
 
 
 def _takes_part(path: str, module: nn.Module) -> bool:
