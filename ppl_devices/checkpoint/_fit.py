@@ -12,12 +12,11 @@ from ppl_devices.checkpoint._autoguides import standard_guide
 from ppl_devices.checkpoint._constraints import UsersConstraint
 from ppl_devices.checkpoint._content import field, require, table
 from ppl_devices.checkpoint._declarations import await_declarations
-from ppl_devices.checkpoint._describe import Declared, declared_by, declared_in
 from ppl_devices.checkpoint._load import checked_target, fill, fill_roles
 from ppl_devices.checkpoint.errors import CheckpointError
 from ppl_devices.checkpoint.file import Stored
 from ppl_devices.checkpoint.loader import Loader, decode_entries
-from ppl_devices.checkpoint.modules import ModuleIndex
+from ppl_devices.checkpoint.modules import Declared, ModuleIndex, declared_in
 from ppl_devices.checkpoint.results import decode_engine
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.placement import Placement
@@ -61,41 +60,27 @@ def decode_fit(stored: Stored, placement: Placement, into: Any) -> Any:
     of_model = table(field(content, "model", dict | None) or {"tensors": {}}, "tensors")
     needs_model = any(id(each) not in of_guide for each in of_model.values())
 
+    roots = {"guide": into}
     if target == "svi":
-        guide, model = unwrap(into.guide), unwrap(into.model)
-        _, live = fill_roles(content, placement, into, {"guide": guide, "model": model})
-        _take_users_constraints(values)
-        return FitResult(
-            **facts,
-            guide=guide,
-            optim=into.optim,
-            _call=HeldCall(ModelCall(model, (), {})),
-            _parameters=HeldParameters(values, live),
-        )
-    if target == "guide":
-        guide, roots = into, {"guide": into}
-        if needs_model and GUIDE_MODEL in getattr(unwrap(into), "__dict__", ()):
-            roots["model"] = unwrap(into).model
-        _, live = fill_roles(content, placement, into, roots)
-        _take_users_constraints(values)
-        obstacle = _NO_MODEL if needs_model and "model" not in roots else None
-    else:
+        roots = {"guide": unwrap(into.guide), "model": unwrap(into.model)}
+    elif needs_model and GUIDE_MODEL in getattr(unwrap(into), "__dict__", ()):
+        roots["model"] = unwrap(into).model
+    if target is None:
         guide, live = _without_code(content, placement)
-        obstacle = _NO_MODEL if needs_model else _NO_GUIDE if guide is None else None
+    else:
+        guide, live = roots["guide"], fill_roles(content, placement, into, roots)[1]
+        for name, (value, constraint) in values.items():
+            if isinstance(constraint, UsersConstraint):
+                values[name] = value, stored_constraints(pyro.get_param_store())[name]
+    facts |= {"guide": guide, "_parameters": HeldParameters(values, live)}
+    if target == "svi":
+        return FitResult(
+            **facts, optim=into.optim, _call=HeldCall(ModelCall(roots["model"], (), {}))
+        )
+    lacks_model = needs_model and "model" not in roots
+    obstacle = _NO_MODEL if lacks_model else _NO_GUIDE if guide is None else None
     kept = {key: part for key, part in content.items() if key != "restart"}
-    return FitResult(
-        **facts,
-        guide=guide,
-        optim=None,
-        _parameters=HeldParameters(values, live),
-        _unfilled=Held(Unfilled(kept, obstacle)),
-    )
-
-
-def _take_users_constraints(values: dict[str, tuple[Tensor, Any]]) -> None:
-    for name, (value, constraint) in values.items():
-        if isinstance(constraint, UsersConstraint):
-            values[name] = value, stored_constraints(pyro.get_param_store())[name]
+    return FitResult(**facts, optim=None, _unfilled=Held(Unfilled(kept, obstacle)))
 
 
 def _without_code(content: Any, placement: Placement) -> tuple[Any, dict[str, Tensor]]:
@@ -110,7 +95,7 @@ def _without_code(content: Any, placement: Placement) -> tuple[Any, dict[str, Te
             loader.fill_role("guide", guide, role)
             live = loader.fill_store(store := ParamStoreDict(), reused=set())
             move((guide, store), placement)
-            others = declared_in(store, store.keys() - declared_by(ModuleIndex(guide)).keys())
+            others = declared_in(store, store.keys() - ModuleIndex(guide).declared().keys())
             guide.register_forward_pre_hook(functools.partial(_enter_store, Held(others)))
             return guide, live
     return None, {}
@@ -124,7 +109,7 @@ def _enter_store(of_model: Held[Declared], guide: Any, args: Any) -> None:
     store, others = pyro.get_param_store(), of_model.get() or {}
     # A module of the model replaces the loaded tensor with its own.
     kept = {k: each for k, each in others.items() if not isinstance(each[0], nn.Parameter)}
-    kept |= declared_by(ModuleIndex(guide))
+    kept |= ModuleIndex(guide).declared()
     if foreign := [
         k for k, (each, _) in kept.items() if stored_tensors(store).get(k, each) is not each
     ]:

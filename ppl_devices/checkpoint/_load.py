@@ -11,7 +11,7 @@ from pyro.params.param_store import ParamStoreDict
 from torch import Tensor, nn
 
 from ppl_devices.checkpoint._content import field, misfit, require_all, table
-from ppl_devices.checkpoint._declarations import await_declarations, end_watch, start_watch
+from ppl_devices.checkpoint._declarations import await_declarations, watch_first_call
 from ppl_devices.checkpoint._encode import is_guide
 from ppl_devices.checkpoint.file import Stored
 from ppl_devices.checkpoint.first_call import (
@@ -23,6 +23,7 @@ from ppl_devices.checkpoint.first_call import (
 )
 from ppl_devices.checkpoint.generators import encode_random, restore_random
 from ppl_devices.checkpoint.loader import LoadedRole, Loader, decode_entries
+from ppl_devices.checkpoint.modules import tensors_by_role
 from ppl_devices.checkpoint.optimizers import fill_optimizer, is_torch_optimizer
 from ppl_devices.checkpoint.pyro_optim import fill_pyro_optim, is_scheduler, trained_by
 from ppl_devices.core.errors import InvalidValueError
@@ -100,7 +101,7 @@ def fill_roles(
 ) -> tuple[Any, dict[str, Tensor]]:
     """Fill an `SVI` or a guide. Gives it, moved, and its parameters by name."""
     store, svi = pyro.get_param_store(), into if isinstance(into, SVI) else None
-    stale = set(store)
+    stale, autoguides = set(store), table(field(content, "guide", dict), "autoguides", dict)
     with ExitStack() as undo, DisableTorchFunction():
         loader = Loader(decode_entries(content), undo)
         roles = {
@@ -108,7 +109,6 @@ def fill_roles(
             for name, root in roots.items()
             if field(content, name, dict | None) is not None
         }
-        required = {name: loader.required(role.late) for name, role in roles.items()}
         trained = {} if svi is None else trained_by(svi.optim)
         require_all("parameters", trained, loader.entries, "the checkpoint")
         parameters = loader.fill_store(store, reused=set(trained))
@@ -117,14 +117,13 @@ def fill_roles(
             undo.callback(restore_random, encode_random([placement.device]), placement.device)
             restore_random(content["random"], placement.device)
         move((into, loader.modules, [StoreEntry(name) for name in parameters]), placement)
+        moved = move(into, placement)  # It wraps a function, and copies nothing.
         undo.pop_all()
-    moved = move(into, placement)  # It wraps a function, and copies nothing.
 
-    for role in roles.values():
-        late = role.late["tensors"]
+    # Nothing from here on may read `content` or refuse it: the load can no longer be undone.
+    for late in (role.late_tensors for role in roles.values()):
         late |= {path: x for path, each in late.items() if (x := loader.live(each)) is not None}
-    paths = {name: set(content[name]["tensors"]) for name in roles}
-    pending = Pending(roles, paths, required, list(parameters), states, stale - parameters.keys())
+    pending = Pending(roles, list(parameters), states, stale - parameters.keys())
     for each in (svi, roots["guide"]):
         if pending_of(each) is not None:
             remove_hooks(each)
@@ -134,12 +133,9 @@ def fill_roles(
         hook_svi(svi, pending)
     await_declarations(loader.unowned)
     # An autoguide runs its model, whose parameters are not the guide's.
-    is_watched = has_run and ("model" in roles or not content["guide"]["autoguides"])
+    is_watched = has_run and ("model" in roles or not autoguides)
     for role in roles.values():
-        if is_watched:
-            start_watch(role.index.code, pending.stale)
-        else:
-            end_watch(role.index.code)
+        watch_first_call(role.index.code, pending.stale if is_watched else None)
     return moved, parameters
 
 
@@ -155,18 +151,14 @@ def _fill_optim(
     names = list(table(saved, "states", dict))
     if trained and pending_of(svi) is None:
         require_all("parameters", [k for k in names if k in store], trained, "the SVI")
-    by_path = {
-        f"{name}:{path}": tensor
-        for name, role in roles.items()
-        for path, tensor in role.index.tensors().items()
-    }
+    by_path = tensors_by_role(**{name: role.index.tensors() for name, role in roles.items()})
     local = [name for name in names if name.startswith(("guide:", "model:"))]
     require_all("parameters", local, store.keys() | by_path.keys(), "the SVI")
     # A `PyroParam` takes the store's tensor. Any other module puts its own in that one's place.
     taken = {
         id(loader.live(tensor))
         for role in roles.values()
-        for path, tensor in role.late["tensors"].items()
+        for path, tensor in role.late_tensors.items()
         if path.endswith("_unconstrained")
     }
     if is_scheduler(svi.optim):

@@ -18,6 +18,7 @@ from torch import Tensor
 from ppl_devices.checkpoint._atomic import replacing
 from ppl_devices.checkpoint.errors import CheckpointError, access_error
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.placement import CPU, dtype_name
 from ppl_devices.core.plain import join, split
 from ppl_devices.core.staging import placed_on
@@ -113,7 +114,7 @@ def _read(path: Path, start: bytes) -> tuple[Stored, str]:
             # Cloned, as they would otherwise be views of the file.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "allocate" in str(error):
+        if is_out_of_memory(error):
             raise
         if start[8:] == b"{" or (len(start) <= 8 and not start.startswith(_PICKLE_STARTS)):
             raise damaged(path, str(error)) from error

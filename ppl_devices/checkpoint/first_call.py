@@ -1,12 +1,12 @@
 """Finishing a load at the first call, when the code at last shows what it needs.
 
-The call is rehearsed, out of sight of handlers and without using up random numbers. That makes
+A dry run comes first, out of sight of handlers and without using up random numbers. That makes
 what is made lazily, which is then checked and filled, so the call itself is like any later one.
-If the check fails, the rehearsal is undone, and the next call fails in the same way.
+If the check fails, the dry run is undone, and the next call fails in the same way.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pyro
@@ -15,18 +15,17 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoGuide, AutoMessenger
 from pyro.nn import PyroModule
 from torch import nn
-from torch.nn.parameter import is_lazy
 
-from ppl_devices.checkpoint._autoguides import check_model, restore_sites
+from ppl_devices.checkpoint._autoguides import check_model
 from ppl_devices.checkpoint._content import require_all
-from ppl_devices.checkpoint._declarations import end_watch, unsaved
+from ppl_devices.checkpoint._declarations import unsaved, watch_first_call
 from ppl_devices.checkpoint.loader import LoadedRole, Loader
-from ppl_devices.checkpoint.modules import ModuleIndex, is_direct
+from ppl_devices.checkpoint.modules import ModuleIndex
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.models.pyro.sandbox import sandbox
 from ppl_devices.results.held import Held
-from ppl_devices.transfer.pyro_private import module_context, stored_names, stored_tensors
+from ppl_devices.transfer.pyro_private import module_context, stored_tensors
 from ppl_devices.transfer.wrap import unwrap
 
 _HOOK = "ppl_devices.load"
@@ -38,8 +37,6 @@ class Pending(NamedTuple):
     """What a load has left to do."""
 
     roles: dict[str, LoadedRole]
-    paths: dict[str, set[str]]  # of each role's saved tensors
-    required: dict[str, list[str]]  # of its late ones that must appear
     names: list[str]  # of the saved parameters
     trained: list[str]  # those that the optimiser has state for
     stale: set[str]  # what else the store had
@@ -54,7 +51,7 @@ class _Hook:
     def __init__(self, call: Callable[..., Any], pending: Pending | None, original: Any = None):
         self._call, self.pending, self.original = Held(call), Held(pending), original
         roles = pending.roles.values() if pending else ()
-        self._has_late = any(part for role in roles for part in role.late.values())
+        self._has_late = any(role.late_tensors or role.late_guides for role in roles)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._call.get()  # A pickle has none.
@@ -88,7 +85,11 @@ def remove_hooks(obj: Any) -> None:
 def hook_svi(svi: Any, pending: Pending) -> None:
     def before(name: str) -> Callable[..., Any]:
         def call(model: Any, guide: Any, /, *args: Any, **kwargs: Any) -> Any:
-            finish_loading(svi, args, kwargs)
+            if (left := pending_of(svi)) is not None:
+                # The loss has first-call work too: guessing the plates, or compiling.
+                _dry_run(
+                    svi, left, lambda: svi.loss_and_grads(svi.model, svi.guide, *args, **kwargs)
+                )
             return getattr(svi, name)(model, guide, *args, **kwargs)
 
         return call
@@ -98,21 +99,12 @@ def hook_svi(svi: Any, pending: Pending) -> None:
         setattr(svi, name, _Hook(before(name), pending, getattr(svi, name)))
 
 
-def finish_loading(svi: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Do now what a loaded `svi` would do at its first step, if anything."""
-    if (pending := pending_of(svi)) is not None:
-        # The loss itself, as it too has first-call work: guessing the plates, or compiling.
-        _dry_run(svi, pending, lambda: svi.loss_and_grads(svi.model, svi.guide, *args, **kwargs))
-
-
 def hook_guide(pending: Pending) -> None:
     filled = pending.roles["guide"]
     guide = filled.index.modules.get("")
-    if any(filled.late.values()) and isinstance(guide, AutoMessenger):
-        _hook_messenger(guide, pending)
-    elif any(filled.late.values()) and isinstance(guide, nn.Module):
-        _hook_module(guide, pending)
-    for each in filled.set_up:
+    if (filled.late_tensors or filled.late_guides) and isinstance(guide, nn.Module):
+        (_hook_messenger if isinstance(guide, AutoMessenger) else _hook_module)(guide, pending)
+    for each in filled.rebuilt:
         if _HOOK not in each._forward_pre_hooks:
             _before_forward(each, _Hook(_compare_with_model, None))
 
@@ -132,7 +124,7 @@ def _hook_module(guide: Any, pending: Pending) -> None:
     def finish(_: Any, args: Any, kwargs: Any) -> None:
         _dry_run(guide, pending, lambda: guide(*args, **kwargs))
         if isinstance(guide, PyroModule):
-            module_context(guide).cache.clear()  # It has the rehearsal's draws.
+            module_context(guide).cache.clear()  # It has the dry run's draws.
 
     def summary(name: str, own_arguments: int) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -159,15 +151,15 @@ def _hook_messenger(guide: Any, pending: Pending) -> None:
     """It has no hook before its call, and takes its parameters from the store as it runs."""
 
     def get_traces() -> Any:
-        own = dict(guide.named_parameters(remove_duplicate=False))
-        extra = [path for path in own if path not in pending.paths["guide"]]
+        own, loaded = dict(guide.named_parameters(remove_duplicate=False)), pending.roles["guide"]
+        extra = [path for path in own if path not in loaded.paths]
         for path in extra:
             module, _, name = path.removesuffix("_unconstrained").rpartition(".")
             with contextlib.suppress(AttributeError):
                 delattr(guide.get_submodule(module), name)
         if extra:
             raise unsaved([path.removesuffix("_unconstrained") for path in extra])
-        late = pending.roles["guide"].late["tensors"]
+        late = loaded.late_tensors
         if lost := [path for path in own if path in late and own[path] is not late[path]]:
             if not all(isinstance(late[path], nn.Parameter) for path in lost):
                 raise InvalidValueError(
@@ -177,9 +169,7 @@ def _hook_messenger(guide: Any, pending: Pending) -> None:
                 )
             raise _lost([path.removesuffix("_unconstrained") for path in lost])
         if torch.is_grad_enabled():  # A prediction need not visit every site.
-            require_all(
-                "tensors", pending.required["guide"], ModuleIndex(guide).tensors(), "the guide"
-            )
+            require_all("tensors", loaded.required, ModuleIndex(guide).tensors(), "the guide")
             remove_hooks(guide)
         return type(guide).get_traces(guide)
 
@@ -204,8 +194,10 @@ def _dry_run(hooked: Any, pending: Pending, call: Callable[[], Any]) -> None:
         if isinstance(guide := pending.roles["guide"].index.modules.get(""), AutoMessenger):
             remove_hooks(guide)  # It is checked and filled below.
         before = set(store)
-        rehearsal = sandbox(*modules, grad=True, validate=None, keeps_setup=True)
-        with rehearsal, poutine.trace(param_only=True) as seen:
+        with (
+            sandbox(*modules, grad=True, validate=None, keeps_setup=True),
+            poutine.trace(param_only=True) as seen,
+        ):
             call()
         used = seen.trace.nodes.keys() & store.keys()
         if new := sorted((used | (store.keys() - before) if pending.trained else used) - known):
@@ -215,11 +207,11 @@ def _dry_run(hooked: Any, pending: Pending, call: Callable[[], Any]) -> None:
         ]:
             raise _lost(lost)
         with DisableTorchFunction():
-            for role in pending.roles:
-                _fill_late(role, pending, loader)
+            for role, filled in pending.roles.items():
+                loader.fill_late(role, filled)
         undo.pop_all()
     for filled in pending.roles.values():
-        end_watch(filled.index.code)
+        watch_first_call(filled.index.code, None)
     if unused := [name for name in pending.trained if name in before and name not in used]:
         warn(
             f"The checkpoint has the parameters {quoted(unused)}, which the first step left unused."
@@ -231,19 +223,3 @@ def _lost(names: list[str]) -> Exception:
         f"The loaded parameters {quoted(names)} are no longer in the parameter store, and would "
         "start untrained. Clear the store before loading, not after."
     )
-
-
-def _fill_late(role: str, pending: Pending, loader: Loader) -> None:
-    filled, store = pending.roles[role], pyro.get_param_store()
-    index = ModuleIndex(filled.root)
-    own = index.tensors()
-    direct = [path for path, each in own.items() if is_direct(path) and not is_lazy(each)]
-    require_all(f"{role}'s tensors", direct, pending.paths[role], "the checkpoint")
-    require_all("tensors", pending.required[role], own, f"the {role}")
-    for path, saved in filled.late["tensors"].items():
-        # Those in the store have by now been given to their modules.
-        if path in own and own[path] not in stored_names(store):
-            loader.assign(path, own[path], saved, own[path].device)
-    for path, saved in filled.late["autoguides"].items():
-        if getattr(index.modules.get(path), "prototype_trace", None) is not None:
-            restore_sites(index.modules[path], saved, loader.remember)

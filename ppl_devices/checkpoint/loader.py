@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import pyro
 import torch
 from pyro.distributions.transforms import Permute
 from pyro.infer.autoguide import AutoGuide
 from pyro.nn import PyroModule
+from pyro.params.param_store import ParamStoreDict
 from torch import Tensor, nn
+from torch.distributions.constraints import Constraint
 from torch.jit import ScriptModule
 from torch.nn.parameter import is_lazy
 
@@ -23,7 +27,6 @@ from ppl_devices.checkpoint._content import (
     require_same_shape,
     table,
 )
-from ppl_devices.checkpoint._describe import classes_in
 from ppl_devices.checkpoint.modules import ModuleIndex, is_direct
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.staging import copy_into
@@ -36,6 +39,7 @@ from ppl_devices.transfer.pyro_private import (
     stored_names,
     stored_tensors,
 )
+from ppl_devices.transfer.store import put_parameter
 from ppl_devices.transfer.torch_adapters import swap_contents
 
 
@@ -43,18 +47,22 @@ class Entry(NamedTuple):
     """A saved parameter of the store."""
 
     value: Tensor
-    constraint: Any
+    constraint: Constraint
     in_module: bool
     gradient: Tensor | str | None
 
 
-class LoadedRole(NamedTuple):
+@dataclass
+class LoadedRole:
     """A guide or a model that has been filled as far as it can be before it is called."""
 
-    root: Any
+    root: object
     index: ModuleIndex
-    set_up: list[AutoGuide]  # from the saved sites, which have yet to be compared with the model's
-    late: dict[str, dict[str, Any]]  # the `tensors` and `autoguides` that have no place yet
+    rebuilt: list[AutoGuide]  # from the saved sites, which have yet to be compared with the model's
+    paths: set[str]  # of all its saved tensors
+    late_tensors: dict[str, Tensor]  # those that have no place yet
+    required: list[str]  # the paths of the late ones that must appear
+    late_guides: dict[str, Any]  # the saved sites of the autoguides that are not set up yet
 
 
 def decode_entries(content: Any) -> dict[str, Entry]:
@@ -66,7 +74,8 @@ def decode_entries(content: Any) -> dict[str, Entry]:
             field(saved, "in_module", bool),
             field(saved, "gradient", Tensor | str | None),
         )
-        require(entry.value.is_floating_point() or entry.value.is_complex(), f'"{name}" is whole')
+        is_real = entry.value.is_floating_point() or entry.value.is_complex()
+        require(is_real, f'"{name}" has an integer dtype, and a parameter must be floating-point')
     return entries
 
 
@@ -93,7 +102,7 @@ class Loader:
     def fill_role(self, role: str, root: Any, content: Any) -> LoadedRole:
         tensors, guides = table(content, "tensors"), table(content, "autoguides", dict)
         index, classes = ModuleIndex(root), table(content, "classes", str)
-        for path, name in classes_in(index).items():
+        for path, name in index.classes().items():
             require_same(f"{role}{path and '.'}{path}", classes.get(path, name), name)
         for saved in guides.values():
             check_form(saved)
@@ -107,32 +116,36 @@ class Loader:
                 rebuilt.append(module)
         index = ModuleIndex(root) if rebuilt else index
         own = index.tensors()
-        direct = [path for path, each in own.items() if is_direct(path) and not is_lazy(each)]
-        require_all(f"{role}'s tensors", direct, tensors, "the checkpoint")
-        late = {
-            "tensors": {path: each for path, each in tensors.items() if path not in own},
-            "autoguides": dict(guides),
-        }
-        growing = [path for path, each in index.modules.items() if _may_grow(each, rebuilt)]
-        overdue = [path for path in self.required(late) if not path.startswith(tuple(growing))]
-        require_all("tensors", overdue, (), f"the {role}")
+        late = {path: each for path, each in tensors.items() if path not in own}
+        # A function's variable may have been renamed, and the store knows its weights by name.
+        required = [k for k, each in late.items() if is_direct(k) or id(each) not in self._names]
+        loaded = LoadedRole(root, index, rebuilt, set(tensors), late, required, dict(guides))
+        growing = tuple(path for path, each in index.modules.items() if _may_grow(each, rebuilt))
+        _check_paths(role, loaded, own, [path for path in required if not path.startswith(growing)])
         scripts = [each for each in index.modules.values() if isinstance(each, ScriptModule)]
         self._scripted |= {id(x) for m in scripts for x in (*m.parameters(), *m.buffers())}
         for path in own.keys() & tensors.keys():
             self.assign(path, own[path], tensors[path])
         for path, module in index.modules.items():
             if path in guides and getattr(module, "prototype_trace", None) is not None:
-                restore_sites(module, late["autoguides"].pop(path), self.remember)
+                restore_sites(module, loaded.late_guides.pop(path), self.remember)
             self._settle(module)
         self.modules += index.modules.values()
-        return LoadedRole(root, index, rebuilt, late)
+        return loaded
 
-    def required(self, late: Mapping[str, Any]) -> list[str]:
-        """A function's variable may have been renamed, and the store knows its weights by name."""
-        tensors = late["tensors"].items()
-        return [path for path, each in tensors if is_direct(path) or id(each) not in self._names]
+    def fill_late(self, role: str, loaded: LoadedRole) -> None:
+        """After the first call, which has made what is made lazily."""
+        index, names = ModuleIndex(loaded.root), stored_names(pyro.get_param_store())
+        _check_paths(role, loaded, own := index.tensors(), loaded.required)
+        for path, saved in loaded.late_tensors.items():
+            # Those in the store have by now been given to their modules.
+            if path in own and own[path] not in names:
+                self.assign(path, own[path], saved, own[path].device)
+        for path, saved in loaded.late_guides.items():
+            if getattr(index.modules.get(path), "prototype_trace", None) is not None:
+                restore_sites(index.modules[path], saved, self.remember)
 
-    def fill_store(self, store: Any, reused: set[str]) -> dict[str, Tensor]:
+    def fill_store(self, store: ParamStoreDict, reused: set[str]) -> dict[str, Tensor]:
         """A module's tensor that the store has is filled only if its name is to be `reused`."""
         for each in (stored_tensors(store), stored_constraints(store), stored_names(store)):
             self.remember(each)
@@ -150,13 +163,10 @@ class Loader:
                     tensor = nn.Parameter(tensor) if entry.in_module else tensor.requires_grad_()
                 self.assign(name, tensor, entry.value)
                 self.unowned.append(tensor)
-            if present is not None and present is not tensor:
-                stored_names(store).pop(present, None)
-            stored_tensors(store)[name], stored_constraints(store)[name] = tensor, constraint
-            stored_names(store)[tensor] = name
+            put_parameter(store, name, tensor, constraint)
         return {name: stored_tensors(store)[name] for name in self.entries}
 
-    def assign(self, name: str, tensor: Tensor, saved: Tensor, device: Any = CPU) -> None:
+    def assign(self, name: str, tensor: Tensor, saved: Tensor, device: torch.device = CPU) -> None:
         """`tensor` keeps its identity and its layout, and takes the saved dtype."""
         if self._saved.get(id(tensor)) is saved:
             return
@@ -193,7 +203,7 @@ class Loader:
             if isinstance(each, dict):
                 self.remember(each)
 
-    def _fit_present(self, name: str, store: Any) -> Any:
+    def _fit_present(self, name: str, store: ParamStoreDict) -> Constraint:
         entry, found = self.entries[name], stored_tensors(store)[name]
         if found.shape != entry.value.shape:
             raise misfit(
@@ -218,6 +228,12 @@ class Loader:
                 constraint = reconciled(name, self.entries[name].constraint, constraint)
                 self.entries[name] = self.entries[name]._replace(constraint=constraint)
                 declared[key] = constraint, event_dim
+
+
+def _check_paths(role: str, loaded: LoadedRole, own: Mapping[str, Tensor], due: list[str]) -> None:
+    direct = [path for path, each in own.items() if is_direct(path) and not is_lazy(each)]
+    require_all(f"{role}'s tensors", direct, loaded.paths, "the checkpoint")
+    require_all("tensors", due, own, f"the {role}")
 
 
 def _may_grow(module: Any, rebuilt: list[AutoGuide]) -> bool:

@@ -8,18 +8,30 @@ import dis
 import functools
 import re
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from pyro.distributions import constraints
 from pyro.distributions.transforms import Permute
 from pyro.infer.autoguide import AutoCallable, AutoGuide
+from pyro.nn import PyroModule
+from pyro.params.param_store import ParamStoreDict, param_with_module_name
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
+from torch.distributions.constraints import Constraint
 
 from ppl_devices.transfer.adapters import adapter_for, attributes_of
-from ppl_devices.transfer.pyro_private import BOOKKEEPING, GUIDE_MODEL
+from ppl_devices.transfer.pyro_private import (
+    BOOKKEEPING,
+    GUIDE_MODEL,
+    declared_params,
+    has_local_parameters,
+    module_name,
+    stored_constraints,
+    stored_tensors,
+)
 from ppl_devices.transfer.search import (
     codes_in,
     is_users,
@@ -30,6 +42,7 @@ from ppl_devices.transfer.search import (
 )
 from ppl_devices.transfer.store import entries_of
 
+Declared = dict[str, tuple[Tensor, Constraint]]  # by name, with the unconstrained value
 _Parts = Iterable[tuple[str, Any]]
 _CONTAINERS = (dict, list, tuple)
 _LOOKED_INTO = (nn.Module, Messenger, Distribution, Transform, types.SimpleNamespace)
@@ -67,6 +80,33 @@ class ModuleIndex:
             for name, tensor in _own_tensors(module).items()
             if tensor is not None and tensor.layout is torch.strided
         }
+
+    def classes(self) -> dict[str, str]:
+        """By path, the name of the root's class and of each autoguide's."""
+        named = {k: x for k, x in self.modules.items() if not k or isinstance(x, AutoGuide)}
+        return {"": "function"} | {path: type(each).__name__ for path, each in named.items()}
+
+    def declared(self) -> Declared:
+        """What the PyroModules would put into an empty store."""
+        found: Declared = {}
+        for module in self.modules.values():
+            if not isinstance(module, PyroModule) or has_local_parameters(module):
+                continue
+            for key, tensor in module._parameters.items():
+                name = key.removesuffix("_unconstrained")
+                if name in declared_params(module):
+                    found[joined(module_name(module), name)] = (
+                        tensor,
+                        declared_params(module)[name][0],
+                    )
+                elif tensor is not None:
+                    found[joined(module_name(module), key)] = tensor, constraints.real
+            for key, part in module._modules.items():
+                if part is not None and not isinstance(part, PyroModule):
+                    prefix = joined(module_name(module), key)
+                    for name, tensor in part.named_parameters():
+                        found[param_with_module_name(prefix, name)] = tensor, constraints.real
+        return {name: each for name, each in found.items() if each[0].requires_grad}
 
     def mentioned(self, names: Iterable[str]) -> list[str]:
         """Those that the code spells out, or builds as in `f"w_{i}"`."""
@@ -130,6 +170,21 @@ class ModuleIndex:
         variables |= {f"<{name}>": value for name, value in defaults.items()}
         constants = [("<>", each) for inner in codes_in(code) for each in inner.co_consts]
         return [*constants, *variables.items()]
+
+
+def declared_in(store: ParamStoreDict, names: Iterable[str] | None = None) -> Declared:
+    """In the store's order."""
+    wanted = stored_tensors(store).keys() if names is None else set(names)
+    return {
+        k: (each, stored_constraints(store)[k])
+        for k, each in stored_tensors(store).items()
+        if k in wanted
+    }
+
+
+def tensors_by_role(**roles: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As an optimiser's state names them under `module_local_params`, where the store does not."""
+    return {f"{role}:{path}": x for role, tensors in roles.items() for path, x in tensors.items()}
 
 
 def is_direct(path: str) -> bool:

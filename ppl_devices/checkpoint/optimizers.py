@@ -33,7 +33,7 @@ def encode_optimizer(held: Any) -> dict[str, Any]:
 
 
 def fill_optimizer(held: Any, content: Any, undo: ExitStack | None = None) -> None:
-    """Give `held` the saved state, each tensor beside its parameter. `undo` takes that back."""
+    """Give `held` the saved state, which must then be moved. `undo` takes that back."""
     optimizer = optimizer_in(held)
     # Neither is known of state that a Pyro optimiser had been given and had not yet used.
     parameters, name = _parameters(optimizer), class_of(held)
@@ -60,7 +60,7 @@ def fill_optimizer(held: Any, content: Any, undo: ExitStack | None = None) -> No
     optimizer.state = defaultdict(dict)
     for index, entry in field(own, "state", dict).items():
         require(index in by_index and isinstance(entry, dict), "an optimiser's state is astray")
-        optimizer.state[by_index[index]] = _beside(by_index[index], entry, optimizer)
+        optimizer.state[by_index[index]] = entry
 
 
 def class_of(held: Any) -> str:
@@ -76,18 +76,6 @@ def optimizer_in(held: Any) -> Any:
 
 def _parameters(optimizer: Any) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
-
-
-def _beside(parameter: Tensor, entry: dict[str, Any], optimizer: Any) -> dict[str, Any]:
-    all_on_device = any(g.get("capturable") or g.get("fused") for g in optimizer.param_groups)
-    on_host = () if all_on_device else ("step", "mu_product")
-
-    def placed(value: Any) -> Any:
-        if isinstance(value, list):
-            return [placed(item) for item in value]
-        return value.to(parameter.device) if isinstance(value, Tensor) else value
-
-    return {key: value if key in on_host else placed(value) for key, value in entry.items()}
 
 
 def packed(value: Any) -> Any:

@@ -25,7 +25,10 @@ from ppl_devices.transfer.pyro_private import (
 
 
 class _UnusedStates(dict[str, Any]):
-    """Pyro asks this for the state of each parameter that it meets, and minds no miss."""
+    """Saved optimiser states that Pyro has not used yet.
+
+    Pyro ignores a missing name, so `pop` checks names and shapes.
+    """
 
     optim: Any
     shapes: dict[str, Any]

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pyro
 import pyro.distributions as dist
@@ -9,10 +10,8 @@ import pytest
 import torch
 from pyro.infer import Predictive
 from pyro.infer.autoguide import AutoNormal
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ppl_devices import DevicePolicy, PplDevicesError
-from ppl_devices.checkpoint import _declarations
 from tests.checkpoint import subjects
 from tests.checkpoint.subjects import SUBJECTS, X, Y, assert_equal, new_svi, steps
 
@@ -40,13 +39,30 @@ def test_a_copy_of_the_store_is_apart_from_it(twin_of, path):
     assert store.setdefault("other", init_constrained_value=torch.ones(())) == 1
 
 
-def test_the_store_is_pyros_own_again_after_the_first_step(path, monkeypatch):
-    # Other tests' parameters may still wait.
-    monkeypatch.setattr(_declarations, "_waiting", WeakIdKeyDictionary())
+def test_the_store_is_pyros_own_again_after_the_first_step(path):
+    vars(pyro.get_param_store()).pop("setdefault", None)  # Other tests' parameters may still wait.
     saved(SUBJECTS["function"], path)
     svi = HOST.load(path, into=new_svi(SUBJECTS["function"], 1))
     steps(svi, 1)
     assert vars(pyro.get_param_store()).keys() == vars(type(pyro.get_param_store())()).keys()
+
+
+def test_another_thread_is_not_checked_but_its_modules_get_their_weights(path):
+    def guide(net, name="loc", size=2):
+        pyro.module("net", net)
+        return pyro.param(name, torch.zeros(size))
+
+    guide(trained := torch.nn.Linear(1, 1))
+    HOST.save(guide, path)
+    pyro.clear_param_store()
+    HOST.load(path, into=guide)
+    net = torch.nn.Linear(1, 1)
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(guide, net, size=3).result().shape == (2,)
+        assert other.submit(guide, net, "new").result().shape == (2,)
+    assert_equal(net.state_dict(), trained.state_dict())
+    with pytest.raises(PplDevicesError, match='shape of "loc"'):
+        guide(net, size=3)
 
 
 def shifted(name="shift"):

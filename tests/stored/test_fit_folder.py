@@ -14,6 +14,7 @@ from pyro.infer.autoguide import AutoNormal
 from torch.utils.data import DataLoader
 
 from ppl_devices import DevicePolicy, PplDevicesError
+from ppl_devices.checkpoint.folder import read_checkpoint
 
 FOLDER = Path(__file__).with_name("v1") / "fit"
 HOST = DevicePolicy("cpu", compile=False)
@@ -44,6 +45,21 @@ def test_it_continues_as_if_never_stopped(copy):
     torch.testing.assert_close(
         (found.losses, found.params), (expected.losses, expected.params), rtol=1e-4, atol=1e-5
     )
+
+
+def test_a_new_folder_has_the_same_keys(tmp_path):
+    def keys(content):
+        if isinstance(content, dict):
+            return {key: keys(part) for key, part in content.items()}
+        is_nested = isinstance(content, list) and any(isinstance(x, dict) for x in content)
+        return [keys(part) for part in content] if is_nested else None
+
+    fit(14, checkpoint=tmp_path)
+    new, old = (read_checkpoint(each).content["restart"] for each in (tmp_path, FOLDER))
+    for each in (new, old):  # A form is a repr of torch's, and differs between its versions.
+        tracer = each["ranks"][0]["loop"]["tracer"]
+        tracer["lessons"] = list(tracer["lessons"].values())
+    assert keys(new) == keys(old)
 
 
 def test_it_still_tells_another_model(copy):

@@ -133,11 +133,27 @@ def test_content_of_the_wrong_form_opens_or_is_refused_cleanly(name, data, tmp_p
     holder[key] = data.draw(st.sampled_from([None, "os.system", -1, [], {}, torch.ones(5, 1)]))
     if data.draw(st.booleans()):
         del holder[key]
-    write_file(tmp_path / "file", kind, content)
+    assert_opens_or_changes_nothing(tmp_path / "file", kind, content, TARGETS[name]())
+
+
+@pytest.mark.parametrize("name", ["guide", "SVI", "FitResult"])
+@pytest.mark.parametrize("target", ["guide", "SVI"])
+def test_a_null_for_any_main_part_opens_or_is_refused_cleanly(name, target, tmp_path):
+    path = FOLDER / f"{name}.safetensors"
+    for key in read_file(path)[0].content:
+        into = SVI(model, AutoNormal(model), pyro.optim.Adam({}), Trace_ELBO())
+        into = new_svi() if name == "SVI" else into
+        kind, content = read_file(path)[0]
+        into = into.guide if target == "guide" else into
+        assert_opens_or_changes_nothing(tmp_path / "file", kind, content | {key: None}, into)
+
+
+def assert_opens_or_changes_nothing(path, kind, content, into):
+    write_file(path, kind, content)
     pyro.clear_param_store()
-    into, state = TARGETS[name](), torch.get_rng_state()
+    state = torch.get_rng_state()
     try:
-        HOST.load(tmp_path / "file", into)
+        HOST.load(path, into)
     except PplDevicesError:
         assert not pyro.get_param_store()
         assert torch.equal(torch.get_rng_state(), state)

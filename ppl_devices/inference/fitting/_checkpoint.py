@@ -111,8 +111,7 @@ class Checkpoint:
             undo.pop_all()
         with self._ranks.together():
             self._fill_parameters(stored["parameters"], entries)
-            if is_moved:
-                move(state.svi.optim, state.placement)
+            move(state.svi.optim, state.placement)
             if lost := _fill_tensors(state.python_state(), own["buffers"]):
                 warn(
                     f"The checkpoint holds `{lost[0]}`, which this model and guide lack, so it is "
