@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch._C._functorch import get_unwrapped, is_batchedtensor, maybe_current_level
+from torch._ops import OpOverload as Operator
 from torch.distributions.dirichlet import _Dirichlet as DirichletFunction
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.overrides import _pop_mode as pop_function_mode
@@ -24,6 +25,7 @@ __all__ = [
     "DeviceContext",
     "DirichletFunction",
     "DisableTorchFunction",
+    "Operator",
     "TorchDispatchMode",
     "device_constructors",
     "dispatch_modes",

@@ -1,9 +1,9 @@
-"""A Pyro model evaluated at many points at once: through its graph if that is faithful."""
+"""A density evaluated at many points at once: through its graph if that is faithful."""
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import pyro
 import torch
@@ -13,8 +13,9 @@ from ppl_devices.compiler.backends.cpp.program import Program
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace.batch import batched, map_over_rows
-from ppl_devices.compiler.trace.functionalize import trace_pure
-from ppl_devices.compiler.trace.record import Function, Trace
+from ppl_devices.compiler.trace.functionalize import trace_guarded
+from ppl_devices.compiler.trace.record import Function, Trace, failed_guard, record_guarded
+from ppl_devices.compiler.trace.recorder import Guard
 from ppl_devices.core.errors import warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.tolerances import agree, posterior_allowance
@@ -24,7 +25,7 @@ from ppl_devices.models.errors import ModelError, is_rejection, without_values
 _UNFAITHFUL = "its graph gives other values than it does at new points"
 _CHECKED_POINTS = 3
 _MOST_DRAWS_AT_ONCE = 125
-_CHUNK_NUMBERS = 2**21
+_MOST_NUMBERS_AT_ONCE = 2**21
 
 
 class Model(Protocol):
@@ -38,30 +39,43 @@ class Model(Protocol):
 
 
 class BatchedModel:
-    """The log density, gradient and site values at rows of points. It begins eager.
+    """The log density, gradient and site values at rows of points.
+
+    It runs the model itself until `trace` has succeeded, and again once the graph has proved wrong.
+
+    Args:
+        keep: tells by name which sites `site_values` gives.
 
     Attributes:
-        graph: that of one point's log density and gradient, once `trace` has succeeded.
-        reason: why there is none.
+        graph: from one point to its log density, its gradient, and whether a guard failed. Where
+            one did, the first two are NaN, and the point must be passed to `check_guards`.
+        guards: the branches that `graph` takes for granted. Most models have none.
+        reason: why there is no graph.
     """
 
-    def __init__(self, density: Density) -> None:
-        self.density = density
+    def __init__(self, density: Density, keep: Callable[[str], bool] = lambda name: True) -> None:
+        self.density, self._keep = density, keep
         self.graph: Trace | None = None
+        self.guards: list[Guard] = []
         self.reason: str | None = None
-        self._evaluate: Function = self._evaluate_each
-        self._site_values: Function = self._site_values_of_each
+        self._run_graph: Function
+        self._run_site_graph: Function
         self._names: list[str] = []
-        self._examples: tuple[Tensor, ...] = ()  # points, and the eager results there
+        self._examples: Sequence[Tensor] = ()  # points, and what the graph must give there
         self._numbers_per_point = density.layout.size
 
     def __call__(self, points: Tensor) -> Sequence[Tensor]:
         """Log densities and gradients, NaN where there are none."""
         if self.graph is None:
-            return self._evaluate(points)
+            return self._evaluate_each(points)
         # An operator may raise an error on NaN, as one that takes an index made from it does.
         absent = ~points.isfinite().all(1, keepdim=True)
-        value, gradient = self._evaluate(torch.where(absent, self._examples[0][0], points))
+        value, gradient, failed = self._run_graph(torch.where(absent, self._examples[0][0], points))
+        try:
+            if self.guards:
+                self.check_guards(points[failed])
+        except UntraceableError:
+            return self._evaluate_each(points)
         return value.masked_fill(absent[:, 0], torch.nan), gradient.masked_fill(absent, torch.nan)
 
     def check(self, point: Tensor, where: str) -> Tensor:
@@ -72,35 +86,68 @@ class BatchedModel:
 
     def trace(self, point: Tensor) -> None:
         """Switch to graphs, or warn. The density must be finite at `point`."""
-        points = self._points_near(point)
-        self._examples = (points, *self._evaluate_each(points))
+        points, values, gradients = self._examples_near(point)
+        self._examples = points, values, gradients, torch.zeros_like(values, dtype=torch.bool)
         try:
-            graph = trace_pure(self._value_and_gradient, [points[0]], [points[1]])
-            values = trace_pure(self._values_at, [points[0]], [points[1]])
-            evaluate, site_values = map_over_rows(graph), map_over_rows(values)
-            expected = self._site_values_of_each(points)
-            if not (self._matches(evaluate, len(points)) and _agree(site_values(points), expected)):
+            with self.density.requiring_fixed_state():
+                graph, self.guards = trace_guarded(
+                    self._value_and_gradient, [points[0]], [points[1]]
+                )
+                # The model is the same, so one recording is enough.
+                site_graph, _ = trace_guarded(self._values_at, [points[0]])
+            self._run_graph, self._run_site_graph = map_over_rows(graph), map_over_rows(site_graph)
+            found = self._run_graph(points)
+            if found[-1].any():
+                raise self._failed_guard(points[found[-1]][0]).error
+            sites = self._site_values(points[-2:]), self._site_values_of_each(points[-2:])
+            if not (_agree(found, self._examples[1:]) and _agree(*sites)):
                 raise UntraceableError(_UNFAITHFUL)
         except UntraceableError as error:
-            self._stay_eager(error)
+            self._go_eager(error)
         else:
-            self.graph, self._evaluate, self._site_values = graph, evaluate, site_values
-            self._numbers_per_point = _numbers_held(values)
+            self.graph, self._numbers_per_point = graph, _numbers_held(site_graph)
+
+    def matches(self, function: Function, rows: int) -> bool:
+        """Whether a form of `graph` for `rows` points at once gives the model's own results."""
+        points, *expected = self._examples
+        for first in range(0, len(points), rows):
+            picked = (first + torch.arange(rows, device=CPU)) % len(points)
+            found = [result[: len(points)] for result in function(points[picked])]
+            if not _agree(found, [truth[picked[: len(points)]] for truth in expected]):
+                return False
+        return True
+
+    def use(self, function: Function, rows: int) -> None:
+        """Evaluate with a faster form of `graph`, which `matches` has accepted."""
+        self._run_graph = functools.partial(_in_batches, function, rows)
+
+    def check_guards(self, points: Tensor) -> None:
+        """Confirm that the model has no density at these points, at which a guard failed.
+
+        If it has one, the graph was wrong to reject the point. The model then runs eagerly from now
+        on, and `UntraceableError` is raised. The graph's own density is no guide: that of
+        `x.sqrt() if x > 0 else x` is NaN exactly where its guard fails.
+        """
+        for point in points.to(self.density.placement.device):
+            if self._evaluate_each(point[None])[0].isfinite():
+                error = self._failed_guard(point).error
+                self._go_eager(error)
+                raise error
 
     def evaluate_with(self, program: Program) -> bool:
         """Take compiled code in place of the graph, if it gives the model's values."""
-        if matches := self._matches(program, program.rows):
-            self._evaluate = functools.partial(_in_batches, program, program.rows)
+        if matches := self.matches(program, program.rows):
+            self.use(program, program.rows)
         return matches
 
     def evaluate_as_one_graph(self, points: Tensor) -> bool:
         if (function := self.as_one_graph(points)) is not None:
-            self._evaluate = functools.partial(_in_batches, function, len(points))
+            self.use(function, len(points))
         return function is not None
 
     def distrust_graph(self) -> None:
         if self.graph is not None:
-            self._stay_eager(UntraceableError(_UNFAITHFUL))
+            self._go_eager(UntraceableError(_UNFAITHFUL))
 
     def as_one_graph(self, points: Tensor) -> Function | None:
         """The density for as many rows as `points` has, in operations on all of them at once."""
@@ -108,10 +155,10 @@ class BatchedModel:
             return None
         try:
             evaluate = replay(batched(replay(self.graph), [points]))
-            if not self._matches(evaluate, len(points)):
+            if not self.matches(evaluate, len(points)):
                 raise UntraceableError(_UNFAITHFUL)
         except UntraceableError as error:
-            self._stay_eager(error)
+            self._go_eager(error)
             return None
         return evaluate
 
@@ -130,7 +177,9 @@ class BatchedModel:
     def site_values(self, draws: Tensor, first: int, memory_limit: int | None) -> dict[str, Tensor]:
         """Constrained and deterministic values on the host, for draws (chain, draw, dimension)."""
         chains, count, _ = draws.shape
-        budget = _CHUNK_NUMBERS if memory_limit is None else min(_CHUNK_NUMBERS, memory_limit // 32)
+        budget = _MOST_NUMBERS_AT_ONCE
+        if memory_limit is not None:
+            budget = min(budget, memory_limit // 32)
         width = min(_MOST_DRAWS_AT_ONCE, budget // (chains * self._numbers_per_point))
         width = max(1, width) if self.graph is not None else 1
         pieces = []
@@ -138,7 +187,8 @@ class BatchedModel:
         for start in range(-(first % width), count, width):
             picked = torch.arange(start, start + width, device=CPU).clamp(0, count - 1)
             points = draws[:, picked].flatten(0, 1).to(self.density.placement.device)
-            values = [value.to(CPU) for value in self._site_values(points)]
+            evaluate = self._site_values_of_each if self.graph is None else self._site_values
+            values = [value.to(CPU) for value in evaluate(points)]
             wanted = slice(max(0, -start), count - start)
             pieces.append([value.unflatten(0, (chains, width))[:, wanted] for value in values])
         joined = (torch.cat(parts, dim=1) for parts in zip(*pieces, strict=True))
@@ -160,10 +210,9 @@ class BatchedModel:
                 )
         return self._evaluate_each(points)[0]
 
-    def _stay_eager(self, error: UntraceableError) -> None:
-        self.graph = None
-        self._evaluate, self._site_values = self._evaluate_each, self._site_values_of_each
-        where = "" if ", at " in str(error) else f", in {_definition(self.density.model)}"
+    def _go_eager(self, error: UntraceableError) -> None:
+        self.graph, self.guards = None, []
+        where = "" if error.line else f", in {_definition(self.density.model)}"
         self.reason = f"the model cannot be traced: {error}{where}"
         warn(
             f"The model runs eagerly, which is far slower, because {error}{where}. To have it "
@@ -171,30 +220,27 @@ class BatchedModel:
             f"pyro.sample for anything random."
         )
 
-    def _matches(self, evaluate: Function, rows: int) -> bool:
-        """Whether a function of `rows` points gives the model's values at the examples."""
-        points, *expected = self._examples
-        for first in range(0, len(points), rows):
-            picked = (first + torch.arange(rows, device=CPU)) % len(points)
-            found = [result[: len(points)] for result in evaluate(points[picked])]
-            if not _agree(found, [truth[picked[: len(points)]] for truth in expected]):
-                return False
-        return True
+    def _failed_guard(self, point: Tensor) -> Guard:
+        try:
+            guards = record_guarded(self._value_and_gradient, [point])[1]
+        except UntraceableError as error:
+            return Guard(error.line, outcome=True)
+        # Rounding can make a guard fail in the graph alone.
+        return failed_guard(self.guards, [x for x in guards if not x.raises]) or self.guards[0]
 
-    def _points_near(self, point: Tensor) -> Tensor:
-        """`point`, then others at which the density is finite."""
+    def _examples_near(self, point: Tensor) -> list[Tensor]:
+        """`point` and a few others with a finite density; their log densities; their gradients."""
         generator = torch.Generator(CPU).manual_seed(0)
-        points, distance = [point], 1.0
-        while len(points) <= _CHECKED_POINTS:
+        examples, distance = [(point[None], *self._evaluate_each(point[None]))], 1.0
+        while len(examples) <= _CHECKED_POINTS:
             offset = torch.randn(point.shape, generator=generator, dtype=point.dtype, device=CPU)
-            trial = point + distance * offset.to(point.device)
-            if distance < 1e-20 or all(
-                x.isfinite().all() for x in self._evaluate_each(trial[None])
-            ):
-                points.append(trial)
+            trial = (point + distance * offset.to(point.device))[None]
+            results = self._evaluate_each(trial)
+            if distance < 1e-20 or all(result.isfinite().all() for result in results):
+                examples.append((trial, *results))
             else:
                 distance /= 4
-        return torch.stack(points)
+        return [torch.cat(column) for column in zip(*examples, strict=True)]
 
     def _value_and_gradient(self, point: Tensor) -> Sequence[Tensor]:
         with torch.enable_grad():
@@ -208,7 +254,7 @@ class BatchedModel:
     def _values_at(self, point: Tensor) -> Sequence[Tensor]:
         with torch.no_grad():
             values = self.density.constrain(point, deterministic=True)
-        self._names = self._names or list(values)
+        self._names = self._names or list(filter(self._keep, values))
         return [values[name].detach() for name in self._names]
 
     def _evaluate_each(self, points: Tensor) -> Sequence[Tensor]:
@@ -222,6 +268,10 @@ class BatchedModel:
                 if not is_rejection(error):
                     raise
         return values, gradients
+
+    def _site_values(self, points: Tensor) -> Sequence[Tensor]:
+        *values, failed = self._run_site_graph(points)
+        return self._site_values_of_each(points) if failed.any() else values
 
     def _site_values_of_each(self, points: Tensor) -> Sequence[Tensor]:
         rows = [self._values_at(point.clone()) for point in points]
@@ -247,7 +297,7 @@ def _numbers_held(trace: Trace) -> int:
     return 1 + outputs + 2 * max(sizes[node] for node in [*trace.operations, trace.placeholders[0]])
 
 
-def _definition(model: Callable[..., Any]) -> str:
+def _definition(model: Callable[..., object]) -> str:
     function = inspect.unwrap(getattr(model, "forward", model))
     code = getattr(function, "__code__", None)
     return repr(model) if code is None else f"{code.co_filename}:{code.co_firstlineno}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
@@ -88,6 +89,9 @@ class Density(Protocol):
             where: names the point in the message.
             allow_random: accept a model whose density changes from one evaluation to the next.
         """
+
+    def requiring_fixed_state(self) -> AbstractContextManager[None]:
+        """Raises `UntraceableError` if runs within it change the Python objects of the model."""
 
     def surveyor(self, sharded: Collection[str]) -> Surveyor:
         """What the check of shards reads the model through."""

@@ -84,7 +84,7 @@ class _Ticker:
                 self._addresses.data_ptr(),
                 density.memory.data_ptr(),
                 density.row_bytes,
-                *(tensor.data_ptr() for tensor in (*density.inputs, *density.outputs)),
+                *(tensor.data_ptr() for tensor in (*density.inputs, *density.outputs[:2])),
                 ctypes.cast(density.run_stage, ctypes.c_void_p).value,
                 0 if stage is None else stage.table.data_ptr(),
             ]

@@ -139,9 +139,12 @@ def test_the_native_code_takes_as_many_gradients_as_are_counted(monkeypatch, clo
 
 
 @pytest.mark.parametrize("cost", [0.2, 5.0])
-def test_a_slow_model_takes_a_minute_and_estimates_are_marked(device, clock, cost):
+def test_a_slow_model_takes_a_minute_and_estimates_are_marked(device, clock, cost, monkeypatch):
+    # A model that moved the clock itself would be found to change Python state, and stay eager.
+    monkeypatch.setattr(time, "sleep", lambda s: setattr(clock, "skipped", clock.skipped + s))
+
     def slow(y):
-        clock.skipped += cost
+        time.sleep(cost)
         normal(y)
 
     report = traced(device).profile(slow, (Y[:5],))

@@ -39,8 +39,6 @@ def _replace_awkward(trace: Trace) -> None:
         if node.target in _EXTREMES and [user.args[1] for user in node.users] == [0]:
             (node,), extreme = node.users, _EXTREMES[node.target]  # Nothing reads the positions.
             node.target, node.args = extreme, (args[0], [args[1]], *args[2:])
-        elif node.target is aten._is_all_true.default:
-            node.target = aten.all.default
         elif node.target is aten.slice_scatter.default:
             # `vmap`'s rules for these two take no bound that is negative or past the end.
             defaults: list[Any] = [0, None, None, 1]
@@ -85,8 +83,9 @@ def _unchanged_argument(node: fx.Node) -> fx.Node | None:
     if any(source.meta.get(key) != node.meta[key] for key in ("dtype", "device")):
         return None
     shape, source_shape = node.meta["shape"], source.meta["shape"]
+    is_of_flags = packet in (aten.all, aten.any) and node.meta["dtype"] is torch.bool
     keeps_order = packet in _RESHAPES or (
-        packet in (aten.expand, aten.sum, aten.select, aten.slice)
+        (is_of_flags or packet in (aten.expand, aten.sum, aten.select, aten.slice))
         and torch.Size(shape).numel() == torch.Size(source_shape).numel()
     )
     if keeps_order:

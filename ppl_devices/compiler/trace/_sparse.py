@@ -39,7 +39,8 @@ def replace_sparse_constants(trace: Trace) -> bool:
         if node.target not in _PRODUCTS | _SUMMED_PRODUCTS or not _is_plain(sparse.get(matrix)):
             raise UntraceableError(
                 f"it applies {node.target} to a sparse tensor and a sampled value, and only "
-                f"products with a sparse matrix can be traced"
+                f"products with a sparse matrix can be traced",
+                node.meta.get("line"),
             )
         operands = arrays(matrix, transposed)
         with graph.inserting_before(node):

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.errors import UntraceableError
+from ppl_devices.compiler.trace._interpreter import Interpreter
 from ppl_devices.compiler.trace.functionalize import functionalize
 from ppl_devices.compiler.trace.record import Function, Trace, record
 from ppl_devices.core.errors import first_line
@@ -17,7 +17,8 @@ from ppl_devices.core.torch_private import warn_of_vmap_fallback
 
 def map_over_rows(trace: Trace) -> Function:
     """A pure graph as a function of inputs that have a leading axis, of any length."""
-    return _mapped(replay(trace))
+    interpreter, constants = Interpreter(trace.graph, "batch"), list(trace.constants)
+    return _mapped(lambda *inputs: interpreter(*inputs, *constants))
 
 
 def batched(function: Function, inputs: Sequence[Tensor]) -> Trace:
@@ -46,7 +47,7 @@ def _mapped(function: Function) -> Function:
             try:
                 return mapped(*inputs)
             except RuntimeError as error:
-                if is_out_of_memory(error):
+                if isinstance(error, UntraceableError) or is_out_of_memory(error):
                     raise
                 raise UntraceableError(f"torch cannot batch it ({first_line(error)})") from error
 

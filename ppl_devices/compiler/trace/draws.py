@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ppl_devices.compiler.trace.recorder import Arguments, Keywords
 from ppl_devices.core.torch_private import (
     DisableTorchFunction,
     DispatchMode,
+    Operator,
     without_dispatch_modes,
 )
 
@@ -49,7 +51,9 @@ class Drawing(DispatchMode):
         super().__init__()
         self._source = source
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         with DisableTorchFunction():
             # A generator of the user's own must go on advancing, so it is left alone.
@@ -59,7 +63,7 @@ class Drawing(DispatchMode):
                     return result
             return op(*args, **kwargs)
 
-    def _split(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _split(self, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
         packet = op.overloadpacket
         if packet in _FILLS or op is aten.bernoulli_.float:
             return args[0].copy_(self._like(args[0], packet.__name__, *args[1:]))
@@ -73,7 +77,7 @@ class Drawing(DispatchMode):
         rule = _RULES.get(op)
         return None if rule is None else rule(self._like, *args)
 
-    def _factory(self, packet: Any, args: Any, kwargs: Any) -> Tensor:
+    def _factory(self, packet: object, args: Arguments, kwargs: Keywords) -> Tensor:
         is_real = packet in (aten.rand, aten.randn)
         dtype = kwargs.get("dtype") or (torch.get_default_dtype() if is_real else torch.int64)
         if packet is aten.randperm:
@@ -96,7 +100,7 @@ class Drawing(DispatchMode):
 Noise = Callable[..., Tensor]
 
 
-def _normal(noise: Noise, mean: Any, scale: Any = 1.0) -> Tensor:
+def _normal(noise: Noise, mean: Tensor | float, scale: Tensor | float = 1.0) -> Tensor:
     tensors = [each for each in (mean, scale) if isinstance(each, Tensor)]
     return mean + scale * noise(torch.broadcast_tensors(*tensors)[0], "normal_")
 
@@ -109,7 +113,9 @@ def _bernoulli_in_place(noise: Noise, target: Tensor, chance: Tensor) -> Tensor:
     return target.copy_(noise(chance, "uniform_", shape=target.shape) < chance)
 
 
-def _dropout(noise: Noise, value: Tensor, rate: float, train: bool | None) -> Any:
+def _dropout(
+    noise: Noise, value: Tensor, rate: float, train: bool | None
+) -> tuple[Tensor, Tensor] | None:
     if train is False:
         return None
     kept = noise(value, "uniform_") >= rate
@@ -154,7 +160,7 @@ def _dirichlet(noise: Noise, concentration: Tensor) -> Tensor:
     return shares.clamp(limits.tiny, 1 - limits.eps / 2)
 
 
-_RULES: dict[Any, Callable[..., Any]] = {
+_RULES: dict[Operator, Callable[..., Any]] = {
     aten.normal.Tensor_Tensor: _normal,
     aten.normal.Tensor_float: _normal,
     aten.normal.float_Tensor: _normal,

@@ -1,24 +1,26 @@
 """From a function to a graph that has no side effects, raises no errors and ignores strides."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace._accelerator import suit_accelerator
-from ppl_devices.compiler.trace._edit import insert
-from ppl_devices.compiler.trace._simplify import simplify
+from ppl_devices.compiler.trace._edit import add_constants, insert
+from ppl_devices.compiler.trace._interpreter import Interpreter, record_again
+from ppl_devices.compiler.trace._simplify import drop_unused, simplify
 from ppl_devices.compiler.trace._sparse import replace_sparse_constants
-from ppl_devices.compiler.trace.record import CHECKS, Function, Trace, mutated_arguments, record
+from ppl_devices.compiler.trace.record import CHECKS, Function, Trace
+from ppl_devices.compiler.trace.recorder import Guard, mutated_arguments
 from ppl_devices.compiler.trace.repeat import record_repeatable
-from ppl_devices.core.errors import first_line
-from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.torch_private import overload_name, without_dispatch_modes
 
 aten = torch.ops.aten
+# A recorded tensor's storage length, strides and offset.
+Layout = tuple[int, tuple[int, ...], int]
 
 # These raise an error on a matrix that is not finite.
 _DECOMPOSITIONS = frozenset(
@@ -26,21 +28,36 @@ _DECOMPOSITIONS = frozenset(
 )
 
 
-def trace_pure(function: Function, inputs: Sequence[Tensor], other: Sequence[Tensor]) -> Trace:
-    """A simplified graph of `function`, if it does the same on `other` inputs of the same shapes.
+def trace_guarded(
+    function: Function, inputs: Sequence[Tensor], other: Sequence[Tensor] | None = None
+) -> tuple[Trace, list[Guard]]:
+    """A simplified graph of `function`, and the branches that it takes for granted.
 
-    The outputs are NaN where a factorisation or a validation fails, since an error would stop every
-    other point of a batch too. Raises `UntraceableError` if no graph would be faithful.
+    The graph has one more output, which is true where a guard fails. The others are then NaN. They
+    are also NaN where a factorisation or a validation fails, since an error would stop every other
+    point of a batch too. Raises `UntraceableError` if no graph would be faithful.
+
+    Args:
+        other: inputs of the same shapes, on which the function must do the same.
     """
-    trace = record_repeatable(function, inputs, other)
-    try:
-        trace = functionalize(trace, inputs)
-        if replace_sparse_constants(trace) | _assign_through_where(trace) | _fail_with_nan(trace):
-            trace = simplify(_record_again(trace, inputs))
-    except RuntimeError as error:
-        if isinstance(error, UntraceableError) or is_out_of_memory(error):
-            raise
-        raise UntraceableError(f"torch cannot replay it ({first_line(error)})") from error
+    trace, guards = record_repeatable(function, inputs, other)
+    trace = functionalize(trace, inputs)
+    changes = replace_sparse_constants(trace), _assign_through_where(trace)
+    if _fail_with_nan(trace, guards) or any(changes):
+        trace = simplify(record_again(trace, inputs))
+    return trace, [guard for guard in guards if not guard.raises]
+
+
+def trace_pure(
+    function: Function, inputs: Sequence[Tensor], other: Sequence[Tensor] | None = None
+) -> Trace:
+    """Like `trace_guarded`, for a function that must not branch. It adds no output."""
+    trace, guards = trace_guarded(function, inputs, other)
+    if guards:
+        raise guards[0].error
+    output: Any = trace.graph.output_node()
+    output.args = (output.args[0][:-1],)
+    drop_unused(trace)
     return trace
 
 
@@ -51,21 +68,15 @@ def functionalize(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
     for node in strided:
         node.args = (node.meta["source_layout"], *node.args)
         node.target = _read_strided if node.target is aten.as_strided.default else _write_strided
-    return simplify(suit_accelerator(_record_again(trace, inputs) if strided else trace))
-
-
-def _record_again(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
-    """Finds the shapes of operations that were added, and opens up calls of Python functions."""
-    with torch.no_grad():
-        return record(replay(trace), inputs)
+    return simplify(suit_accelerator(record_again(trace, inputs) if strided else trace))
 
 
 def _without_mutation(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
     """Turn writes in place, through views too, into operations that give new tensors."""
-    writes = [n for n in trace.operations if list(mutated_arguments(n.target, n.args, n.kwargs))]
+    writes = [n for n in trace.operations if mutated_arguments(n.target, n.args, n.kwargs)]
     if all(map(_make_out_of_place, writes)):
         return trace
-    run = replay(Trace(trace.graph, []))
+    run = Interpreter(trace.graph)
     written = [node.meta.get("written", False) for node in trace.placeholders]
     written[: len(inputs)] = [True] * len(inputs)
 
@@ -81,21 +92,20 @@ def _without_mutation(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
             *(t for t in tensors if t.layout is torch.strided)
         )
 
-    with torch.no_grad():
-        return record(functional, inputs)
+    return run.record(functional, inputs)
 
 
 def _make_out_of_place(node: fx.Node) -> bool:
     """The common case, an elementwise write to a temporary, needs no second recording."""
     op: Any = node.target
-    target: Any = node.args[0]
+    target = node.args[0] if node.args else None
     packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
     plain = getattr(packet, overload_name(op), op)
     if plain is op or torch.Tag.pointwise not in plain.tags or not isinstance(target, fx.Node):
         return False
-    is_temporary = torch.Tag.pointwise in getattr(target.target, "tags", ()) and not list(
-        mutated_arguments(target.target, target.args, target.kwargs)
-    )
+    is_temporary = torch.Tag.pointwise in getattr(
+        target.target, "tags", ()
+    ) and not mutated_arguments(target.target, target.args, target.kwargs)
     # An operation in place keeps its target's dtype, and the plain one may not.
     kinds = {x.meta["dtype"] for x in node.all_input_nodes} - {target.meta["dtype"], torch.bool}
     if not is_temporary or len(target.users) > 1 or kinds or target.meta["dtype"] is torch.uint8:
@@ -105,7 +115,7 @@ def _make_out_of_place(node: fx.Node) -> bool:
 
 
 def _strided_positions(
-    layout: Any, source: Tensor, size: Any, stride: Any, storage_offset: int | None = None
+    layout: Layout, source: Tensor, size: Any, stride: Any, storage_offset: int | None = None
 ) -> Tensor:
     """Which elements of `source`, laid out as when it was recorded, `as_strided` reaches."""
     length, source_stride, offset = layout
@@ -118,14 +128,14 @@ def _strided_positions(
     return storage.as_strided(size, stride, offset if storage_offset is None else storage_offset)
 
 
-def _read_strided(layout: Any, source: Tensor, *place: Any) -> Tensor:
+def _read_strided(layout: Layout, source: Tensor, *place: Any) -> Tensor:
     """Autograd uses `as_strided` for the gradient of a write to a view."""
     with without_dispatch_modes():
         positions = _checked(_strided_positions(layout, source, *place))
     return source.reshape(-1)[positions.reshape(-1)].reshape(positions.shape)
 
 
-def _write_strided(layout: Any, source: Tensor, values: Tensor, *place: Any) -> Tensor:
+def _write_strided(layout: Layout, source: Tensor, values: Tensor, *place: Any) -> Tensor:
     with without_dispatch_modes():
         positions = _checked(_strided_positions(layout, source, *place))
     flat = source.reshape(-1).index_put((positions.reshape(-1),), values.reshape(-1))
@@ -159,29 +169,49 @@ def _assign_through_where(trace: Trace) -> bool:
     return changed
 
 
-def _fail_with_nan(trace: Trace) -> bool:
+def _fail_with_nan(trace: Trace, guards: Sequence[Guard]) -> bool:
+    """Replace errors and the guards' flags as `trace_guarded` describes, if there are any."""
     graph = trace.graph
-    failures: list[fx.Node] = []
-    for node in trace.operations:
-        with graph.inserting_before(node):
-            if node.target in CHECKS:
-                failures.append(insert(graph, CHECKS[node.target], node.args[0], 0))
-                graph.erase_node(node)
-            elif getattr(node.target, "overloadpacket", None) in _DECOMPOSITIONS:
-                finite = insert(graph, aten.nan_to_num.default, node.args[0], 0.0, 0.0, 0.0)
-                failures.append(insert(graph, aten.ne.Tensor, node.args[0], finite))
-                node.update_arg(0, finite)
     output: Any = graph.output_node()
-    results = output.args[0]
+    count = len(output.args[0]) - len(guards)
+    results, flags = output.args[0][:count], output.args[0][count:]
     is_real = [result.meta["dtype"].is_floating_point for result in results]
+    nowhere = torch.tensor(False, device=trace.placeholders[0].meta["device"])
+    (guard_failed,) = add_constants(trace, [nowhere])
+    errors = _remove_errors(trace)
     with graph.inserting_before(output):
-        for failure in failures:
-            failed = insert(graph, aten.any.default, failure)
+        for guard, flag in zip(guards, flags, strict=True):
+            failed = insert(graph, aten.logical_not.default, flag)
+            if guard.raises:
+                errors.append(failed)
+            else:
+                guard_failed = insert(graph, aten.bitwise_or.Tensor, guard_failed, failed)
+        if errors or guards:
+            either = functools.partial(insert, graph, aten.bitwise_or.Tensor)
+            failed = functools.reduce(either, errors, guard_failed)
             results = [
-                insert(graph, aten.masked_fill.Scalar, result, failed, torch.nan)
-                if real
-                else result
-                for result, real in zip(results, is_real, strict=True)
+                insert(graph, aten.masked_fill.Scalar, x, failed, torch.nan) if real else x
+                for x, real in zip(results, is_real, strict=True)
             ]
-    output.args = (results,)
-    return bool(failures)
+    output.args = ([*results, guard_failed],)
+    return bool(errors or guards)
+
+
+def _remove_errors(trace: Trace) -> list[fx.Node]:
+    """For each operation that could have raised an error, a flag that is true where it would."""
+    graph, flags = trace.graph, []
+    for node in trace.operations:
+        is_check = node.target in CHECKS
+        if not (is_check or getattr(node.target, "overloadpacket", None) in _DECOMPOSITIONS):
+            continue
+        with graph.inserting_before(node):
+            if is_check:
+                wrong = insert(graph, CHECKS[node.target], node.args[0], 0)
+            else:
+                finite = insert(graph, aten.nan_to_num.default, node.args[0], 0.0, 0.0, 0.0)
+                wrong = insert(graph, aten.ne.Tensor, node.args[0], finite)
+                node.update_arg(0, finite)
+            flags.append(insert(graph, aten.any.default, wrong))
+        if is_check:
+            graph.erase_node(node)
+    return flags

@@ -1,4 +1,4 @@
-"""Recording a run that counts: one that draws noise, and reads and writes the user's own tensors.
+"""Recording a real run, which draws noise and reads and writes the user's own tensors.
 
 The function is called once and has its usual effects, whether or not a graph comes of it.
 """
@@ -10,30 +10,30 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
-from torch.nn.functional import one_hot
+from torch import Tensor, UntypedStorage, fx
 
+from ppl_devices.compiler.errors import UntraceableError
+from ppl_devices.compiler.trace._reads import ReadWatch
 from ppl_devices.compiler.trace.draws import PERMUTATION, Draw, Drawing
-from ppl_devices.compiler.trace.record import EscapeWatch, Recorder, Trace, at_line
-from ppl_devices.compiler.trace.repeat import first_difference
+from ppl_devices.compiler.trace.record import Trace, failed_guard
+from ppl_devices.compiler.trace.recorder import Arguments, Guard, Keywords, Recorder
+from ppl_devices.compiler.trace.repeat import DRAWS_ON_HOST, first_difference
 from ppl_devices.core.random import host_states, random_states
-from ppl_devices.core.source import module_of
+from ppl_devices.core.torch_private import Operator
 
 aten = torch.ops.aten
 
 # These update their running statistics although their schemas say that they write nothing.
 _BATCH_NORMS = frozenset({aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm})
 _BLANKS = frozenset({aten.empty, aten.empty_like, aten.new_empty})
-_CHECKING_MODULES = ("pyro.", "torch.distributions.")
-_PLUMBING = ("ppl_devices.", "torch._", "torch.overrides", "torch.utils._")
 
 
 class Recording(NamedTuple):
     """One run.
 
     Attributes:
-        trace: takes the inputs and then the noise. Gives the outputs and then one flag for each
-            check that torch or Pyro made of a value; the graph holds only while all are true.
+        trace: takes the inputs and then the noise. Gives the outputs and then a flag for each of
+            `guards`. The graph is the function only while all are true.
         outputs: what the function gave.
         draws: the law of each piece of noise.
         noise: the value that each piece had.
@@ -45,13 +45,14 @@ class Recording(NamedTuple):
     """
 
     trace: Trace
+    guards: list[Guard]
     outputs: Sequence[Tensor]
     draws: list[Draw]
     noise: list[Tensor]
     written: list[Tensor]
     written_inputs: list[int]
     refusal: str | None
-    made: weakref.WeakSet[Any]
+    made: weakref.WeakSet[UntypedStorage]
     generator_states: list[int]
 
 
@@ -59,14 +60,12 @@ def record_live(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tenso
     """Run `function`, which finds `inputs` by itself. There must be at least one."""
     recorder = _LiveRecorder(inputs, sys._getframe())
     generators = host_states()
-    try:
-        with recorder, Drawing(recorder.draw), _WithoutReads(recorder):
-            outputs = function()
-        if generators != host_states():
-            recorder.refuse("it draws from Python's or NumPy's generator")
-        return recorder.finish(outputs)
-    finally:
-        recorder.caller = None
+    with recorder, Drawing(recorder.draw), ReadWatch(recorder):
+        outputs = function()
+        recorder.finish(outputs)
+    if generators != host_states():
+        recorder.refusal = recorder.refusal or UntraceableError(DRAWS_ON_HOST)
+    return recorder.recording(outputs)
 
 
 def difference(earlier: Recording, later: Recording) -> str | None:
@@ -77,25 +76,24 @@ def difference(earlier: Recording, later: Recording) -> str | None:
     for constant in later.trace.constants:
         if constant.layout is torch.strided and constant.untyped_storage() in earlier.made:
             return "it keeps a tensor from one step for the next"
+    if guard := failed_guard(earlier.guards, later.guards):
+        return guard.reason
     node = first_difference(earlier.trace, later.trace)
     if node is not None or earlier.draws != later.draws:
         line = None if node is None else node.meta.get("line")
-        return "it changes from step to step" + at_line(line)
+        return str(UntraceableError("it changes from step to step", line))
     return None
 
 
 class _LiveRecorder(Recorder):
     def __init__(self, inputs: Sequence[Tensor], caller: FrameType) -> None:
-        super().__init__(inputs, True, caller)
+        super().__init__(inputs, caller)
         self._device = inputs[0].device
         self._last_input = self._last_placeholder
         self._draws: dict[fx.Node, tuple[Draw, Tensor]] = {}
         self._states: list[int] = []
-        self._checks: list[Tensor] = []
         self._written: list[Tensor] = []
-        self._written_storages: weakref.WeakSet[Any] = weakref.WeakSet()
-        # Copies that stand for another tensor's memory, to which a write would be lost.
-        self.stand_ins: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._written_storages: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._inputs = inputs
         self._homes = [(tensor, tensor.untyped_storage()) for tensor in inputs]
 
@@ -115,52 +113,36 @@ class _LiveRecorder(Recorder):
         self._remember(noise, node, varying=True)
         return noise
 
-    def finish(self, outputs: Sequence[Tensor]) -> Recording:
-        self.graph.output([self.node_of(tensor) for tensor in (*outputs, *self._checks)])
+    def recording(self, outputs: Sequence[Tensor]) -> Recording:
         if any(tensor.untyped_storage() is not home for tensor, home in self._homes):
-            self._refusal = self._refusal or "it assigns to a tensor's .data"
+            self.refusal = self.refusal or UntraceableError("it assigns to a tensor's .data")
         homes = (tensor.untyped_storage() for tensor in self._inputs)
         drawn = [_shortened(node, *each) for node, each in self._draws.items()]
         return Recording(
             trace=Trace(self.graph, self.constants),
+            guards=self.guards,
             outputs=outputs,
             draws=[draw for draw, _ in drawn],
             noise=[noise for _, noise in drawn],
             written=self._written,
             written_inputs=[i for i, home in enumerate(homes) if home in self._written_storages],
-            refusal=self._refusal,
-            made=self._varying,
+            refusal=None if self.refusal is None else str(self.refusal),
+            made=self.varying,
             generator_states=self._states,
         )
 
-    def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op is aten._is_all_true.default:
-            op = aten.all.default
-        elif op is aten._local_scalar_dense.default and self._is_check(args[0]):
-            outcome = op(args[0])
-            holds = aten.clone.default if outcome else aten.logical_not.default
-            self._checks.append(super()._record(holds, args, {}))
-            return outcome
-        elif op is aten.copy_.default and self._is_blank_for(*args[:2]):
-            # How noise arrives. Sparing the graph this write spares it a second recording.
+    def _dispatch(self, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+        if op is aten.copy_.default and self._is_blank_for(*args[:2]):
+            # This is how noise arrives. Without the write, the graph needs no second recording.
             self._remember(op(*args, **kwargs), self.node_of(args[1]), varying=True)
             return args[0]
-        elif op.overloadpacket in _BATCH_NORMS and args[5] and args[3] is not None:
+        if op.overloadpacket in _BATCH_NORMS and args[5] and args[3] is not None:
             return self._batch_norm(op, *args)
-        result = super()._record(op, args, kwargs)
+        result = super()._dispatch(op, args, kwargs)
         is_fetched = op is aten._to_copy.default and result.device != args[0].device
         if is_fetched and result.layout is torch.strided and not self.varies(result):
             self.stand_ins.add(result.untyped_storage())
         return result
-
-    def _is_check(self, value: Tensor) -> bool:
-        """Whether a library branches on a flag, as it does to validate arguments."""
-        if value.dtype is not torch.bool or not self.varies(value):
-            return False
-        frame: Any = sys._getframe()
-        while frame.f_back is not None and module_of(frame).startswith(_PLUMBING):
-            frame = frame.f_back
-        return module_of(frame).startswith(_CHECKING_MODULES)
 
     def _is_blank_for(self, target: Tensor, source: Tensor) -> bool:
         node, noise = self.node_of(target), self.node_of(source)
@@ -168,9 +150,9 @@ class _LiveRecorder(Recorder):
         is_alike = (target.shape, target.stride()) == (source.shape, source.stride())
         return is_blank and noise in self._draws and is_alike and target.dtype is source.dtype
 
-    def _batch_norm(self, op: Any, value: Tensor, *rest: Any) -> Any:
+    def _batch_norm(self, op: Operator, value: Tensor, *rest: Any) -> Any:
         weight, bias, mean, variance, training, momentum, epsilon = rest
-        record, axes = super()._record, [0, *range(2, value.dim())]
+        record, axes = super()._dispatch, [0, *range(2, value.dim())]
         for running, statistic in ((mean, aten.mean.dim), (variance, aten.var.correction)):
             record(aten.lerp_.Scalar, (running, record(statistic, (value, axes), {}), momentum), {})
         return record(op, (value, weight, bias, None, None, training, momentum, epsilon), {})
@@ -180,39 +162,13 @@ class _LiveRecorder(Recorder):
             self._homes.append((tensor, tensor.untyped_storage()))
         return super()._constant(tensor, snapshot)
 
-    def _protect_constants(self, written: Tensor) -> None:
+    def _before_write(self, written: Tensor) -> None:
         if written.layout is torch.strided:
             storage = written.untyped_storage()
             self._written_storages.add(storage)
-            if storage in self.stand_ins:
-                self.refuse("it writes through a copy, or through a sampled index")
             held = (self.constants[index] for index, _ in self._unwritten.get(id(storage), []))
             self._written += [each for each in held if each.untyped_storage() is storage]
-        super()._protect_constants(written)
-
-
-class _WithoutReads(EscapeWatch):
-    """Respells two calls in which torch would read a sampled integer back, in C++."""
-
-    _recorder: _LiveRecorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__:
-            index, *rest = args[1] if type(args[1]) is tuple and args[1] else (args[1],)
-            is_scalar = self._is_sampled(index) and not index.dim()
-            if is_scalar and args[0].dim() and args[0].layout is torch.strided:
-                picked = args[0][index[None]][0]
-                self._recorder.stand_ins.add(picked.untyped_storage())
-                return (
-                    self.__torch_function__(func, types, (picked, tuple(rest))) if rest else picked
-                )
-        elif func is one_hot and len(args) == 2 and args[1] > 0 and self._is_sampled(args[0]):
-            return args[0].new_zeros(*args[0].shape, args[1]).scatter(-1, args[0][..., None], 1)
-        return super().__torch_function__(func, types, args, kwargs)
-
-    def _is_sampled(self, index: Any) -> bool:
-        is_integer = isinstance(index, Tensor) and index.dtype is torch.int64
-        return is_integer and self._recorder.varies(index)
+        super()._before_write(written)
 
 
 def _generator_state(device: torch.device) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ppl_devices.compiler.trace.record import mutated_arguments
+from ppl_devices.compiler.trace.recorder import mutated_arguments
 from ppl_devices.core.operations import converted, tensors_in
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.torch_private import DisableTorchFunction, TorchDispatchMode

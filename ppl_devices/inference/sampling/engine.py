@@ -63,6 +63,8 @@ class TickEngine:
     def stepper(self, state: ChainState, work: Workspace) -> tuple[Stepper, Engine]:
         """Compiled and captured code is used only once it has done what the plain tick does."""
         model = self.model
+        if model.guards:  # Only the model's own call checks them.
+            return eager_stepper(model, work), self.density_alone(state.position.to(self._device))
         if self._program is not None and model.graph is not None:
             try:
                 stepper = native_stepper(self._program, work)
@@ -76,7 +78,9 @@ class TickEngine:
             return eager_stepper(model, work), engine
 
         example = trial_run(state, work)
-        trace, inputs = trace_tick(density, example.tree, example.noise(1)[0], work)
+        trace, inputs = trace_tick(
+            lambda x: density(x)[:2], example.tree, example.noise(1)[0], work
+        )
         stepper = graph_stepper(replay(trace), work)
         if self._why_not is None:
             try:

@@ -91,6 +91,8 @@ class Runner:
             if run.finished == 0 or not self.survives_ctrl_c:
                 raise
             interrupted = True
+        if (reason := self._batched.reason) is not None:
+            self.engine = Engine(kind="eager", device=self.device, reason=reason)
         run.finished = self._finished_by_all(run.finished)
         return Advance(*run.collect(), interrupted)
 

@@ -1,6 +1,7 @@
 """A PyMC model as a log density of one flat, unconstrained tensor."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -150,6 +151,9 @@ class PyMCDensity:
         return require_finite(
             self.layout, total, flat, where, lambda: [k for k in terms if not terms[k].isfinite()]
         )
+
+    def requiring_fixed_state(self) -> AbstractContextManager[None]:
+        return nullcontext()  # A PyTensor graph has no Python state.
 
     def surveyor(self, sharded: Collection[str]) -> PyMCSurveyor:
         return PyMCSurveyor(self, sharded)

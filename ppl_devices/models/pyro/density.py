@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import pyro
@@ -30,6 +30,7 @@ from ppl_devices.models.pyro.advice import explaining_arrays, masked_values, war
 from ppl_devices.models.pyro.scores import sum_terms
 from ppl_devices.models.pyro.shards import PyroSurveyor
 from ppl_devices.models.start import check_names
+from ppl_devices.transfer.python_state import requiring_fixed_state
 from ppl_devices.transfer.wrap import wrap
 
 if TYPE_CHECKING:
@@ -146,6 +147,11 @@ class PyroDensity:
                 with suppress(ValueError, RuntimeError):
                     error.args = (str(error) + masked_values(self.run(flat).sites.values()),)
             raise
+
+    def requiring_fixed_state(self) -> AbstractContextManager[None]:
+        return requiring_fixed_state(
+            {"model": self.model, "args": self.args, "kwargs": self.kwargs}
+        )
 
     def surveyor(self, sharded: Collection[str]) -> PyroSurveyor:
         return PyroSurveyor(self, sharded)

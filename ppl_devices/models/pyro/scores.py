@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import opt_einsum
 import pyro
 import torch
+from pyro.distributions import Independent, MaskedDistribution
 from pyro.ops.contract import contract_to_tensor
 from pyro.ops.packed import pack
 from pyro.ops.rings import Ring
@@ -15,7 +16,7 @@ from torch import Tensor
 from ppl_devices.core.errors import quoted
 from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pyro.support import within_support
-from ppl_devices.transfer.pyro_private import enumeration_ids
+from ppl_devices.transfer.pyro_private import distribution_mask, enumeration_ids
 
 
 class Term(NamedTuple):
@@ -31,13 +32,21 @@ def masked_log_prob(
 ) -> Tensor:
     """A site's log density, zero where it is masked, and not scaled."""
     fn, value, mask = site["fn"], site["value"], site["mask"]
-    log_prob = fn.log_prob(value, *site["args"], **site["kwargs"])
+    log_prob = _with_own_masks(fn).log_prob(value, *site["args"], **site["kwargs"])
     if checks_support:
         log_prob = within_support(fn, value, log_prob, is_latent=is_latent)
     if mask is False:
         return torch.zeros_like(log_prob)
-    # A copy, since the model may update its mask in place before the backward pass.
     return torch.where(mask.clone(), log_prob, 0.0) if isinstance(mask, Tensor) else log_prob
+
+
+def _with_own_masks(fn: Any) -> Any:
+    """Autograd keeps a mask until the backward pass, and a model may update its own in a loop."""
+    if type(fn) is MaskedDistribution and isinstance(mask := distribution_mask(fn), Tensor):
+        return MaskedDistribution(_with_own_masks(fn.base_dist), mask.clone())
+    if type(fn) is Independent and (base := _with_own_masks(fn.base_dist)) is not fn.base_dist:
+        return Independent(base, fn.reinterpreted_batch_ndims)
+    return fn
 
 
 def log_probs(sites: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, Tensor]]:

@@ -170,7 +170,7 @@ CASES = {
     own_generator: "draws random numbers",
     reseeding: "sets the seed",
     running_best: "keeps a tensor from one step for the next",
-    late_parameter: r"branches on .*test_fallback.py:\d+",
+    late_parameter: "branch",
     assigned_data: r"\.data",
     (lambda: with_value(lambda shift: shift.item())): r"\.item\(\)",
     (lambda: with_value(lambda shift: torch.tensor(np.sin(shift.detach().numpy())))): "NumPy",

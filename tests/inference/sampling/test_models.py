@@ -197,7 +197,6 @@ def shifted_by(shift):
 
 
 UNTRACEABLE = {
-    "rare branch": lambda x: 1.0 if x > 1e6 else 0.0,
     "item": lambda x: 0 * x.item(),
     "math": lambda x: 0 * math.sin(x.detach()),
     "numpy": lambda x: 0 * torch.tensor(np.sin(x.detach().cpu().numpy())),
