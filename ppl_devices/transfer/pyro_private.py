@@ -41,6 +41,7 @@ def global_store() -> Any:
 PLATE_INDICES = "pyro.poutine.subsample_messenger._Subsample"  # the distribution of a plate's rows
 CHOOSE_ROWS = "_subsample"  # a static method of `SubsampleMessenger`
 PACKED_DIMS = "_pyro_dims"  # of a tensor in `pyro.ops.packed`: a symbol for each axis
+SUBSAMPLED_ROWS = "_pyro_subsample"  # of a parameter: by axis, the rows that its last use took
 PREDICTIVE_PLATE = "_num_predictive_samples"
 
 

@@ -47,6 +47,10 @@ def compiled(place):
     return run(place, policy=policy, optim=optim, steps=200, progress=place is not None)
 
 
+def optimiser_without_a_rule(place):
+    return run(place, optim=pyro.optim.Adamax({"lr": 0.05}), steps=14)
+
+
 def analytic_kl(place):
     loss = infer.TraceMeanField_ELBO(3, vectorize_particles=True, max_plate_nesting=1)
 
@@ -140,6 +144,7 @@ def on_the_device(place):
 
 MATCHING = {
     compiled: "compiled",
+    optimiser_without_a_rule: "traced",
     analytic_kl: "traced",
     score_function: "traced",
     enumerated_in_the_guide: "eager",

@@ -4,7 +4,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
+from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal, init_to_feasible
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -21,7 +21,12 @@ from tests.inference.fitting.support import (
 )
 
 
-@pytest.mark.parametrize("guide", [point, AutoNormal, AutoMultivariateNormal])
+def full_rank(model):
+    # The default start is a median of random draws, and each device has its own stream.
+    return AutoMultivariateNormal(model, init_loc_fn=init_to_feasible)
+
+
+@pytest.mark.parametrize("guide", [point, AutoNormal, full_rank])
 def test_compiled_steps_are_stock_svi(guide, compiled):
     result = beside_stock(compiled, lambda: (regression, guide(regression)), (X, Y), steps=60)
     assert (result.engine.kind, result.engine.reason) == ("compiled", None)

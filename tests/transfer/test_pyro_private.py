@@ -42,6 +42,13 @@ def test_the_store_and_its_tables():
     assert private.stored_names(store)[tensor] == "scale"
 
 
+def test_a_parameter_notes_its_subsample():
+    with pyro.plate("rows", 5, subsample_size=2) as rows:
+        pyro.param("local", torch.zeros(5), event_dim=0)
+    noted = getattr(pyro.param("local").unconstrained(), private.SUBSAMPLED_ROWS)
+    assert torch.equal(noted[-1], rows)
+
+
 def test_baselines_have_their_prefix():
     def guide():
         infer = {"baseline": {"use_decaying_avg_baseline": True}}

@@ -52,7 +52,9 @@ def take_steps(
         if stop is not None or (compiled := tracer.compiled_for(batches.next())) is None:
             return Plan(stop)
         most = min(block, steps - len(losses), patience.window - len(losses) % patience.window)
-        return Plan(None, compiled, batches.alike(compiled.begin(most)))
+        return Plan(
+            None, compiled, batches.alike(compiled.begin(min(most, compiled.state.most_steps)))
+        )
 
     def stock_step() -> None:
         batch = batches.next()

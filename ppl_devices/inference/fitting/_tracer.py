@@ -10,14 +10,15 @@ undoes them, which gives the graph that the first process had.
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
+from pyro.infer.util import zero_grads
 from torch import Tensor
 
 from ppl_devices.checkpoint.generators import decode_states, encode_states
-from ppl_devices.compiler.engine import Engine
+from ppl_devices.compiler.engine import Engine, joined_reasons
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace.live import Recording, difference, record_live
 from ppl_devices.core.errors import first_line
@@ -31,7 +32,7 @@ from ppl_devices.inference.fitting.step.compiled import CompiledStep
 from ppl_devices.inference.fitting.step.graph import Example
 from ppl_devices.inference.fitting.step.losses import LossAsTensor, widened
 from ppl_devices.inference.fitting.step.shared import Sharing
-from ppl_devices.inference.fitting.step.state import State, check_supported
+from ppl_devices.inference.fitting.step.state import State, flat_state
 from ppl_devices.ranks.collectives import Ranks
 from ppl_devices.transfer.python_state import PythonState
 from ppl_devices.transfer.search import is_library
@@ -112,7 +113,8 @@ class Tracer:
         if losses := compiled.run(len(tensors), tensors):
             previous = zip(compiled.state.parameters, compiled.previous_values(), strict=True)
             self._state.add_steps(losses, previous)
-            self._engines[compiled.engine] += len(losses)
+            reason = joined_reasons(compiled.engine.reason, compiled.state.reason)
+            self._engines[replace(compiled.engine, reason=reason)] += len(losses)
         if len(losses) < len(tensors):
             self._halts, self._halted = self._halts + 1, compiled.take_noise()
             if self._halts > _FREE_HALTS + len(self._state.losses) // _STEPS_A_HALT:
@@ -230,7 +232,7 @@ class Tracer:
             raise UntraceableError(f"a parameter could not be moved to {placement}")
         if any(map(writes_to_copies, (svi.model, svi.guide))):
             raise UntraceableError(f"it writes to a captured tensor that is not on {placement}")
-        check_supported(svi.optim, parameters)
+        flat_state(svi.optim, parameters, ())  # It says now if no graph could serve them.
         self._forms[form] = _Specialization(parameters, seen=1)
 
     def _calls(self, moment: _Moment) -> int:
@@ -257,8 +259,11 @@ class Tracer:
                 except BadStep:  # If this batch is to blame, its own step will say so.
                     del self._forms[batch.form]
                     return
-                if gradient is not None:
-                    state.update(gradient)
+                if gradient is not None and self._recorded is not None:
+                    if self._recorded.flat.reason is None:
+                        state.update(gradient)
+                    else:  # An unknown optimiser's step could not be undone, and is not needed.
+                        zero_grads(gradient.parameters)
                     self.learn(batch, gradient)
             if self.refusal is not None:
                 return
@@ -270,9 +275,7 @@ class Tracer:
     ) -> Gradient | None:
         try:
             python = self._state.python_state()
-            trained = [each for each in known.parameters if each.grad is not None]
-            idle = [each for each in known.parameters if each.grad is None]
-            flat = State(self._state.svi.optim, trained, idle, known.buffers)
+            flat = flat_state(self._state.svi.optim, known.parameters, known.buffers)
             gradient, example = _record_gradient(self._state, flat, batch)
         except Exception as error:
             if not _may_be_ours(error):
@@ -304,7 +307,6 @@ class Tracer:
         elif why := difference(earlier, recording):
             raise UntraceableError(why)
         else:
-            example = example._replace(after=flat.read())
             known.compiled = self._compile(example, flat, self._calls(moment), gradient)
             self._python.warn_if_cut_short()
 
@@ -333,6 +335,7 @@ class Tracer:
                     loss=torch.full_like(example.loss, gradient.loss),
                     gradients=[gradient.mean[name] for name in names],
                 )
+        example = example._replace(after=flat.after_step(example.before, example.gradients))
         return CompiledStep(example, flat, options.compile, calls, options.memory_limit, sharing)
 
 

@@ -167,6 +167,10 @@ def baseline():
     return {"model": model, "guide": guide, "loss": TraceGraph_ELBO()}
 
 
+def without_a_rule():
+    return plain() | {"optim": pyro.optim.NAdam({"lr": 0.03})}
+
+
 def patient():
     return plain() | {"patience": 5, "min_delta": 5.0, "steps": 500}
 
@@ -184,6 +188,7 @@ def patient():
         (scheduled, TRACED, (7, 16), "eager"),
         (branching, TRACED, (2, 20), "eager"),
         (baseline, TRACED, (12,), "eager"),
+        (without_a_rule, TRACED, (2, 12), "traced"),
         (patient, TRACED, (10,), "traced"),
     ],
 )

@@ -46,17 +46,26 @@ def pair():
     return regression, point(regression)
 
 
-@pytest.fixture(params=["compiled", "device", "eager"])
+def hooked():
+    def make(parameters):
+        optimizer = torch.optim.Adam(parameters, lr=0.03)
+        optimizer.register_step_post_hook(lambda *_: None)
+        return optimizer
+
+    return pyro.optim.PyroOptim(make, {})
+
+
+@pytest.fixture(params=["compiled", "device", "gradient alone", "eager"])
 def way(request, policy):
     """A policy and an optimiser for each way of taking steps."""
-    optim = (lambda: pyro.optim.Adamax({"lr": 0.03})) if request.param == "eager" else adam
-    return policy if request.param == "device" else COMPILED, optim
+    others = {"eager": hooked, "gradient alone": lambda: pyro.optim.Adamax({"lr": 0.03})}
+    return policy if request.param == "device" else COMPILED, others.get(request.param, adam)
 
 
 def test_a_stream_with_a_smaller_last_batch_is_stock_svi(way):
     policy, optim = way
     result = beside_stock(policy, pair, batches=BATCHES, steps=41, optim=optim)
-    assert (result.engine.kind == "eager") == (optim is not adam)
+    assert (result.engine.kind == "eager") == (optim is hooked)
 
 
 def test_a_loader_that_refills_one_buffer_gives_each_step_its_own_batch():

@@ -198,10 +198,14 @@ def test_a_host_tensor_that_the_model_writes_is_kept_up(policy):
     assert "writes to" in beside_stock(policy, make, (X, Y)).engine.reason
 
 
-def test_an_optimiser_without_a_rule_is_named():
-    optim = lambda: pyro.optim.Adamax({"lr": 0.05})  # noqa: E731
-    result = beside_stock(COMPILED, lambda: (regression, point(regression)), (X, Y), optim=optim)
-    assert result.engine.kind == "eager" and "Adamax" in result.engine.reason
+def test_an_optimiser_that_reads_the_subsample_gets_stock_steps():
+    def model():
+        with pyro.plate("row", 30, subsample_size=5) as rows:
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=Y[rows])
+
+    optim = lambda: pyro.optim.DCTAdam({"lr": 0.05, "subsample_aware": True})  # noqa: E731
+    result = beside_stock(TRACED, lambda: (model, point(model)), optim=optim)
+    assert result.engine.kind == "eager" and "subsample" in result.engine.reason
 
 
 def test_baselines_in_the_store_are_kept_up():

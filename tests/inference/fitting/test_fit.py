@@ -18,6 +18,7 @@ from pyro.infer import (
     autoguide,
     config_enumerate,
 )
+from pyro.infer.autoguide import init_to_feasible as feasible
 from torch import nn
 
 from ppl_devices import DevicePolicy
@@ -44,6 +45,11 @@ def guide_list(model):
     guide.append(autoguide.AutoDiagonalNormal(poutine.block(model, expose=["weights"])))
     guide.append(autoguide.AutoDelta(poutine.block(model, expose=["noise"])))
     return guide
+
+
+def low_rank(model):
+    # The default start is a median of random draws, and each device has its own stream.
+    return autoguide.AutoLowRankMultivariateNormal(model, init_loc_fn=feasible)
 
 
 def handwritten(_):
@@ -74,7 +80,7 @@ def test_each_guide_compiles_to_stock_svi(guide):
     assert (result.engine.kind, result.engine.reason) == ("compiled", None)
 
 
-@pytest.mark.parametrize("guide", [point, autoguide.AutoLowRankMultivariateNormal, handwritten])
+@pytest.mark.parametrize("guide", [point, low_rank, handwritten])
 def test_a_fit_on_the_device_is_stock_svi_on_the_host(policy, device, guide):
     result = beside_stock(policy, lambda: (regression, guide(regression)), (X, Y))
     assert result.engine.kind != "eager" and result.engine.device == device
@@ -163,6 +169,17 @@ def test_each_optimiser_is_left_as_stock_svi_leaves_it(name):
     pair = lambda: (regression, point(regression))  # noqa: E731
     result = beside_stock(policy, pair, (X, Y), steps=45, optim=OPTIMISERS[name])
     assert result.engine.kind != "eager"
+
+
+@pytest.mark.parametrize("name", ["DCTAdam", "Adamax", "NAdam"])
+def test_an_optimiser_without_a_rule_gets_its_gradient_from_the_graph(name, policy):
+    policy = {"DCTAdam": COMPILED, "Adamax": policy, "NAdam": TRACED}[name]
+    clip = [{"clip_norm": 5.0}] if name == "NAdam" else []
+    optim = lambda: getattr(optimisers, name)({"lr": 0.05}, *clip)  # noqa: E731
+    pair = lambda: (regression, autoguide.AutoNormal(regression, init_loc_fn=feasible))  # noqa: E731
+    result = beside_stock(policy, pair, batches=[(X, Y), (-X, 1 - Y)], optim=optim)
+    assert result.engine.kind == ("compiled" if policy is COMPILED else "traced")
+    assert f"the optimiser {name}" in result.engine.reason
 
 
 def test_fits_and_stock_steps_on_any_device_make_one_run(policy):

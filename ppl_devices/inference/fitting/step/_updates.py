@@ -131,6 +131,19 @@ class _SGD(Update):
         return value - rates[0] * step
 
 
+class KeepGradient(Update):
+    """Stands in for an optimiser that has no rule here, and leaves the update to it."""
+
+    def rates(self, steps: np.ndarray) -> list[Any]:
+        return [0.0]
+
+    def apply(
+        self, value: Tensor, gradient: Tensor, kept: Moments, rates: Sequence[Tensor]
+    ) -> Tensor:
+        kept["gradient"] = torch.cat([gradient])
+        return torch.cat([value])
+
+
 def _with_square(average: Tensor, new: Tensor, memory: float) -> Tensor:
     return average * memory + (1 - memory) * new * new
 

@@ -1,46 +1,55 @@
 """What a step changes, as a few flat tensors: parameters, the optimiser's moments, and buffers."""
 
 import itertools
-from collections.abc import Sequence
+import sys
+from collections.abc import Hashable, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
+from pyro.infer.util import zero_grads
 from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import Tensor
 
 from ppl_devices.checkpoint.optimizers import optimizer_in
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.core.placement import dtype_name
-from ppl_devices.inference.fitting.step._updates import UPDATES, clipped, decayed_rates
-from ppl_devices.transfer.pyro_private import clip_arguments
+from ppl_devices.inference.fitting.step._updates import (
+    UPDATES,
+    KeepGradient,
+    Update,
+    clipped,
+    decayed_rates,
+)
+from ppl_devices.transfer.pyro_private import SUBSAMPLED_ROWS, clip_arguments
 
 # Small parameters share their loops. Joining large ones would only cost a copy.
 _LARGEST_JOINED = 4096
 
 
-def optimizer_of(optim: PyroOptim, parameter: Tensor) -> torch.optim.Optimizer:
-    """Pyro keeps a torch optimiser, or a scheduler around one, for each parameter."""
-    return optimizer_in(optim.optim_objs[parameter])
-
-
-def check_supported(optim: PyroOptim, parameters: Sequence[Tensor]) -> None:
-    """Raises `UntraceableError` unless there is a rule for every update."""
-    if type(optim).__call__ not in (PyroOptim.__call__, PyroLRScheduler.__call__):
-        raise UntraceableError(f"the optimiser {type(optim).__name__} has no compiled form")
+def flat_state(
+    optim: PyroOptim, parameters: Sequence[Tensor], buffers: Sequence[Tensor]
+) -> "State":
+    """The optimiser has stepped each parameter. Raises `UntraceableError` if no graph can serve."""
     for parameter in parameters:
-        optimizer: Any = optimizer_of(optim, parameter)
-        name = type(optimizer).__name__
-        if type(optimizer) not in UPDATES:
-            known = ", ".join(sorted(kind.__name__ for kind in UPDATES))
-            raise UntraceableError(f"the optimiser {name} has no compiled form, as {known} do")
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-            raise UntraceableError(f"the optimiser {name} has hooks")
-        if not all(map(_is_plain, _options(optimizer).values())):
-            raise UntraceableError(f"the optimiser {name} has an option that is not a number")
         if parameter.dtype not in (torch.float32, torch.float64):
             raise UntraceableError(f"a parameter is {dtype_name(parameter.dtype)}")
+        if parameter.grad is not None and parameter.grad.layout is not torch.strided:
+            raise UntraceableError("a gradient is sparse")
+    if type(optim).__call__ not in (PyroOptim.__call__, PyroLRScheduler.__call__):
+        return GradientState(optim, parameters, buffers, type(optim).__name__)
+    without_rule = None
+    for parameter in parameters:
+        optimizer: Any = optimizer_in(optim.optim_objs[parameter])
+        name, options = type(optimizer).__name__, _options(optimizer)
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            raise UntraceableError(f"the optimiser {name} has hooks")
+        if type(optimizer) not in UPDATES or not all(map(_is_plain, options.values())):
+            without_rule = name
+    if without_rule is None:
+        return State(optim, parameters, buffers)
+    return GradientState(optim, parameters, buffers, without_rule)
 
 
 class _Group:
@@ -48,50 +57,71 @@ class _Group:
 
     def __init__(self, optim: PyroOptim, parameters: list[Tensor]) -> None:
         self.parameters = parameters
-        self.optimizers = [optimizer_of(optim, parameter) for parameter in parameters]
+        self.optimizers = [optimizer_in(optim.optim_objs[each]) for each in parameters]
         self.clips = [clip_arguments(optim, parameter) for parameter in parameters]
         first = self.optimizers[0]
-        self.update = UPDATES[type(first)](first.param_groups[0])
+        self.update: Update = UPDATES[type(first)](first.param_groups[0])
         state = first.state.get(parameters[0], {})
         self.moments = [key for key in state if key != "step" and isinstance(state[key], Tensor)]
+
+    @staticmethod
+    def kind(optim: PyroOptim, parameter: Tensor) -> Hashable:
+        """Equal for parameters that may share a group."""
+        optimizer = optimizer_in(optim.optim_objs[parameter])
+        step = float(optimizer.state.get(parameter, {}).get("step", 0))
+        return type(optimizer), repr(_options(optimizer)), step, parameter.dtype
 
     def states(self) -> list[dict[str, Any]]:
         pairs = zip(self.optimizers, self.parameters, strict=True)
         return [optimizer.state.get(parameter, {}) for optimizer, parameter in pairs]
 
 
+class _GradientGroup(_Group):
+    def __init__(self, optim: PyroOptim, parameters: list[Tensor]) -> None:
+        self.parameters, self.clips = parameters, [{} for _ in parameters]
+        self.update, self.moments = KeepGradient({}), ["gradient"]
+
+    @staticmethod
+    def kind(optim: PyroOptim, parameter: Tensor) -> Hashable:
+        return parameter.dtype
+
+    def states(self) -> list[dict[str, Any]]:
+        return [{"gradient": parameter.grad} for parameter in self.parameters]
+
+
 class State:
     """The flat tensors are each group's values, then each group's moments, then the buffers.
 
     Args:
-        trained: the parameters that get a gradient. The optimiser has stepped each.
-        idle: those that do not.
+        parameters: those that a step uses. Any without a gradient stay out of the flat tensors.
         buffers: other tensors that a step changes in place.
+
+    Attributes:
+        most_steps: how many a block may have.
+        reason: why the update is no part of the graph, if it is not.
     """
 
+    most_steps, _group_type = sys.maxsize, _Group
+    reason: str | None = None
+
     def __init__(
-        self,
-        optim: PyroOptim,
-        trained: Sequence[Tensor],
-        idle: Sequence[Tensor],
-        buffers: Sequence[Tensor],
+        self, optim: PyroOptim, parameters: Sequence[Tensor], buffers: Sequence[Tensor]
     ) -> None:
-        members: dict[Any, list[Tensor]] = {}
-        for parameter in trained:
+        self._optim, self._used = optim, list(parameters)
+        members: dict[Hashable, list[Tensor]] = {}
+        for parameter in (each for each in parameters if each.grad is not None):
             alone = id(parameter) if parameter.numel() > _LARGEST_JOINED else None
-            kind = _kind(optimizer_of(optim, parameter), parameter)
+            kind = self._group_type.kind(optim, parameter)
             members.setdefault((kind, alone), []).append(parameter)
-        self._groups = [_Group(optim, parameters) for parameters in members.values()]
-        self._optimizers = [optimizer_of(optim, parameter) for parameter in (*trained, *idle)]
+        self._groups = [self._group_type(optim, each) for each in members.values()]
         self.parameters = [each for group in self._groups for each in group.parameters]
         self.buffers = list(buffers)
         self.group_count = len(self._groups)
 
     def is_in_step(self) -> bool:
         """Whether the members of each group have still taken as many steps as each other."""
-        return all(
-            len(set(map(_kind, group.optimizers, group.parameters))) == 1 for group in self._groups
-        )
+        kinds = ({group.kind(self._optim, x) for x in group.parameters} for group in self._groups)
+        return all(len(each) == 1 for each in kinds)
 
     def read(self, into: Sequence[Tensor] = ()) -> list[Tensor]:
         """The flat tensors: new ones, or those given."""
@@ -106,10 +136,18 @@ class State:
             for flat, home in zip(flats, self._homes(), strict=True):
                 for tensor, value in zip(home, _pieces(flat, home), strict=True):
                     tensor.copy_(value)
+        self._finish_steps(steps)
+
+    def after_step(self, before: Sequence[Tensor], gradients: Sequence[Tensor]) -> list[Tensor]:
+        """What a graph must give for the step that stock SVI has just taken."""
+        return self.read()
+
+    def _finish_steps(self, steps: int) -> None:
         for state in (state for group in self._groups for state in group.states()):
             if "step" in state:
                 state["step"] += steps
-        for options in (optimizer.param_groups[0] for optimizer in self._optimizers):
+        for parameter in self._used:
+            options = optimizer_in(self._optim.optim_objs[parameter]).param_groups[0]
             if options.get("lrd", 1) != 1:
                 options["lr"] = float(decayed_rates(options, steps)[-1])
 
@@ -164,6 +202,35 @@ class State:
         return [*values, *moments, *([buffer] for buffer in self.buffers)]
 
 
+class GradientState(State):
+    """For an optimiser that has no rule. The gradients take the place of its moments.
+
+    A block has one step, which leaves the values as they were. The optimiser itself then steps.
+    """
+
+    most_steps, _group_type = 1, _GradientGroup
+
+    def __init__(
+        self, optim: PyroOptim, parameters: Sequence[Tensor], buffers: Sequence[Tensor], name: str
+    ) -> None:
+        super().__init__(optim, parameters, buffers)
+        self.reason = f"the optimiser {name} has no compiled form, and makes each update itself"
+        # Pyro notes each step's subsample on a parameter, for optimisers, and a graph would not.
+        for parameter in (each for each in parameters if hasattr(each, SUBSAMPLED_ROWS)):
+            optimizer = optimizer_in(optim.optim_objs.get(parameter))
+            is_torchs = type(optimizer).__module__.startswith("torch.")
+            if not is_torchs and getattr(optimizer, "defaults", {}).get("subsample_aware", True):
+                raise UntraceableError(f"the optimiser {name} may read each step's subsample")
+
+    def after_step(self, before: Sequence[Tensor], gradients: Sequence[Tensor]) -> list[Tensor]:
+        return self.updated(before, gradients, self.buffers, [x[0] for x in self.rates(1)])[0]
+
+    def _finish_steps(self, steps: int) -> None:
+        if steps:
+            self._optim(self._used)
+            zero_grads(self._used)
+
+
 def _pieces(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     parts = flat.split([tensor.numel() for tensor in like])
     return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
@@ -171,11 +238,6 @@ def _pieces(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 def _options(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return {name: value for name, value in optimizer.param_groups[0].items() if name != "params"}
-
-
-def _kind(optimizer: torch.optim.Optimizer, parameter: Tensor) -> tuple[Any, ...]:
-    step = float(optimizer.state.get(parameter, {}).get("step", 0))
-    return type(optimizer), repr(_options(optimizer)), step, parameter.dtype
 
 
 def _is_plain(option: Any) -> bool:
