@@ -202,6 +202,8 @@ class DevicePolicy:
         chains: int = 4,
         seed: int | None = None,
         init: Any = None,
+        sites: str | Sequence[str] | None = None,
+        thin: int = 1,
         target_accept: float = 0.8,
         max_depth: int = 10,
         checkpoint: str | PathLike[str] | None = None,
@@ -221,8 +223,11 @@ class DevicePolicy:
             chains: how many chains.
             seed: the same seed gives the same draws on the same device and engine. `None` takes a
                 fresh one. The global random state is neither read nor changed.
-            init: a `MapResult`, an autoguide, a dict of values or a Pyro init strategy. Chains
+            init: a `MapResult`, an autoguide, a dict of values, a Pyro init strategy or an earlier
+                run; or one start for each chain, as a list or as values with a chain axis. Chains
                 that would start together are moved apart. Other sites start at random.
+            sites: the latent and deterministic sites to keep, or all. `*` matches any text.
+            thin: keep only every `thin`-th draw. `draws` counts the kept ones.
             target_accept: the acceptance rate to adapt to. A higher one takes smaller steps.
             max_depth: a draw takes fewer than `2**max_depth` leapfrog steps.
             checkpoint: a folder to save into as the run goes. The same call picks up from it.
@@ -244,6 +249,8 @@ class DevicePolicy:
             chains=chains,
             seed=seed,
             init=init,
+            sites=sites,
+            thin=thin,
             target_accept=target_accept,
             max_depth=max_depth,
             checkpoint=checkpoint,
@@ -267,7 +274,7 @@ class DevicePolicy:
 
         Args:
             run: a `SampleResult` from any device, or a Pyro `MCMC` that has run. It is unchanged.
-            extra_draws: how many more draws each chain makes.
+            extra_draws: how many more draws each chain keeps, with the run's `sites` and `thin`.
             model: with `args` and `kwargs`, in place of those that `run` holds. They must give the
                 same log density.
             shard_chains: as for `sample`.

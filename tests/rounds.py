@@ -24,7 +24,7 @@ from pyro.poutine import runtime
 from ppl_devices import to_cpu
 
 ROWS = 2000
-BRIEF_RUNS = ".*(ended in a divergence|R-hat is above|maximum tree depth|nearly every step)"
+BRIEF_RUNS = ".*(divergence|R-hat|maximum tree depth|every step|sample size|E-BFMI|a transient)"
 
 
 def import_dependencies():

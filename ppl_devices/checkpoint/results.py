@@ -12,7 +12,7 @@ from ppl_devices.core.torch_private import tree_leaves
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.nuts.state import ChainState
 from ppl_devices.results.map import MapResult
-from ppl_devices.results.sample import NoState, Origin, SampleResult, SampleState
+from ppl_devices.results.sample import Fingerprint, NoState, Origin, SampleResult, SampleState
 
 _ADDED_LATER = frozenset({"stage_log_density"})  # Older files lack these fields.
 
@@ -21,7 +21,7 @@ def encode_run(run: SampleResult) -> dict[str, Any]:
     content = {
         "samples": dict(run.samples),
         "stats": dict(run.stats),
-        "state": as_dict(run.state),
+        "state": _encode_state(run.state),
         "engine": encode_engine(run.engine),
     }
     return content if run._origin is None else content | {"origin": as_dict(run._origin)}
@@ -41,8 +41,16 @@ def decode_run(content: Any) -> SampleResult:
     )
 
 
+def _encode_state(state: SampleState) -> dict[str, Any]:
+    content = as_dict(state)
+    if isinstance(state, SampleState) and (state.thin > 1 or state.sites is not None):
+        # The first release then opens the draws, but does not go on and keep other ones.
+        content["reason"] = "It was made with sites= or thin=, which need a later release."
+    return content
+
+
 def _decode_state(state: Any, count: int) -> Any:
-    if "reason" in state:
+    if "chains" not in state:
         return NoState(field(state, "reason", str))
     chains = from_dict(ChainState, field(state, "chains", dict))
     listed = field(state, "shapes", dict)
@@ -60,7 +68,25 @@ def _decode_state(state: Any, count: int) -> Any:
         and chains.stage_log_density.shape in ((count,), (0,)),
         "a chain has no state",
     )
-    return SampleState(chains, from_dict(Settings, field(state, "settings", dict)), shapes)
+
+    state = SampleState._field_defaults | state  # The first release wrote only the first three.
+    thin, groups = field(state, "thin", int), field(state, "groups", Tensor | None)
+    require(thin >= 1 and (groups is None or groups.shape == (count,)), "the state is not valid")
+    fingerprint = field(state, "fingerprint", dict | None)
+    if fingerprint is not None:
+        positions = field(fingerprint, "positions", Tensor)
+        require(len(positions) and positions.shape[1:] == size[1:], "the positions do not fit")
+        fingerprint = Fingerprint(positions, table(fingerprint, "figures"))
+    return SampleState(
+        chains=chains,
+        settings=from_dict(Settings, field(state, "settings", dict)),
+        shapes=shapes,
+        sites=None if state["sites"] is None else sequence(state, "sites", str),
+        thin=thin,
+        thinned_divergences=field(state, "thinned_divergences", int),
+        groups=groups,
+        fingerprint=fingerprint,
+    )
 
 
 def encode_mode(mode: MapResult) -> dict[str, Any]:

@@ -51,6 +51,13 @@ def stored_allowance(log_density: _Real, in_float64: bool) -> _Real:
     return (1e-6 if in_float64 else 1e-3) * (10 + abs(log_density))
 
 
+def term_allowance(term: float, stored: torch.dtype, now: torch.dtype) -> float:
+    """How far a site's stored term may be from the same model's, unless it magnifies rounding."""
+    if stored is now is torch.float64:
+        return min(stored_allowance(term, True), 1e-2 + 1e-9 * abs(term))
+    return 4e-6 * (10 + abs(term)) if stored is now else stored_allowance(term, False)
+
+
 def posterior_allowance(log_density: Tensor) -> Tensor:
     """How far two engines' log densities may differ before the posterior is another.
 

@@ -14,6 +14,8 @@ from torch import Tensor
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.export._axes import SAMPLE_DIMS, Variable
 
+arviz_summary = arviz.summary
+
 
 def write(
     groups: Mapping[str, Mapping[str, Variable]],

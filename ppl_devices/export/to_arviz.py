@@ -118,6 +118,13 @@ def to_arviz(
     return result
 
 
+def summary(run: object, options: Mapping[str, Any]) -> Any:
+    """See `SampleResult.summary`."""
+    from ppl_devices.export._writer import arviz_summary
+
+    return arviz_summary(to_arviz(run, log_likelihood=False, constant_data=False), **options)
+
+
 def _check_options_apply(
     kind: str, source: Posterior, has_arguments: bool, draws: int | None
 ) -> None:

@@ -16,7 +16,7 @@ from ppl_devices.inference.sampling.resume_mcmc import call_of, draws_of, prepar
 from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.models.batched import BatchedModel
 from ppl_devices.posterior.mcmc import named_draws, recorded_stats
-from ppl_devices.results.sample import NoState, Origin, SampleResult, SampleState
+from ppl_devices.results.sample import NoState, Origin, SampleResult
 from ppl_devices.transfer.pyro_private import mcmc_samples
 
 # On the host, so that saving takes none of the device's memory.
@@ -40,13 +40,12 @@ def as_run(mcmc: Any) -> SampleResult:
             warnings.simplefilter("ignore", PplDevicesWarning)  # They are about speed.
             model = BatchedModel(density_for_draws(call_of(mcmc), _PLACEMENT, samples))
             runner = Runner(model, RunOptions(_PLACEMENT, compile=False), mcmc.num_chains, None)
-            chains, settings, _, earlier = prepared_segment(runner, mcmc, samples, None, 0)
+            state, _, earlier = prepared_segment(runner, mcmc, samples, None, 0)
     except Exception as error:  # Whatever the model does, the draws must not be lost.
         reason = f"Its model could not be run when it was saved: {error}"
         warn(f"Only the draws of the MCMC are saved, so it cannot be resumed. {reason}")
         return _draws_only(mcmc, reason, known)
     assert earlier is not None
-    state = SampleState(chains, settings, model.density.layout.shapes)
     return SampleResult(samples=earlier.samples, stats=earlier.stats, state=state, **known)
 
 

@@ -9,18 +9,36 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ppl_devices.compiler.engine import Engine
-from ppl_devices.core.errors import InvalidValueError, quoted
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.nuts.state import ChainState
 from ppl_devices.results.held import Held
 
 
+class Fingerprint(NamedTuple):
+    """What a run's model gave at some of its positions, by which to know that model again."""
+
+    positions: Tensor  # (position, dimension), unconstrained
+    figures: dict[str, Tensor]  # (position,), by description; 0 where a figure is absent
+
+
 class SampleState(NamedTuple):
-    """All that `resume` needs besides the model."""
+    """All that `resume` needs besides the model.
+
+    Attributes:
+        sites: as given to `sample`.
+        thinned_divergences: those among the draws that `thin` left out.
+        groups: a number for each chain, if chains began in groups, each group from one point.
+    """
 
     chains: ChainState
     settings: Settings
     shapes: dict[str, tuple[int, ...]]  # of the latent sites, unconstrained, in the flat order
+    sites: tuple[str, ...] | None = None
+    thin: int = 1
+    thinned_divergences: int = 0
+    groups: Tensor | None = None
+    fingerprint: Fingerprint | None = None
 
     def __repr__(self) -> str:
         chains, dimension = self.chains.position.shape
@@ -76,12 +94,21 @@ class HeldCall(Held[ModelCall]):
         return HeldCall, ()
 
 
+class _Samples(dict[str, Tensor]):
+    """Latent sites, with deterministic ones that are found by name but are not listed."""
+
+    unlisted: Mapping[str, Tensor] = {}
+
+    def __missing__(self, name: str) -> Tensor:
+        return self.unlisted[name]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class SampleResult:
     """Posterior draws, without those of warm-up.
 
     Attributes:
-        samples: latent and deterministic sites by name, as CPU tensors (chain, draw, ...).
+        samples: the latent and deterministic sites kept, as CPU tensors (chain, draw, ...).
         stats: `diverging`, `lp`, `energy`, `step_size`, `n_steps`, `tree_depth`,
             `acceptance_rate` and `reached_max_treedepth`, each (chain, draw).
         state: where the chains stopped. It is opaque, and `policy.resume` reads it.
@@ -94,6 +121,38 @@ class SampleResult:
     engine: Engine
     _call: HeldCall = field(default_factory=HeldCall)
     _origin: Origin | None = None
+
+    def get_samples(self, group_by_chain: bool = False) -> dict[str, Tensor]:
+        """The draws by site name, as Pyro's `MCMC` gives them and its `Predictive` takes them.
+
+        A deterministic site can be looked up, but is listed only if `sites=` chose it, since
+        `Predictive` would keep its values even for new data.
+
+        Args:
+            group_by_chain: whether they start with (chain, draw), or with one axis for both.
+        """
+        if not isinstance(group_by_chain, bool):
+            raise UnsupportedTypeError(
+                f"group_by_chain must be True or False; found {group_by_chain!r}."
+            )
+        every = {k: v if group_by_chain else v.flatten(0, 1) for k, v in self.samples.items()}
+        if isinstance(self.state, NoState) or self.state.sites is not None:
+            return every
+        latent = _Samples({name: x for name, x in every.items() if name in self.state.shapes})
+        latent.unlisted = every
+        return latent
+
+    def summary(self, **options: Any) -> Any:
+        """ArviZ's table of means, intervals, ESS and R-hat. `options` go to `arviz.summary`."""
+        from ppl_devices.export.to_arviz import summary
+
+        return summary(self, options)
+
+    def dropped_latents(self) -> list[str]:
+        """The latent sites that `sites=` did not keep, and which a prediction would need."""
+        if isinstance(self.state, NoState) or self.state.sites is None:
+            return []
+        return [name for name in self.state.shapes if name not in self.samples]
 
     def __repr__(self) -> str:
         chains, draws = self.stats["diverging"].shape

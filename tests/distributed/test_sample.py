@@ -54,6 +54,10 @@ def uneven_chains(place):
     return sample(COMPILED, normal_mean, Y, **options, **BY_CHAINS)
 
 
+def many_chains(place):
+    return sample(COMPILED, normal_mean, Y, **{**BRIEF, "chains": 33}, **BY_CHAINS)
+
+
 def rows(place):
     options = {"chains": 24, "warmup": 60, "draws": 50, "progress": True}
     return sample(COMPILED, with_fitted_values, place.rows(Y), **options, **BY_SITES)
@@ -70,9 +74,10 @@ def on_the_device(place):
 def resumed(place):
     found = []
     for y, shards in ((Y, BY_CHAINS), (place.rows(Y), BY_SITES)):
-        part = sample(COMPILED, normal_mean, y, **{**BRIEF, "draws": 2}, **shards)
+        kept = {"sites": "tw*", "thin": 2}
+        part = sample(COMPILED, normal_mean, y, **{**BRIEF, "draws": 2}, **kept, **shards)
         options = {"model": normal_mean, "args": (y,), "progress": False, **shards}
-        whole = sample(COMPILED, normal_mean, y, **BRIEF, **shards)
+        whole = sample(COMPILED, normal_mean, y, **{**BRIEF, "draws": 12}, **shards)
         found.append((COMPILED.resume(part, extra_draws=4, **options), whole))
     return found
 
@@ -149,8 +154,10 @@ def restarted(place):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    cases = [restarted, uneven_chains, rows, on_the_device, resumed, begun_alone, *REFUSALS]
-    return launch(cases, tmp_path_factory.mktemp("job"), second_device=True, restarts=1)
+    cases = [restarted, uneven_chains, many_chains, rows, on_the_device, resumed, begun_alone]
+    return launch(
+        [*cases, *REFUSALS], tmp_path_factory.mktemp("job"), second_device=True, restarts=1
+    )
 
 
 def test_uneven_chains_are_gathered_and_independent(job):
@@ -190,10 +197,11 @@ def test_both_ways_follow_one_process_on_the_device(job):
             torch.testing.assert_close(run.samples, alone.samples)
 
 
-def test_a_shared_run_resumes_exactly(job):
+def test_a_shared_run_resumes_exactly_and_keeps_what_it_was_told_to(job):
     for pairs in job.values(resumed):
         for in_two_parts, whole in pairs:
-            assert_same_draws(in_two_parts, whole)
+            expected = {"twice": whole.samples["twice"][:, 1::2]}
+            torch.testing.assert_close(in_two_parts.samples, expected, rtol=0, atol=0)
 
 
 def test_ranks_continue_what_one_process_began_with_a_site_for_each_row(job):
@@ -201,6 +209,13 @@ def test_ranks_continue_what_one_process_began_with_a_site_for_each_row(job):
         assert part.samples.keys() - run.samples.keys() == {"own"}
         assert run.samples["mu"].shape == (3, 6)
         assert torch.equal(run.samples["mu"][:, :2], part.samples["mu"])
+
+
+def test_many_chains_share_one_metric_across_the_ranks(job):
+    alone = sample(COMPILED, normal_mean, Y, **{**BRIEF, "chains": 33})
+    for run in job.values(many_chains):
+        torch.testing.assert_close(run.samples, alone.samples)
+        assert len(run.state.chains.metric.scale) == 1
 
 
 @pytest.mark.parametrize("case", REFUSALS)

@@ -18,7 +18,7 @@ from pyro.params.param_store import ParamStoreDict
 from ppl_devices import DevicePolicy, PplDevicesError
 from ppl_devices.checkpoint.file import read_file, write_file
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(divergence|R-hat|depth)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(divergence|R-hat|depth|sample size|transient)")
 FOLDER = Path(__file__).with_name("v1")
 HOST = DevicePolicy("cpu", compile=False)
 Y = torch.tensor([1.0, 2.0, 6.0])

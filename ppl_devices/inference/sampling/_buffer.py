@@ -1,19 +1,23 @@
 """The draws of a run, gathered on the host block by block."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_devices.core.placement import CPU
+from ppl_devices.core.staging import copy_to
 from ppl_devices.core.torch_private import tree_map
 from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.nuts.chains import Advance
-from ppl_devices.nuts.schedule import Settings
-from ppl_devices.nuts.state import ChainState
 from ppl_devices.nuts.tick import Summary
-from ppl_devices.results.sample import SampleResult
+from ppl_devices.results.sample import SampleState
 
 Group = dict[str, Tensor]
+
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 class Draws(NamedTuple):
@@ -26,19 +30,9 @@ class Draws(NamedTuple):
 class Segment(NamedTuple):
     """What one call adds to a run: the rest of the warm-up, and then `draws` draws a chain."""
 
-    state: ChainState
-    settings: Settings
+    state: SampleState
     draws: int
     earlier: Draws | None = None
-
-
-def segment_after(run: SampleResult, state: ChainState, draws: int) -> Segment:
-    """`state` is the run's own, in the dtype in which it goes on."""
-    settings = run.state.settings
-    # The first release did not record this statistic. A full tree is the nearest sign of it.
-    is_full = run.stats["n_steps"] == 2**settings.max_depth - 1
-    stats = {"reached_max_treedepth": is_full} | run.stats
-    return Segment(state, settings, draws, Draws(run.samples, stats))
 
 
 def statistics(summary: Summary) -> Group:
@@ -55,46 +49,78 @@ def statistics(summary: Summary) -> Group:
     }
 
 
+class _Progress(NamedTuple):
+    """It is replaced as a whole, so that Ctrl-C cannot leave a block half counted."""
+
+    iteration: int
+    count: int  # of the draws kept, the earlier ones included
+    thinned_divergences: int
+    positions: tuple[Tensor, ...] = ()
+
+
 class DrawBuffer:
     """Room for a segment's draws, after a copy of the earlier ones.
 
+    Args:
+        most_positions: how many unconstrained draws to set aside, from across the whole run.
+
     Attributes:
         until: the iteration at which it is full.
-        missing: how many draws a chain it still has room for.
     """
 
-    def __init__(self, runner: Runner, segment: Segment) -> None:
-        state, self._runner, self._warmup = segment.state, runner, segment.settings.warmup
-        blank = Summary(*[state.log_density[:, None]] * len(Summary._fields))
-        examples = Draws(runner.site_values(state.position[:, None], 0), statistics(blank))
-        earlier = segment.earlier or tree_map(lambda x: x[:, :0], examples)
-        before = earlier.stats["diverging"].shape[1]
-        self._size, self.missing = before + segment.draws, segment.draws
-        self.until = max(int(state.iteration[0]), self._warmup) + segment.draws
+    def __init__(self, runner: Runner, segment: Segment, most_positions: int) -> None:
+        state, chains = segment.state, segment.state.chains
+        self._runner, self._warmup, self._thin = runner, state.settings.warmup, state.thin
+        blank = Summary(*[chains.log_density[:, None]] * len(Summary._fields))
+        examples = Draws(runner.site_values(chains.position[:1, None], 0), statistics(blank))
+        before = 0 if segment.earlier is None else segment.earlier.stats["diverging"].shape[1]
+        self._shape = len(chains.position), before + segment.draws
+        self._share_set_aside = most_positions / math.prod(self._shape)
+        start = max(int(chains.iteration[0]), self._warmup)
+        self.until = start - (start - self._warmup) % self._thin + segment.draws * self._thin
+        self.progress = _Progress(start, before, state.thinned_divergences)
 
-        def room(example: Tensor, kept: Tensor) -> Tensor:
-            whole = example.new_empty(len(example), self._size, *example.shape[2:])
-            whole[:, :before] = kept
-            return whole
+        self._room = Draws({}, {})
+        for rooms, new, old in zip(self._room, examples, segment.earlier or examples, strict=True):
+            # A site is kept only if both the earlier draws and the new ones have it.
+            for name in filter(old.__contains__, new):
+                rooms[name] = new[name].new_empty(*self._shape, *new[name].shape[2:])
+                if before:
+                    rooms[name][:, :before] = old[name]
 
-        # A site is kept only if both the earlier draws and the new ones have it.
-        self._room = Draws._make(
-            {name: room(new[name], old[name]) for name in new if name in old}
-            for new, old in zip(examples, earlier, strict=True)
-        )
+    @property
+    def missing(self) -> int:
+        """How many draws a chain there is still room for."""
+        return self._shape[1] - self.progress.count
 
     def add(self, step: Advance) -> None:
         """Adding a block twice does no harm, so it can be done again after Ctrl-C."""
-        missing = self.until - int(step.state.iteration[0])
-        if step.draws is None or missing == self.missing:
+        before, iteration = self.progress, int(step.state.iteration[0])
+        if step.draws is None or iteration == before.iteration:
             return
-        first = self.until - self.missing - self._warmup
-        new = self._runner.site_values(step.draws.positions, first), statistics(step.draws.summary)
-        for rooms, values in zip(self._room, new, strict=True):
-            for name, room in rooms.items():
-                room[:, self._size - self.missing : self._size - missing] = values[name]
-        self.missing = missing
+        number, skipped = divmod(before.iteration - self._warmup, self._thin)
+        kept = slice(self._thin - 1 - skipped, None, self._thin)
+        positions, stats = step.draws.positions[:, kept], statistics(step.draws.summary)
+        end, set_aside = before.count + positions.shape[1], before.positions
+        thinned_out = int(stats["diverging"].sum() - stats["diverging"][:, kept].sum())
+        if end > before.count:
+            stats = {name: value[:, kept] for name, value in stats.items()}
+            new = self._runner.site_values(positions, number), stats
+            for rooms, values in zip(self._room, new, strict=True):
+                for name, room in rooms.items():
+                    room[:, before.count : end] = values[name]
+            set_aside += self._spread_over_the_run(positions, before.count)
+        self.progress = _Progress(
+            iteration, end, before.thinned_divergences + thinned_out, set_aside
+        )
 
     def filled(self) -> Draws:
         """Views of the draws so far."""
-        return tree_map(lambda room: room[:, : self._size - self.missing], self._room)
+        return tree_map(lambda room: room[:, : self.progress.count], self._room)
+
+    def _spread_over_the_run(self, positions: Tensor, first: int) -> tuple[Tensor, ...]:
+        """Multiples of the golden ratio fall evenly on chains and draws, wherever blocks end."""
+        chains, count, _ = positions.shape
+        numbers = np.arange(first * chains, (first + count) * chains)
+        picked = np.flatnonzero(numbers * _GOLDEN_RATIO % 1 < self._share_set_aside).tolist()
+        return tuple(copy_to(positions[n % chains, n // chains], CPU) for n in picked)

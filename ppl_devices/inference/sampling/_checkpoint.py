@@ -1,5 +1,6 @@
 """`sample(..., checkpoint=)`: what a run saves as it goes, and how the same call picks it up."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from ppl_devices.checkpoint.objects import decode, encode
 from ppl_devices.checkpoint.restart import Restart
 from ppl_devices.core.errors import quoted, warn
 from ppl_devices.core.placement import CPU, Placement
-from ppl_devices.inference.sampling._buffer import Segment, segment_after
-from ppl_devices.inference.sampling.identity import OtherModelError, changed_sites, restored
+from ppl_devices.inference.sampling._buffer import Segment
+from ppl_devices.inference.sampling.identity import OtherModelError, changed_sites, segment_after
 from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.results.sample import SampleResult
@@ -30,10 +31,13 @@ class Request(NamedTuple):
     chains: int
     seed: int | None
     settings: Settings
+    sites: tuple[str, ...] | None
+    thin: int
 
     def by_name(self) -> dict[str, object]:
         own = {"draws": self.draws, "chains": self.chains, "seed": self.seed}
-        return own | self.settings._asdict()
+        sites = None if self.sites is None else sorted(self.sites)
+        return own | {"sites": sites, "thin": self.thin} | self.settings._asdict()
 
 
 class Beginning(NamedTuple):
@@ -73,23 +77,25 @@ def read_saved(restart: Restart, request: Request, runner: Runner) -> Saved | No
     beginning = Beginning(**facts["beginning"])
     chains, count = run.stats["diverging"].shape
     seed = None if request.seed is None else beginning.seed
-    stored = Request(request.draws, chains, seed, run.state.settings).by_name()
+    state = run.state
+    stored = Request(request.draws, chains, seed, state.settings, state.sites, state.thin).by_name()
     for name, value in request.by_name().items():
         if value != stored[name]:
             raise restart.refusal(f"was made with {name}={stored[name]}, not {value}")
     if count > request.draws:
         raise restart.refusal(f"has {count} draws a chain, more than draws={request.draws}")
     try:
-        state = restored(run, runner)
+        rest = segment_after(run, runner, request.draws - count)
     except OtherModelError as error:
         raise restart.refusal(f"is not this model's. {error.finding}") from error
-    if changed := changed_sites(run, state, runner):
+    if changed := changed_sites(run, rest.state.chains, runner):
         warn(
             f"The checkpoint has no values or other values for {quoted(changed)}. Its draws "
             f"keep the sites and values that they were saved with. Compute these from the "
             f"latent sites with policy.predict, or delete the folder to start afresh."
         )
-    rest = segment_after(run, state, request.draws - count)
+    assert rest.earlier is not None
+    run = dataclasses.replace(run, stats=rest.earlier.stats)
     return Saved(run, rest, beginning, facts["is_trusted"])
 
 

@@ -21,7 +21,7 @@ from ppl_devices.core.torch_private import tree_map
 from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.models.batched import BatchedModel
 from ppl_devices.models.density import Density
-from ppl_devices.models.errors import ModelError
+from ppl_devices.models.errors import ModelError, is_rejection
 from ppl_devices.models.shards import confirm_shares
 from ppl_devices.nuts.block import Block
 from ppl_devices.nuts.chains import Advance
@@ -196,12 +196,27 @@ class SiteShards(_Shards):
         self.model, self._ranks = _SummedModel(self, model.density, chains), ranks
         self._largest_sum = model.density.start.new_zeros(chains, model.density.layout.size)
 
+    def terms(self, point: Tensor) -> dict[str, float]:
+        terms, *others = self.leader.gather("terms", point)
+        assert self._batched.density.share is not None
+        for name in self._batched.density.share.sites:
+            terms[name] = sum(each.get(name, 0.0) for each in (terms, *others))
+        return terms
+
     def _new_stepper(self, state: ChainState) -> tuple[Stepper, Engine]:
         engine = self._slowest(self.leader.gather("engine", state.position[0]))
         return eager_stepper(self.model, self._work), engine
 
     def _on_prepare(self, *arguments: Any) -> None:
         Runner.prepare(self, *arguments)
+
+    def _on_terms(self, point: Tensor) -> dict[str, float]:
+        try:
+            return Runner.terms(self, point)
+        except Exception as error:
+            if not is_rejection(error):
+                raise
+            return {"": math.nan}  # An error on one rank would end the call on all.
 
     def _on_engine(self, point: Tensor) -> tuple[str, str | None]:
         engine = self._ticks.density_alone(point.to(self.device).repeat(self._chains, 1))

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from tqdm.auto import tqdm
@@ -20,12 +20,15 @@ from ppl_devices.core.random import private_randomness
 from ppl_devices.core.torch_private import tree_map
 from ppl_devices.inference.sampling._buffer import DrawBuffer, Segment
 from ppl_devices.inference.sampling._checkpoint import Checkpoint
+from ppl_devices.inference.sampling._fingerprint import extended, most_positions
 from ppl_devices.inference.sampling._warnings import warn_of_trouble
 from ppl_devices.inference.sampling.runner import Runner
+from ppl_devices.models.batched import BatchedModel
 from ppl_devices.models.density import Density
+from ppl_devices.models.sites import matches
 from ppl_devices.nuts.chains import Advance, advance
 from ppl_devices.nuts.state import ChainState
-from ppl_devices.results.sample import HeldCall, ModelCall, SampleResult, SampleState
+from ppl_devices.results.sample import HeldCall, ModelCall, SampleResult
 from ppl_devices.transfer.activate import default_dtype
 
 
@@ -37,11 +40,35 @@ def run_segment(
     Returns `None` if the model's graph proves unfaithful. The runner is then eager, and the caller
     starts again from chains that it has evaluated afresh.
     """
-    settings, latest = segment.settings, Advance(segment.state, None)
-    length = runner.begin(segment.state, settings)
-    buffer = DrawBuffer(runner, segment)
-    begun, until = int(segment.state.iteration[0]), buffer.until
-    seconds_a_draw = math.inf
+    state, settings = segment.state, segment.state.settings
+    latest, dimension = Advance(state.chains, None), state.chains.position.shape[1]
+    length = runner.begin(state.chains, settings)
+    buffer = DrawBuffer(runner, segment, most_positions(dimension, checkpoint is not None))
+    begun, until = int(state.chains.iteration[0]), buffer.until
+    fingerprint = state.fingerprint if buffer.progress.count else None
+    fingerprinted, seconds_a_draw = 0, math.inf
+
+    def confirmed_run() -> SampleResult | None:
+        """The run so far, if the model itself gives the log densities of its latest draws."""
+        nonlocal fingerprint, fingerprinted
+        chains, progress = latest.state, buffer.progress
+        has_draws = int(chains.iteration[0]) > settings.warmup
+        if has_draws and not runner.confirms(chains.position, chains.log_density):
+            return None
+        if new := progress.positions[fingerprinted:]:
+            fingerprint, fingerprinted = extended(fingerprint, new, runner), len(progress.positions)
+        samples, stats = buffer.filled()
+        reason = joined_reasons(runner.why_moved, runner.engine.reason)
+        return SampleResult(
+            samples=samples,
+            stats=stats,
+            state=state._replace(
+                chains=chains,
+                fingerprint=fingerprint or extended(None, [chains.position[0]], runner),
+                thinned_divergences=progress.thinned_divergences,
+            ),
+            engine=dataclasses.replace(runner.engine, reason=reason),
+        )
 
     with progress_bar(
         shown=runner.options.progress, total=until, initial=begun, unit="draw"
@@ -52,7 +79,7 @@ def run_segment(
                 most, seconds = until - done, math.inf
                 if checkpoint is not None:
                     if done > begun and checkpoint.is_due():
-                        if (run := _confirmed(runner, segment, latest.state, buffer)) is None:
+                        if (run := confirmed_run()) is None:
                             return None
                         checkpoint.save(run, runner.is_trusted, is_last=False)
                     most, seconds = checkpoint.next_block(seconds_a_draw, most)
@@ -69,7 +96,7 @@ def run_segment(
             buffer.add(latest)
         _describe(bar, latest.state, False, buffer)
 
-    if (run := _confirmed(runner, segment, latest.state, buffer)) is None:
+    if (run := confirmed_run()) is None:
         return None
     if checkpoint is not None:
         checkpoint.save(run, runner.is_trusted, is_last=True)
@@ -85,23 +112,6 @@ def run_segment(
     return dataclasses.replace(run, samples=samples, stats=stats)
 
 
-def _confirmed(
-    runner: Runner, segment: Segment, state: ChainState, buffer: DrawBuffer
-) -> SampleResult | None:
-    """The run so far, if the model itself gives the log densities of its latest draws."""
-    has_draws = int(state.iteration[0]) > segment.settings.warmup
-    if has_draws and not runner.confirms(state.position, state.log_density):
-        return None
-    samples, stats = buffer.filled()
-    reason = joined_reasons(runner.why_moved, runner.engine.reason)
-    return SampleResult(
-        samples=samples,
-        stats=stats,
-        state=SampleState(state, segment.settings, runner.model.density.layout.shapes),
-        engine=dataclasses.replace(runner.engine, reason=reason),
-    )
-
-
 def _show_progress(bar: tqdm, before: int, finished: int) -> None:
     bar.update(before + finished - bar.n)
 
@@ -112,6 +122,11 @@ def _describe(bar: tqdm, state: ChainState, warming_up: bool, buffer: DrawBuffer
         divergences = int(buffer.filled().stats["diverging"].count_nonzero())
         bar.set_description("Warm-up" if warming_up else "Sampling", refresh=False)
         bar.set_postfix_str(f"{divergences} divergences, step size {step:.2g}", refresh=False)
+
+
+def keeping(sites: Sequence[str] | None, density: Density) -> BatchedModel:
+    """The model, which computes the values of only those sites that match one of `sites`."""
+    return BatchedModel(density, keep=lambda name: sites is None or matches(name, sites))
 
 
 def holding_call(run: SampleResult, call: ModelCall, density: Density) -> SampleResult:

@@ -10,13 +10,15 @@ from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.tolerances import posterior_allowance, stored_allowance
 from ppl_devices.core.torch_private import tree_map
+from ppl_devices.inference.sampling._buffer import Draws, Segment
+from ppl_devices.inference.sampling._fingerprint import checked, difference_in_totals
 from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.models.batched import Model
 from ppl_devices.models.density import Density
 from ppl_devices.models.errors import ModelError
 from ppl_devices.models.model import as_model
 from ppl_devices.nuts.state import ChainState, on_host, reevaluated
-from ppl_devices.results.sample import ModelCall, SampleResult
+from ppl_devices.results.sample import Fingerprint, ModelCall, SampleResult
 
 CHECKED_CHAINS = 4
 
@@ -42,27 +44,48 @@ def density_for_draws(
     last = {name: value[0, -1] for name, value in samples.items() if value.shape[1]}
     try:
         return model.density(jacobian=True, init=SimpleNamespace(values=last))
-    except ModelError:  # If the draws are another model's, `restored` says so more clearly.
+    except ModelError:  # If the draws are another model's, `segment_after` says so more clearly.
         return model.density(jacobian=True)
 
 
-def restored(run: SampleResult, runner: Runner) -> ChainState:
-    """The run's state in the model's dtype, once the model has proved to be the run's."""
-    model = runner.model
+def segment_after(run: SampleResult, runner: Runner, draws: int) -> Segment:
+    """More draws of `run`, in the model's dtype, once the model has proved to be the run's."""
+    model, state = runner.model, run.state
     placement, shapes = model.density.placement, model.density.layout.shapes
-    if list(shapes.items()) != list(run.state.shapes.items()):
+    if list(shapes.items()) != list(state.shapes.items()):
         raise _other_model(
-            f"The model has the latent sites {shapes}, but the run has {run.state.shapes}"
+            f"The model has the latent sites {shapes}, but the run has {state.shapes}"
         )
-    stored = run.state.chains
-    state: ChainState = tree_map(lambda x: x.to(CPU).to(placement.dtype_for(x.dtype)), stored)
-    model.check(state.position[0], "the last draw")
-    points = state.position[:CHECKED_CHAINS]
-    require_density(model, points, stored.log_density[:CHECKED_CHAINS].to(CPU))
-    # With shard_sites, `values` lacks the sites that differ between ranks.
-    values = runner.site_values(points[:1, None], 0)
-    known = {*values, *model.density.deterministic_names}
-    if differing := (shapes.keys() - run.samples.keys()) | (run.samples.keys() - known):
+    chains: ChainState = tree_map(
+        lambda x: x.to(CPU).to(placement.dtype_for(x.dtype)), state.chains
+    )
+    model.check(chains.position[0], "the last draw")
+    points = chains.position[:CHECKED_CHAINS]
+    require_density(model, points, state.chains.log_density[:CHECKED_CHAINS].to(CPU))
+    _require_same_sites(run, runner.site_values(points[:1, None], 0), model.density)
+
+    if state.fingerprint is None:
+        outcome: Fingerprint | str | None = difference_in_totals(run, runner)
+    else:
+        outcome = checked(state.fingerprint, runner)
+    if isinstance(outcome, str):
+        raise _other_model(f"{outcome}: the model or its data has changed")
+
+    if state.chains.position.dtype is not placement.dtype:
+        chains = reevaluated(chains, on_host(model, placement.device))
+    # The first release did not record this statistic. A full tree is the nearest sign of it.
+    is_full = run.stats["n_steps"] == 2**state.settings.max_depth - 1
+    earlier = Draws(run.samples, {"reached_max_treedepth": is_full} | run.stats)
+    groups = None if state.groups is None else state.groups.to(CPU)
+    state = state._replace(chains=chains, groups=groups, fingerprint=outcome)
+    return Segment(state, draws, earlier)
+
+
+def _require_same_sites(run: SampleResult, values: Mapping[str, Tensor], density: Density) -> None:
+    """With shard_sites, `values` lacks the deterministic sites that differ between ranks."""
+    latent = values.keys() & density.layout.shapes.keys()
+    known = {*latent, *density.deterministic_names}
+    if differing := (latent - run.samples.keys()) | (run.samples.keys() - known):
         raise _other_model(f"Only one of the model and the run has {quoted(sorted(differing))}")
     for name, value in values.items():
         if (shape := run.samples.get(name, value).shape[2:]) != value.shape[2:]:
@@ -70,18 +93,16 @@ def restored(run: SampleResult, runner: Runner) -> ChainState:
                 f'"{name}" has shape {tuple(value.shape[2:])} in the model, and {tuple(shape)} in '
                 f"the run"
             )
-    if stored.position.dtype is placement.dtype:
-        return state
-    return reevaluated(state, on_host(model, placement.device))
 
 
 def changed_sites(run: SampleResult, state: ChainState, runner: Runner) -> list[str]:
     """The deterministic sites that were added or rewritten: no log density shows those."""
     values, again = (runner.site_values(state.position[:1, None], 0) for _ in range(2))
+    is_at_a_draw = (int(state.iteration[0]) - run.state.settings.warmup) % run.state.thin == 0
 
     def is_changed(name: str) -> bool:
-        if name not in run.samples:
-            return True
+        if name not in run.samples or not is_at_a_draw:
+            return name not in run.samples
         stored, value = run.samples[name][:1, -1:].to(CPU), values[name]
         if not stored.numel() or not torch.equal(value.nan_to_num(), again[name].nan_to_num()):
             return False

@@ -8,12 +8,16 @@ from typing import Any
 from ppl_devices.core.checks import whole_number
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.options import RunOptions
-from ppl_devices.inference.sampling._buffer import Segment, segment_after
-from ppl_devices.inference.sampling.driver import holding_call, run_segment, sampling_context
-from ppl_devices.inference.sampling.identity import density_for_draws, restored
+from ppl_devices.inference.sampling._buffer import Segment
+from ppl_devices.inference.sampling.driver import (
+    holding_call,
+    keeping,
+    run_segment,
+    sampling_context,
+)
+from ppl_devices.inference.sampling.identity import density_for_draws, segment_after
 from ppl_devices.inference.sampling.runner import Runner, planned_iterations
 from ppl_devices.inference.sampling.sharding import Sharding
-from ppl_devices.models.batched import BatchedModel
 from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
 from ppl_devices.nuts.state import on_host, reevaluated
@@ -35,14 +39,14 @@ def resume(
     if isinstance(run, SampleResult):
         samples, held, chains = run.samples, run._call.get(), run.state.chains
         agreed = {"the run's last draw": chains.position, "the run's seed": chains.key}
-        count = len(chains.key)
+        count, sites = len(chains.key), run.state.sites
         seed = (int(chains.key[0]) + int(chains.iteration[0])) % 2**63  # for a random model
     elif "pyro" in sys.modules and isinstance(run, sys.modules["pyro"].infer.MCMC):
         from ppl_devices.inference.sampling import resume_mcmc
 
         samples, held, seed = resume_mcmc.draws_of(run), resume_mcmc.call_of(run), 0
         agreed = {f"the draws of {name}": value for name, value in samples.items()}
-        count = len(next(iter(samples.values())))
+        count, sites = len(next(iter(samples.values()))), None
     else:
         raise UnsupportedTypeError(
             f"resume takes the result of policy.sample, or a Pyro MCMC that has run; found "
@@ -58,8 +62,8 @@ def resume(
         else:
             segment = resume_mcmc.prepared_segment(runner, run, samples, replaced, draws)
         while (longer := run_segment(runner, segment)) is None:
-            evaluate = on_host(runner.model, runner.device)
-            segment = segment._replace(state=reevaluated(segment.state, evaluate))
+            chains = reevaluated(segment.state.chains, on_host(runner.model, runner.device))
+            segment = segment._replace(state=segment.state._replace(chains=chains))
         return longer
 
     with (
@@ -70,7 +74,7 @@ def resume(
         placement, why_moved = working_placement(options.placement, "resume")
         with sampling_context(placement, seed):
             density = density_for_draws(call, placement, samples)
-            parts = BatchedModel(density), options, count, why_moved
+            parts = keeping(sites, density), options, count, why_moved
             longer = sharding.run(task, ranks, *parts) if sharding else task(Runner(*parts))
     return holding_call(longer, call, density)
 
@@ -89,9 +93,11 @@ def _call(run: object, held: ModelCall | None, model: object, args: Any, kwargs:
 
 
 def _prepared_segment(runner: Runner, run: SampleResult, draws: int) -> Segment:
-    state = restored(run, runner)
+    segment = segment_after(run, runner, draws)
+    state = segment.state.chains
     warmup = max(0, run.state.settings.warmup - int(state.iteration[0]))
     began_here = run._origin is None and run.engine.device == runner.device
     began_as = run.engine.kind if began_here else None
-    runner.prepare(state.position[0], planned_iterations(warmup, draws), began_as=began_as)
-    return segment_after(run, state, draws)
+    iterations = planned_iterations(warmup, draws * run.state.thin)
+    runner.prepare(state.position[0], iterations, began_as=began_as)
+    return segment

@@ -10,6 +10,7 @@ from torch import Tensor
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.placement import CPU
 from ppl_devices.inference.sampling._buffer import Draws, Group, Segment, statistics
+from ppl_devices.inference.sampling._fingerprint import extended
 from ppl_devices.inference.sampling.identity import (
     CHECKED_CHAINS,
     density_for_draws,
@@ -24,7 +25,7 @@ from ppl_devices.nuts.schedule import Settings
 from ppl_devices.nuts.state import on_host, start_chains, step_acceptance
 from ppl_devices.nuts.tick import Summary
 from ppl_devices.nuts.window import empty_window, extend_window, fit_metric
-from ppl_devices.results.sample import ModelCall
+from ppl_devices.results.sample import ModelCall, SampleState
 from ppl_devices.transfer.pyro_private import (
     kernel_adapter,
     max_tree_depth,
@@ -108,7 +109,10 @@ def _adopted(runner: Runner, mcmc: Any, samples: Group, positions: Tensor, draws
         state = start_chains(evaluate, state.position, keys, metric)
         settings = settings._replace(warmup=_STEP_SIZE_TUNING)
     values = runner.site_values(positions, 0) | samples
-    return Segment(state, settings, draws, Draws(values, _earlier_statistics(mcmc, log_density)))
+    earlier = Draws(values, _earlier_statistics(mcmc, log_density))
+    fingerprint = extended(None, positions[0, -1:].unbind(), runner)
+    whole = SampleState(state, settings, density.layout.shapes, fingerprint=fingerprint)
+    return Segment(whole, draws, earlier)
 
 
 def _unconstrained_draws(samples: Group, model: Model) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from ppl_devices.compiler.engine import Engine
@@ -48,11 +49,8 @@ class Runner:
             iterations: the length of run for which to choose.
             began_as: the kind of engine to keep, unless the policy insists on another.
         """
-        model, compile, why_not = (
-            self._batched,
-            self.options.compile,
-            "the policy has compile=False",
-        )
+        model, compile = self._batched, self.options.compile
+        why_not = "the policy has compile=False"
         if compile == "auto" and began_as is not None:
             compile = began_as == "compiled"
             why_not = "the run began uncompiled, and keeps its engine unless compile=True"
@@ -99,6 +97,12 @@ class Runner:
     def site_values(self, positions: Tensor, first: int) -> dict[str, Tensor]:
         """On the host, for positions (chain, draw, dimension) that begin with draw `first`."""
         return self._batched.site_values(positions, first, self.options.memory_limit)
+
+    def terms(self, point: Tensor) -> dict[str, float]:
+        """Each site's term of the log density, from the model itself."""
+        with torch.no_grad():
+            terms = self._batched.density.terms(point.to(self.device))
+        return {name: float(term) for name, term in terms.items()}
 
     def confirms(self, positions: Tensor, log_density: Tensor) -> bool:
         """Whether the model itself has these log densities. If not, it runs eagerly from now on."""

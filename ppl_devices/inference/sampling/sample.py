@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+from torch import Tensor
+
 from ppl_devices.checkpoint.restart import Restart
 from ppl_devices.core.checks import checked_seed, whole_number
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
@@ -14,19 +16,24 @@ from ppl_devices.core.placement import CPU
 from ppl_devices.inference.sampling._buffer import Segment
 from ppl_devices.inference.sampling._checkpoint import Beginning, Checkpoint, Request, read_saved
 from ppl_devices.inference.sampling._warnings import warn_of_trouble
-from ppl_devices.inference.sampling.driver import holding_call, run_segment, sampling_context
+from ppl_devices.inference.sampling.driver import (
+    holding_call,
+    keeping,
+    run_segment,
+    sampling_context,
+)
 from ppl_devices.inference.sampling.runner import Runner, planned_iterations
 from ppl_devices.inference.sampling.sharding import Sharding
-from ppl_devices.models.batched import BatchedModel
 from ppl_devices.models.chain_starts import first_point, starting_points
 from ppl_devices.models.inits import ChainInits
 from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
+from ppl_devices.models.sites import checked_patterns, matches, select
 from ppl_devices.nuts.random import chain_keys
 from ppl_devices.nuts.schedule import Settings
-from ppl_devices.nuts.state import on_host, start_chains
+from ppl_devices.nuts.state import on_host, start_chains, start_groups
 from ppl_devices.ranks.collectives import ALONE
-from ppl_devices.results.sample import ModelCall, SampleResult
+from ppl_devices.results.sample import ModelCall, SampleResult, SampleState
 
 _PYRO_ONLY = "policy.sample takes a Pyro model, and found a PyMC model. Use pm.sample for it."
 _GREATEST_DEPTH = 20
@@ -43,6 +50,8 @@ def sample(
     chains: int,
     seed: int | None,
     init: object,
+    sites: object,
+    thin: int,
     target_accept: float,
     max_depth: int,
     checkpoint: object,
@@ -59,13 +68,15 @@ def sample(
             target_accept=_checked_target(target_accept),
             max_depth=whole_number("max_depth", max_depth, 1, _GREATEST_DEPTH),
         ),
+        sites=None if sites is None else checked_patterns("sites", sites),
+        thin=whole_number("thin", thin, 1),
     )
     seed = secrets.randbits(63) if request.seed is None else request.seed
     inits = ChainInits(init, request.chains)
 
     def task(runner: Runner) -> SampleResult:
         with Restart(checkpoint, checkpoint_every, ALONE) as restart:
-            return _run(runner, request, seed, inits, restart)
+            return _run(runner, request, seed, inits, _groups_of(init, request.chains), restart)
 
     with (
         sharding.joined(options.placement.device, "sample", request.by_name())
@@ -76,20 +87,26 @@ def sample(
         checked = as_model(model, args, kwargs, placement, pyro_only=_PYRO_ONLY)
         with sampling_context(placement, seed):
             density = checked.density(jacobian=True, init=inits.first)
-            parts = BatchedModel(density), options, request.chains, why_moved
+            parts = keeping(request.sites, density), options, request.chains, why_moved
             run = sharding.run(task, ranks, *parts) if sharding else task(Runner(*parts))
     return holding_call(run, ModelCall(checked.source, checked.args, checked.kwargs), density)
 
 
 def _run(
-    runner: Runner, request: Request, seed: int, inits: ChainInits, restart: Restart
+    runner: Runner,
+    request: Request,
+    seed: int,
+    inits: ChainInits,
+    groups: Tensor | None,
+    restart: Restart,
 ) -> SampleResult:
     model, settings = runner.model, request.settings
     saved = read_saved(restart, request, runner)
     keys = chain_keys(seed if saved is None else saved.beginning.seed, request.chains, CPU)
     first = first_point(model, inits.first, keys)
     if saved is None:
-        iterations = planned_iterations(settings.warmup, request.draws)
+        _check_sites(request.sites, runner, first)
+        iterations = planned_iterations(settings.warmup, request.draws * request.thin)
         runner.prepare(first, iterations)
         beginning = Beginning(seed, first, starting_points(model, inits, keys, first), iterations)
     else:
@@ -103,9 +120,37 @@ def _run(
     checkpoint = Checkpoint(restart, beginning, runner.is_trusted) if restart.saves else None
     run = None if saved is None else run_segment(runner, saved.rest, checkpoint)
     while run is None:  # A run whose graph proves unfaithful begins again, eagerly.
-        state = start_chains(on_host(model, runner.device), beginning.points.to(first.dtype), keys)
-        run = run_segment(runner, Segment(state, settings, request.draws), checkpoint)
+        points = beginning.points.to(first.dtype)
+        groups = start_groups(points) if groups is None else groups
+        state = SampleState(
+            chains=start_chains(on_host(model, runner.device), points, keys),
+            settings=settings,
+            shapes=model.density.layout.shapes,
+            sites=request.sites,
+            thin=request.thin,
+            groups=groups if 1 < len(groups.unique()) <= request.chains // 2 else None,
+        )
+        run = run_segment(runner, Segment(state, request.draws), checkpoint)
     return run
+
+
+def _groups_of(init: object, chains: int) -> Tensor | None:
+    """Chains that go on from an earlier run's stay in the groups in which those began."""
+    if isinstance(init, SampleResult) and isinstance(init.state, SampleState):
+        groups = init.state.groups
+        return groups.to(CPU) if groups is not None and len(groups) == chains else None
+    return None
+
+
+def _check_sites(sites: Sequence[str] | None, runner: Runner, point: Tensor) -> None:
+    if sites is None:
+        return
+    if not sites:
+        raise InvalidValueError("sites is empty. Name the sites to keep, or pass None for all.")
+    density, kept = runner.model.density, runner.site_values(point[None, None], 0)
+    # A deterministic site is not on offer if it varies with an enumerated one, or between ranks.
+    others = (name for name in density.deterministic_names if not matches(name, sites))
+    select("sites", sites, list(dict.fromkeys([*density.layout.shapes, *kept, *others])))
 
 
 def _checked_target(target: object) -> float:

@@ -14,7 +14,8 @@ Y = torch.tensor([1.2, 0.4, 2.3, 1.7, 0.9], dtype=torch.float64)
 
 # A short run may well diverge or mix poorly. Any other warning of ours is still an error.
 short_runs = pytest.mark.filterwarnings(
-    "ignore:.*(ended in a divergence|R-hat is above|maximum tree depth|nearly every step)"
+    "ignore:.*(ended in a divergence|R-hat is above|maximum tree depth|nearly every step"
+    "|effective sample size|E-BFMI|a transient)"
 )
 
 

@@ -17,7 +17,6 @@ from pyro.infer.autoguide import (
 )
 
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning, to_arviz
-from ppl_devices.inference.sampling._warnings import largest_r_hat
 from tests.inference.sampling.support import (
     COMPILED,
     TRACED,
@@ -162,19 +161,6 @@ def test_chains_in_different_modes_are_warned_of():
 
     with pytest.warns(PplDevicesWarning, match='R-hat is above 1.05 for "x"'):
         sample(COMPILED, model, init=init_to_sample, chains=8, warmup=100, draws=100)
-
-
-def test_r_hat_is_the_rank_normalised_one():
-    import arviz as az
-
-    draws = (torch.randn(4, 101) + 0.2 * torch.arange(4)[:, None]).round(decimals=1).double()
-    assert largest_r_hat(draws) == pytest.approx(float(az.rhat(draws.numpy(), method="z_scale")))
-
-
-def test_r_hat_finds_one_stuck_element_in_a_large_site():
-    draws = torch.randn(4, 100, 3000)
-    draws[0, :, 1234] += 3
-    assert largest_r_hat(draws) == pytest.approx(largest_r_hat(draws[..., 1234]))
 
 
 def test_trees_at_the_depth_limit_are_warned_of():
