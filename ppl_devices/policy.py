@@ -16,7 +16,8 @@ from ppl_devices.core.memory import checked_memory_limit
 from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import Placement, dtype_name, has_float64, resolve_placement
 from ppl_devices.guards import linalg
-from ppl_devices.guards.chunked import chunked
+from ppl_devices.guards.chunked import Chunker
+from ppl_devices.guards.guarded import guarded
 from ppl_devices.guards.precision import full_precision
 from ppl_devices.transfer.activate import activate
 from ppl_devices.transfer.move import move
@@ -438,15 +439,15 @@ class DevicePolicy:
             rtol: singular values up to this share of the largest count as zero, once the columns
                 of `a` have unit norm. By default, the epsilon of its dtype.
         """
-        return linalg.lstsq(a, b, rtol, self.device, self.memory_limit)
+        return linalg.lstsq(a, b, rtol, self._options())
 
     def pinv(self, a: Tensor, *, rtol: float | None = None) -> Tensor:
         """The pseudoinverse of a matrix or a batch of them; see `lstsq`."""
-        return linalg.pinv(a, rtol, self.device, self.memory_limit)
+        return linalg.pinv(a, rtol, self._options())
 
     def solve(self, a: Tensor, b: Tensor, *, rtol: float | None = None) -> Tensor:
         """The `x` for which `a @ x = b`. A singular `a` is an error; see `lstsq`."""
-        return linalg.solve(a, b, rtol, self.device, self.memory_limit)
+        return linalg.solve(a, b, rtol, self._options())
 
     def full_precision(self, fn: Callable[..., T]) -> Callable[..., T]:
         """A function or module that computes in at least float32, forward and backward.
@@ -478,7 +479,7 @@ class DevicePolicy:
             out_dim: the batch axis of the outputs, if it is not `dim`.
             max_elements: no piece reaches this many elements or memory offsets.
         """
-        return chunked(fn, dim, split, out_dim, max_elements, self.device, self.memory_limit)
+        return guarded(fn, Chunker(dim, split, out_dim, max_elements, self._options()), "chunked")
 
     def compare(
         self,

@@ -1,6 +1,10 @@
-"""Recognising and reporting a lack of memory."""
+"""Recognising and reporting work that is too large for a device's memory or for its indices.
+
+Torch reports most such failures as a plain `RuntimeError`, so here its text has to be read.
+"""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +12,15 @@ import torch
 
 from ppl_devices.core.checks import is_number
 from ppl_devices.core.errors import InvalidValueError, PplDevicesError
+
+# From the CPU and MPS allocators, cuBLAS and cuDNN.
+_NO_MEMORY = re.compile("out of memory|t allocate mem|status_alloc_failed", re.IGNORECASE)
+_INDEX_OVERFLOW = re.compile(
+    r"32[-_ ]?bit[-_ ]?index|\bINT_MAX\b|numeric_limits<int(32_t)?>::max|integer out of range"
+    r"|invalid configuration argument|CUDNN_STATUS_NOT_SUPPORTED|unable to find an engine"
+    r"|unable to find a valid cuDNN algorithm",
+    re.IGNORECASE,
+)
 
 
 class OutOfMemoryError(PplDevicesError, torch.OutOfMemoryError, MemoryError):
@@ -17,9 +30,12 @@ class OutOfMemoryError(PplDevicesError, torch.OutOfMemoryError, MemoryError):
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    # The CPU and MPS allocators, cuBLAS and cuDNN raise a plain RuntimeError.
-    spellings = ("out of memory", "t allocate mem", "status_alloc_failed")
-    return isinstance(error, RuntimeError) and any(each in str(error).lower() for each in spellings)
+    return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
+
+
+def is_index_overflow(error: BaseException) -> bool:
+    """Whether a kernel has refused a tensor that is too large for its 32-bit indices."""
+    return bool(_INDEX_OVERFLOW.search(str(error)))
 
 
 @contextmanager

@@ -1,20 +1,54 @@
-"""What a wrap has to know about torch's functions."""
+"""Intercepting torch's functions and operators, and what has to be known about them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from ppl_devices.core.torch_private import device_constructors
+from ppl_devices.core.torch_private import (
+    DisableTorchFunction,
+    DispatchMode,
+    Operator,
+    device_constructors,
+)
 
+Function = Callable[..., Any]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
 Convert = Callable[[Tensor], Tensor]
 
 
-def _methods(names: str) -> set[Any]:
+class FunctionMode(TorchFunctionMode):
+    """While it is entered, every torch function and tensor method goes through `call`."""
+
+    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        raise NotImplementedError
+
+    def __torch_function__(
+        self, function: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        return self.call(function, args, kwargs or {})
+
+
+class OperatorMode(DispatchMode):
+    """While it is entered, every kernel goes through `call`, where no wrap has any effect."""
+
+    def call(self, operation: Operator, args: Args, kwargs: Kwargs) -> object:
+        raise NotImplementedError
+
+    def __torch_dispatch__(
+        self, operation: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        with DisableTorchFunction():
+            return self.call(operation, args, kwargs or {})
+
+
+def _methods(names: str) -> set[Function]:
     return {getattr(Tensor, name) for name in names.split()}
 
 
@@ -60,29 +94,29 @@ PRODUCTS = frozenset(
 SUMS = frozenset(_methods("sum nansum") | {torch.sum, torch.nansum})
 
 
-def is_factory(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def is_factory(function: Function, args: Args, kwargs: Kwargs) -> bool:
     if function is torch.normal:
         return not any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
     return function in FACTORIES
 
 
-def is_of_floats(args: Any, kwargs: dict[str, Any]) -> bool:
+def is_of_floats(args: Args, kwargs: Kwargs) -> bool:
     """Whether a reduction's result would get the floating-point dtype of its input."""
     is_left_open = kwargs.get("dtype") is None and kwargs.get("out") is None
     return is_left_open and bool(args) and args[0].is_floating_point()
 
 
-def takes_numpy_floats(args: Any) -> bool:
+def takes_numpy_floats(args: Args) -> bool:
     """Whether a factory would give the new tensor an array's dtype, and not the default."""
     return bool(args) and getattr(getattr(args[0], "dtype", None), "kind", "") == "f"
 
 
-def draws_elsewhere(kwargs: dict[str, Any], device: torch.device) -> bool:
+def draws_elsewhere(kwargs: Kwargs, device: torch.device) -> bool:
     generator = kwargs.get("generator")
     return generator is not None and generator.device.type != device.type
 
 
-def call_beside_generator(function: Any, args: Any, kwargs: dict[str, Any], bring: Convert) -> Any:
+def call_beside_generator(function: Function, args: Args, kwargs: Kwargs, bring: Convert) -> Any:
     """A generator draws only on its own device, so draw there and `bring` the result over."""
     home = kwargs["generator"].device
     there = converted((args, kwargs), lambda tensor: tensor.to(home))
@@ -95,21 +129,21 @@ def call_beside_generator(function: Any, args: Any, kwargs: dict[str, Any], brin
     return converted(result, bring)
 
 
-def wants_second_argument_on_host(function: Any, args: Any) -> bool:
+def wants_second_argument_on_host(function: Function, args: Args) -> bool:
     if function not in SECOND_ARGUMENT_ON_HOST or len(args) < 2:
         return False
     return isinstance(args[1], Tensor) and not args[1].is_floating_point()
 
 
-def reads_no_values(function: Any) -> bool:
+def reads_no_values(function: Function) -> bool:
     """Whether `function` is about a tensor as an object: its shape, gradient, hooks and so on."""
     name = getattr(function, "__name__", "")
     if name == "__get__":
-        return getattr(function.__self__, "__name__", "") not in _VIEW_PROPERTIES
+        return getattr(getattr(function, "__self__", None), "__name__", "") not in _VIEW_PROPERTIES
     return name in ("__set__", "__delete__") or function in _ABOUT_THE_OBJECT
 
 
-def writes_first_argument(function: Any) -> bool:
+def writes_first_argument(function: Function) -> bool:
     name = getattr(function, "__name__", "")
     if name.startswith("__"):
         return name == "__setitem__" or name in _IN_PLACE_OPERATORS
@@ -122,12 +156,16 @@ _IN_PLACE_OPERATORS = frozenset(
 )
 
 
-def tensors_in(values: Any) -> Iterator[Tensor]:
+def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
         elif isinstance(value, list | tuple):
             yield from tensors_in(value)
+
+
+def tensor_arguments(args: Args, kwargs: Kwargs) -> list[Tensor]:
+    return list(tensors_in((*args, *kwargs.values())))
 
 
 def converted(value: Any, convert: Convert) -> Any:

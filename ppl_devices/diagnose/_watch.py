@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -13,15 +13,20 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ppl_devices.core import operations
+from ppl_devices.core.operations import (
+    Args,
+    Function,
+    FunctionMode,
+    Kwargs,
+)
 from ppl_devices.core.placement import HALF_DTYPES, Placement
 from ppl_devices.core.source import location, module_of, user_frames
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.diagnose.report import Finding
 from ppl_devices.models.pyro.sandbox import sandbox
-from ppl_devices.transfer.mixed_dtypes import retry_in_one_dtype
+from ppl_devices.transfer.mixed_dtypes import call_with_any_dtypes
 from ppl_devices.transfer.walk import Walk
 from ppl_devices.transfer.wrap import placement_of, unwrap
 
@@ -32,7 +37,7 @@ _TRANSFERS = frozenset({Tensor.to, Tensor.cuda, Tensor.type_as, torch.as_tensor}
 
 
 def watch_run(
-    run: Callable[..., Any],
+    run: Function,
     owner: Any,
     placement: Placement,
     args: Sequence[Any],
@@ -145,24 +150,21 @@ def _variables(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
         yield from ((f'variable "{name}"', value) for name, value in frame.f_locals.items())
 
 
-class _Operations(TorchFunctionMode):
+class _Operations(FunctionMode):
     """Leaves tensors where the model puts them, and copies only to get past a mix of devices."""
 
     def __init__(self, ledger: _Ledger) -> None:
         super().__init__()
         self._ledger = ledger
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         if function in operations.NUMPY_READS:
             return function(args[0].cpu(), *args[1:], **kwargs)
         is_read = function in operations.HOST_READS and function is not Tensor.cpu
         if is_read or operations.reads_no_values(function):
             return function(*args, **kwargs)
         ledger, placement = self._ledger, self._ledger.placement
-        inputs = list(operations.tensors_in((*args, *kwargs.values())))
+        inputs = operations.tensor_arguments(args, kwargs)
         misplaced = [tensor for tensor in inputs if not placement.holds(tensor)]
         if function not in _TRANSFERS and len({tensor.device for tensor in inputs}) > 1:
             host = args[1] if operations.wants_second_argument_on_host(function, args) else None
@@ -170,10 +172,7 @@ class _Operations(TorchFunctionMode):
             args, kwargs = operations.converted(
                 (args, kwargs), lambda each: each if each is host else each.to(placement.device)
             )
-        try:
-            result = function(*args, **kwargs)
-        except RuntimeError as error:
-            result = retry_in_one_dtype(function, args, kwargs, error)
+        result = call_with_any_dtypes(function, args, kwargs)
         outputs = [each for each in operations.tensors_in((result,)) if not placement.holds(each)]
         if outputs or function not in _TRANSFERS:
             for tensor in misplaced:

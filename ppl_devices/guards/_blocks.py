@@ -12,6 +12,7 @@ from torch import Tensor
 from ppl_devices.core.available import room_on
 from ppl_devices.core.memory import OutOfMemoryError, format_bytes, is_out_of_memory
 from ppl_devices.core.placement import has_float64
+from ppl_devices.core.staging import placed_on
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ class Blocks:
     def read(self, dtype: torch.dtype, *batches: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
         """The same rows of each batch, on the device. They cross in their own, narrower dtype."""
         for rows in _slices(batches[0].shape[1], self.rows):
-            yield rows, [batch[:, rows].to(self.device).to(dtype) for batch in batches]
+            yield rows, [placed_on(batch[:, rows], self.device).to(dtype) for batch in batches]
 
     def run(self, work: Callable[[Blocks], T], name: str) -> T:
         """Do `work`, with smaller blocks if the device has less memory than it seemed to."""

@@ -8,8 +8,9 @@ and spares memory.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.guards._blocks import Blocks, plan_blocks
 from ppl_devices.guards._factor import Cutoff, factorise
 from ppl_devices.guards.precision import narrowed
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Job:
     dtype: torch.dtype
     cutoff: Cutoff
 
-    def run(self, work: Any, a: Tensor, extra: int, result_size: int) -> Any:
+    def run(self, work: Callable[[Job, Blocks], T], a: Tensor, extra: int, result_size: int) -> T:
         name = f"{self.name} of a {a.shape[1]:,} x {a.shape[2]:,} matrix"
         result_bytes = result_size * self.dtype.itemsize
         blocks = plan_blocks(name, a, extra, result_bytes, self.device, self.memory_limit)

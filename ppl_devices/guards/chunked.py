@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
 
 from ppl_devices.core.errors import InvalidValueError, PplDevicesError, warn
-from ppl_devices.core.memory import OutOfMemoryError, is_out_of_memory
-from ppl_devices.guards._guarded import guarded
+from ppl_devices.core.memory import OutOfMemoryError, is_index_overflow, is_out_of_memory
+from ppl_devices.core.operations import (
+    Args,
+    Function,
+    FunctionMode,
+    Kwargs,
+)
+from ppl_devices.core.options import RunOptions
 from ppl_devices.guards._joiner import Joiner
 from ppl_devices.guards._recompute import recomputed
 from ppl_devices.guards.pieces import Batch, reaches, tensors_held
 
-_INDEX_WIDTH = re.compile(
-    r"32[-_ ]?bit[-_ ]?index|\bINT_MAX\b|numeric_limits<int(32_t)?>::max|integer out of range"
-    r"|invalid configuration argument|CUDNN_STATUS_NOT_SUPPORTED|unable to find an engine"
-    r"|unable to find a valid cuDNN algorithm",
-    re.IGNORECASE,
-)
 _REMEMBERED_SHAPES = 256
 # A piece's backward pass holds all its activations and their gradients, and cannot be retried.
 _ROOM_FOR_BACKWARD = 4
@@ -37,50 +35,39 @@ class _OutputTooLarge(RuntimeError):
     """The forward pass worked, but the backward pass would have to index its output."""
 
 
-def chunked(
-    fn: Callable[..., Any],
-    dim: int,
-    split: Sequence[int | str] | None,
-    out_dim: int | None,
-    max_elements: int,
-    device: torch.device,
-    memory_limit: int | None,
-) -> Callable[..., Any]:
-    out_dim = dim if out_dim is None else out_dim
-    for name, value in (("dim", dim), ("out_dim", out_dim), ("max_elements", max_elements)):
-        if type(value) is not int or (name == "max_elements" and value < 2):
-            wanted = "an integer above 1" if name == "max_elements" else "an integer"
-            raise InvalidValueError(f"{name} must be {wanted}; found {value!r}.")
-    names = [split] if isinstance(split, int | str) else split
-    if names is not None and not (
-        isinstance(names, Sequence) and names and all(type(each) in (int, str) for each in names)
-    ):
-        raise InvalidValueError(
-            f'split lists arguments by position or name, such as (0, "mask"); found {split!r}.'
-        )
-    chunker = _Chunker(dim, names, out_dim, max_elements, device, memory_limit)
-    return guarded(fn, chunker, "chunked")
+class Chunker:
+    """The guard that calls a function on pieces of its batch, as large as will work."""
 
-
-class _Chunker:
     def __init__(
         self,
         dim: int,
         split: Sequence[int | str] | None,
-        out_dim: int,
+        out_dim: int | None,
         max_elements: int,
-        device: torch.device,
-        memory_limit: int | None,
+        options: RunOptions,
     ) -> None:
-        self._dim, self._split, self._out_dim = dim, split, out_dim
-        self._max_elements, self._device, self._memory_limit = max_elements, device, memory_limit
+        out_dim = dim if out_dim is None else out_dim
+        for name, value in (("dim", dim), ("out_dim", out_dim), ("max_elements", max_elements)):
+            if type(value) is not int or (name == "max_elements" and value < 2):
+                wanted = "an integer above 1" if name == "max_elements" else "an integer"
+                raise InvalidValueError(f"{name} must be {wanted}; found {value!r}.")
+        names = [split] if isinstance(split, int | str) else split
+        if names is not None and not (
+            isinstance(names, Sequence) and names and all(type(x) in (int, str) for x in names)
+        ):
+            raise InvalidValueError(
+                f'split lists arguments by position or name, such as (0, "mask"); found {split!r}.'
+            )
+        self._dim, self._split, self._out_dim = dim, names, out_dim
+        self._max_elements = max_elements
+        self._device, self._memory_limit = options.placement.device, options.memory_limit
         # For each kind of item: the size that worked, and whether memory was what it saved.
         self._worked: dict[Hashable, tuple[int, bool]] = {}
 
-    def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, fn: Function, /, *args: Any, **kwargs: Any) -> Any:
         batch = Batch(fn, args, kwargs, self._dim, self._split)
         size, saves_memory = self._first_size(batch)
-        joiner, has_failed, is_tight = None, False, False
+        joiner, has_failed, ran_out_of_memory = None, False, False
         while joiner is None or joiner.done < batch.length:
             start = 0 if joiner is None else joiner.done
             length = batch.next_length(start, size)
@@ -90,17 +77,19 @@ class _Chunker:
                 joiner = joiner or Joiner(batch.length, self._out_dim)
                 output = self._call_piece(fn, batch, start, length, saves_memory)
             except (RuntimeError, MemoryError) as error:
-                if not _is_about_size(error):
+                ran_out_of_memory = is_out_of_memory(error)
+                overflowed = isinstance(error, _OutputTooLarge) or is_index_overflow(error)
+                if not (ran_out_of_memory or overflowed):
                     raise
                 self._check_retry(batch, length, error)
-                is_tight = is_out_of_memory(error)
-                size, saves_memory, has_failed = (length + 1) // 2, saves_memory or is_tight, True
+                size, has_failed = (length + 1) // 2, True
+                saves_memory |= ran_out_of_memory
                 continue
-            if is_tight and length > 1 and reaches(output, 0):
+            if ran_out_of_memory and length > 1 and reaches(output, 0):
                 size = max(1, length // _ROOM_FOR_BACKWARD)
             else:
                 joiner.add(output, length)
-            is_tight, output = False, None
+            ran_out_of_memory, output = False, None
         if has_failed:
             if len(self._worked) >= _REMEMBERED_SHAPES:
                 self._worked.clear()
@@ -122,7 +111,7 @@ class _Chunker:
         return size, saves_memory
 
     def _call_piece(
-        self, fn: Callable[..., Any], batch: Batch, start: int, length: int, saves_memory: bool
+        self, fn: Function, batch: Batch, start: int, length: int, saves_memory: bool
     ) -> Any:
         args, kwargs = batch.piece(start, length, self._max_elements)
         call = functools.partial(fn, *args, **kwargs)
@@ -160,23 +149,15 @@ class _Chunker:
             ) from error
 
 
-def _is_about_size(error: BaseException) -> bool:
-    return (
-        isinstance(error, _OutputTooLarge)
-        or is_out_of_memory(error)
-        or _INDEX_WIDTH.search(str(error)) is not None
-    )
+_Chunker = Chunker  # Its name in pickles of earlier releases.
 
 
-class _BatchStatistics(TorchFunctionMode):
+class _BatchStatistics(FunctionMode):
     """Notices batch normalisation by the batch's own statistics, wherever the layer is held."""
 
     were_used = False
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         if function in (F.batch_norm, torch.batch_norm):
             self.were_used |= bool(args[5] if len(args) > 5 else kwargs.get("training"))
         return function(*args, **kwargs)

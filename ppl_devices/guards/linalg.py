@@ -11,30 +11,27 @@ from torch import Tensor
 
 from ppl_devices.core.checks import is_number
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
+from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import check_dtype_fits
 from ppl_devices.guards._factor import Cutoff
 from ppl_devices.guards._solve import solve_batch
 from ppl_devices.guards._streamed import Job, LeastSquares, Pseudoinverse
 
 
-def lstsq(
-    a: Tensor, b: Tensor, rtol: float | None, device: torch.device, limit: int | None
-) -> Tensor:
-    job = _job("lstsq", rtol, device, limit, a=a, b=b)
+def lstsq(a: Tensor, b: Tensor, rtol: float | None, options: RunOptions) -> Tensor:
+    job = _job("lstsq", rtol, options, a=a, b=b)
     return _per_matrix(LeastSquares.apply, a, b, job)
 
 
-def pinv(a: Tensor, rtol: float | None, device: torch.device, limit: int | None) -> Tensor:
-    job = _job("pinv", rtol, device, limit, a=a)
-    if a.numel() == 0 or device.type == "meta":
-        return a.mT.to(device, job.dtype, copy=True)
+def pinv(a: Tensor, rtol: float | None, options: RunOptions) -> Tensor:
+    job = _job("pinv", rtol, options, a=a)
+    if a.numel() == 0 or job.device.type == "meta":
+        return a.mT.to(job.device, job.dtype, copy=True)
     return Pseudoinverse.apply(a.reshape(-1, *a.shape[-2:]), job).reshape(a.mT.shape)
 
 
-def solve(
-    a: Tensor, b: Tensor, rtol: float | None, device: torch.device, limit: int | None
-) -> Tensor:
-    job = _job("solve", rtol, device, limit, a=a, b=b)
+def solve(a: Tensor, b: Tensor, rtol: float | None, options: RunOptions) -> Tensor:
+    job = _job("solve", rtol, options, a=a, b=b)
     if a.shape[-1] != a.shape[-2]:
         raise InvalidValueError(
             f"solve takes a square matrix, and `a` has shape {tuple(a.shape)}. Use policy.lstsq."
@@ -72,19 +69,17 @@ def _batch_shape(a: Tensor, targets: Tensor, b: Tensor) -> torch.Size:
     )
 
 
-def _job(
-    name: str, rtol: float | None, device: torch.device, limit: int | None, **tensors: Tensor
-) -> Job:
+def _job(name: str, rtol: float | None, options: RunOptions, **tensors: Tensor) -> Job:
     for label, tensor in tensors.items():
         _check_operand(name, label, tensor, least_dims=2 if label == "a" else 1)
     if rtol is not None and not (is_number(rtol) and 0 <= rtol < 1):
         raise InvalidValueError(f"rtol must be at least 0 and below 1, or None; found {rtol!r}.")
     dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors.values()])
     dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
-    check_dtype_fits(dtype, device, f"The input of {name}")
+    check_dtype_fits(dtype, device := options.placement.device, f"The input of {name}")
     # Integers are exact, so the finest cut-off that their arithmetic allows applies.
     a_dtype = tensors["a"].dtype if tensors["a"].is_floating_point() else torch.float64
-    return Job(name, device, limit, dtype, Cutoff(a_dtype, rtol, dtype))
+    return Job(name, device, options.memory_limit, dtype, Cutoff(a_dtype, rtol, dtype))
 
 
 def _check_operand(name: str, label: str, tensor: Tensor, least_dims: int) -> None:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError
+from ppl_devices.core.operations import (
+    Args,
+    Function,
+    Kwargs,
+)
 from ppl_devices.core.torch_private import version_of
 from ppl_devices.transfer.adapters import adapter_for
 from ppl_devices.transfer.rewrite import replace_tensors
@@ -21,9 +26,9 @@ class Batch:
 
     def __init__(
         self,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        fn: Function,
+        args: Args,
+        kwargs: Kwargs,
         dim: int,
         split: Sequence[int | str] | None,
     ) -> None:
@@ -105,7 +110,7 @@ class Batch:
     def _current_versions(self) -> list[int]:
         return [version_of(tensor) for tensor in self._tensors if not tensor.is_inference()]
 
-    def _key(self, fn: Callable[..., Any], wanted: int | str) -> int | str:
+    def _key(self, fn: Function, wanted: int | str) -> int | str:
         """An argument may be named in one way and passed in the other."""
         if wanted in self._given:
             return wanted

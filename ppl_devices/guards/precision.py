@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ppl_devices.core import operations
 from ppl_devices.core.autograd import (
@@ -17,9 +16,19 @@ from ppl_devices.core.autograd import (
     without_autocast,
 )
 from ppl_devices.core.errors import PplDevicesError
+from ppl_devices.core.operations import (
+    Args,
+    Function,
+    FunctionMode,
+    Kwargs,
+)
 from ppl_devices.core.placement import HALF_DTYPES, dtype_name
-from ppl_devices.core.torch_private import autograd_number, next_autograd_number, version_of
-from ppl_devices.guards._guarded import guarded
+from ppl_devices.core.torch_private import (
+    autograd_number,
+    next_autograd_number,
+    version_of,
+)
+from ppl_devices.guards.guarded import guarded
 from ppl_devices.transfer.mixed_dtypes import call_in_dtype
 from ppl_devices.transfer.rewrite import replace_tensors
 from ppl_devices.transfer.walk import Walk
@@ -97,14 +106,11 @@ def _call_widening(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return fn(*args, **kwargs)
 
 
-class _Widening(TorchFunctionMode):
+class _Widening(FunctionMode):
     """Widens what the arguments do not cover: a module's weights, and captured tensors."""
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        tensors = list(operations.tensors_in((*args, *kwargs.values())))
+    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        tensors = operations.tensor_arguments(args, kwargs)
         if (
             all(tensor.dtype not in HALF_DTYPES for tensor in tensors)
             or operations.reads_no_values(function)

@@ -85,30 +85,17 @@ def _key_text(key: Any) -> str:
     return repr(key) if plain else f"<{type(key).__name__}>"
 
 
-class _List(_Container):
-    def blank(self, obj: list[Any]) -> Any:
-        return list.__new__(type(obj))
+class _Collection(_Container):
+    """A list, set or deque, made and filled by its built-in base, whatever a subclass overrides."""
+
+    def __init__(self, base: Any) -> None:
+        self._base = base
+
+    def blank(self, obj: object) -> object:
+        return self._base.__new__(type(obj))
 
     def fill(self, obj: Any, blank: Any, keys: Sequence[Any], items: Sequence[Any]) -> Any:
-        list.extend(blank, items)
-        return blank
-
-
-class _Deque(_Container):
-    def blank(self, obj: deque[Any]) -> Any:
-        return deque.__new__(type(obj))
-
-    def fill(self, obj: Any, blank: Any, keys: Sequence[Any], items: Sequence[Any]) -> Any:
-        deque.__init__(blank, items, obj.maxlen)
-        return blank
-
-
-class _Set(_Container):
-    def blank(self, obj: set[Any]) -> Any:
-        return set.__new__(type(obj))
-
-    def fill(self, obj: Any, blank: Any, keys: Sequence[Any], items: Sequence[Any]) -> Any:
-        set.update(blank, items)
+        self._base.__init__(blank, items, *([obj.maxlen] if self._base is deque else []))
         return blank
 
 
@@ -270,12 +257,12 @@ def optimizer_pins(state: dict[Any, Any], groups: list[Any]) -> Iterable[tuple[A
             yield from ((entry.get(name), Pin.DTYPE) for name in ("eta", "mu") if "ax" in entry)
 
 
-adapt(_List(), "builtins.list")
+adapt(_Collection(list), "builtins.list")
 adapt(Tuple(), "builtins.tuple")
 adapt(_StateDict(), "builtins.dict")
-adapt(_Set(), "builtins.set")
+adapt(_Collection(set), "builtins.set")
 adapt(_FrozenSet(), "builtins.frozenset")
-adapt(_Deque(), "collections.deque")
+adapt(_Collection(deque), "collections.deque")
 adapt(_MappingProxy(), "builtins.mappingproxy")
 adapt(RECORD, "collections.UserDict", "collections.UserList", "collections.ChainMap")
 adapt(_Namespace(stateful=True, owns_parameters=True), "types.SimpleNamespace")

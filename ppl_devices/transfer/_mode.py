@@ -12,6 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from ppl_devices.core import operations
 from ppl_devices.core.memory import explaining_out_of_memory
+from ppl_devices.core.operations import (
+    Args,
+    Function,
+    Kwargs,
+)
 from ppl_devices.core.placement import (
     HALF_DTYPES,
     Placement,
@@ -23,9 +28,8 @@ from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.core.tracers import is_being_transformed
 from ppl_devices.transfer.captured import CapturedCopies, Copy, GradientBridge
 from ppl_devices.transfer.copies import copy_data
-from ppl_devices.transfer.mixed_dtypes import call_in_dtype, common_dtype, retry_in_one_dtype
+from ppl_devices.transfer.mixed_dtypes import call_in_dtype, call_with_any_dtypes, common_dtype
 
-_Kwargs = dict[str, Any]
 _DTYPE_GETTER = Tensor.dtype.__get__  # type: ignore[attr-defined]
 _SPECIAL = frozenset(
     operations.FACTORIES
@@ -51,7 +55,7 @@ class PlacingMode(TorchFunctionMode):
         self._cast_on_purpose: dict[int, Tensor] = {}
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: _Kwargs | None = None
+        self, function: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         # This runs for every operation and attribute read, so the common case is kept short.
         if kwargs is None:
@@ -66,10 +70,7 @@ class PlacingMode(TorchFunctionMode):
         ):
             result = self._call_with_care(function, args, kwargs)
         else:
-            try:
-                result = function(*args, **kwargs)
-            except RuntimeError as error:
-                result = retry_in_one_dtype(function, args, kwargs, error)
+            result = call_with_any_dtypes(function, args, kwargs)
         if self._dtype is not None and not (type(result) is Tensor and result.dtype is self._dtype):
             self._note_dtypes(result, args)
         return result
@@ -119,7 +120,7 @@ class PlacingMode(TorchFunctionMode):
                 return False
         return True
 
-    def _call_with_care(self, function: Any, args: Any, kwargs: _Kwargs) -> Any:
+    def _call_with_care(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         if function in operations.HOST_READS:
             return self._read_on_host(function, args, kwargs)
         if function == operations.DATA_SETTER:
@@ -139,17 +140,16 @@ class PlacingMode(TorchFunctionMode):
             return self._make(function, args, kwargs)
         if function in operations.PRODUCTS and (dtype := common_dtype(function, args, kwargs)):
             return call_in_dtype(function, args, kwargs, dtype)
-        try:
-            result = function(*args, **kwargs)
-        except RuntimeError as error:
-            result = retry_in_one_dtype(function, args, kwargs, error)
+        result = call_with_any_dtypes(function, args, kwargs)
         if operations.writes_first_argument(function) and _is_first(result, args):
             # `self.count += 1` assigns the result, and must not replace the user's tensor.
             has_new_history = result.requires_grad and not originals[0].requires_grad
             return result if has_new_history else originals[0]
         return result
 
-    def _placed_arguments(self, function: Any, args: Any, kwargs: _Kwargs) -> tuple[Any, _Kwargs]:
+    def _placed_arguments(
+        self, function: Function, args: Args, kwargs: Kwargs
+    ) -> tuple[Any, Kwargs]:
         placed = operations.converted(tuple(args), self._operand)
         placed_kwargs = operations.converted(kwargs, self._operand)
         if function in operations.UNCOUNTED_WRITES:
@@ -163,14 +163,14 @@ class PlacingMode(TorchFunctionMode):
     def _operand(self, tensor: Tensor) -> Tensor:
         return tensor if id(tensor) in self._cast_on_purpose else self.stand_in(tensor)
 
-    def _make(self, function: Any, args: Any, kwargs: _Kwargs) -> Any:
+    def _make(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         if dtype := self._dtype_of_new(args, kwargs.get("dtype")):
             kwargs["dtype"] = dtype
         if kwargs.get("device") is not None or kwargs.get("pin_memory"):
             return function(*args, **kwargs)
         return function(*args, **{**kwargs, "device": self._device})
 
-    def _dtype_of_new(self, args: Any, asked: Any) -> torch.dtype | None:
+    def _dtype_of_new(self, args: Args, asked: Any) -> torch.dtype | None:
         """The policy's dtype, where a new tensor would not get it as torch's default."""
         if self._dtype is None:
             return None
@@ -182,7 +182,7 @@ class PlacingMode(TorchFunctionMode):
         is_honoured = asked.itemsize > self._dtype.itemsize and has_float64(self._device)
         return None if is_honoured else self._dtype
 
-    def _read_on_host(self, function: Any, args: Any, kwargs: _Kwargs) -> Any:
+    def _read_on_host(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         tensor = args[0]
         if known := self._stand_ins.get(id(tensor)):
             if known[2] is None:
@@ -196,7 +196,7 @@ class PlacingMode(TorchFunctionMode):
         array.flags.writeable = False  # The model expects a view, and a write would be lost.
         return array
 
-    def _note_dtypes(self, result: Any, args: Any) -> None:
+    def _note_dtypes(self, result: object, args: Args) -> None:
         if not isinstance(result, Tensor | tuple | list) or type(result) is torch.Size:
             return
         for tensor in operations.tensors_in((result,)):
@@ -221,7 +221,7 @@ class PlacingMode(TorchFunctionMode):
             return copier(tensor)
 
 
-def _is_first(result: Any, args: Any) -> bool:
+def _is_first(result: object, args: Args) -> bool:
     return isinstance(result, Tensor) and bool(args) and result is args[0]
 
 
@@ -231,7 +231,7 @@ def _is_still_good(source: Tensor, placed: Tensor, copy: Copy | None) -> bool:
     return copy is None or copy.matches(source, thorough=False)
 
 
-def _must_return_itself(function: Any, args: Any) -> bool:
+def _must_return_itself(function: Function, args: Args) -> bool:
     """The store calls `contiguous` on a new parameter, and must keep the module's own tensor."""
     if function is not Tensor.contiguous:
         return False

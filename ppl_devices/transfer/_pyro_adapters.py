@@ -35,10 +35,23 @@ from ppl_devices.transfer.torch_adapters import Module
 from ppl_devices.transfer.wrap import rewrap
 
 
-def _wrap_parts(parts: dict[Any, Any], placement: Placement, *names: str, **options: bool) -> None:
-    for name in names:
-        if parts.get(name) is not None:
-            parts[name] = rewrap(parts[name], placement, **options)
+class _CallsModels(Attributes):
+    """An object whose attributes named in `models` are wrapped when it moves."""
+
+    stateful = True
+    models: tuple[str, ...] = ("model", "guide")
+    adopts = False  # Whether the wraps move each parameter that they meet.
+
+    def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
+        for name in self.models:
+            if parts.get(name) is not None and not _is_made_by_pyro(parts[name]):
+                parts[name] = rewrap(parts[name], placement, adopts=self.adopts)
+
+
+def _is_made_by_pyro(potential: object) -> bool:
+    """Pyro's own potential function holds the model, which is wrapped there."""
+    method = potential.func if type(potential) is functools.partial else potential
+    return qualified_name(type(getattr(method, "__self__", None))) == POTENTIAL_MAKER
 
 
 class _PyroModule(Module):
@@ -54,8 +67,6 @@ class _PyroModule(Module):
 
 
 class _AutoGuide(_PyroModule):
-    revises = True
-
     def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
         # A guide that has not run yet takes its device from a run of the model.
         if parts.get(GUIDE_MODEL):
@@ -67,55 +78,21 @@ class _AutoGuide(_PyroModule):
         return None if has_local_parameters(obj) else BOUND_TO_STORE
 
 
-class _RunsModels(Module):
+class _RunsModels(_CallsModels, Module):
     """`Predictive`, and the module that calling an ELBO gives."""
-
-    revises = True
-
-    def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
-        _wrap_parts(parts, placement, "model", "guide")
 
 
 class _PyroOptim(UsesStore):
+    uncopyable = BOUND_TO_STORE
+
     def entries(self, obj: Any) -> list[StoreEntry]:
         return entries_of(obj.optim_objs) + entries_named(pending_states(obj))
 
-    def copy_obstacle(self, obj: Any) -> str:
-        return BOUND_TO_STORE
 
-
-class _SVI(UsesStore):
-    revises = True
-
-    def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
-        _wrap_parts(parts, placement, "model", "guide", adopts=True)
-
-    def copy_obstacle(self, obj: Any) -> str:
-        return BOUND_TO_STORE
-
-
-class _Elbo(UsesStore):
-    caches = JIT_LOSSES
-
-
-class _GraphElbo(_Elbo):
+class _GraphElbo(UsesStore):
     def entries(self, obj: Any) -> list[StoreEntry]:
         # Its running baselines are in the store, but no optimiser knows of them.
         return [StoreEntry(name) for name in global_store() if name.startswith(BASELINE_PREFIX)]
-
-
-class _Kernel(Attributes):
-    stateful = revises = True
-
-    def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
-        _wrap_parts(parts, placement, "model")
-        if not _is_made_by_pyro(parts.get("potential_fn")):
-            _wrap_parts(parts, placement, "potential_fn")
-
-
-def _is_made_by_pyro(potential: Any) -> bool:
-    method = potential.func if type(potential) is functools.partial else potential
-    return qualified_name(type(getattr(method, "__self__", None))) == POTENTIAL_MAKER
 
 
 class _MCMC(Attributes):
@@ -136,21 +113,11 @@ class _MCMC(Attributes):
 class _NamesDevice(Attributes):
     """A plate, or the distribution of its indices."""
 
-    revises = True
-
     def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
         if parts.get("device") not in (None, placement.device):
             parts["device"] = placement.device
         if parts.get("use_cuda") is not None:
             parts["use_cuda"] = None
-
-
-class _CallsModel(Attributes):
-    stateful = revises = True
-    models: tuple[str, ...]
-
-    def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
-        _wrap_parts(parts, placement, *self.models)
 
 
 adapt(_PyroModule(), "pyro.nn.module.PyroModule")
@@ -163,16 +130,17 @@ adapt(
 adapt(_RunsModels(owns_parameters=False), "pyro.infer.predictive.Predictive")
 adapt(_RunsModels(), "pyro.infer.elbo.ELBOModule")
 adapt(_PyroOptim(), "pyro.optim.optim.PyroOptim")
-adapt(_SVI(), "pyro.infer.svi.SVI", "pyro.infer.svgd.SVGD")
-adapt(_CallsModel(models=("model", "guide")), "pyro.infer.importance.Importance")
-adapt(_Elbo(), "pyro.infer.elbo.ELBO")
-adapt(_GraphElbo(), "pyro.infer.tracegraph_elbo.TraceGraph_ELBO")
+_SVI = _CallsModels(owns_parameters=True, adopts=True, uncopyable=BOUND_TO_STORE)
+adapt(_SVI, "pyro.infer.svi.SVI", "pyro.infer.svgd.SVGD")
+adapt(_CallsModels(), "pyro.infer.importance.Importance")
+adapt(UsesStore(caches=JIT_LOSSES), "pyro.infer.elbo.ELBO")
+adapt(_GraphElbo(caches=JIT_LOSSES), "pyro.infer.tracegraph_elbo.TraceGraph_ELBO")
 adapt(Attributes(stateful=True, caches=("compiled",)), "pyro.ops.jit.CompiledFunction")
-adapt(_Kernel(), "pyro.infer.mcmc.mcmc_kernel.MCMCKernel")
-adapt(_CallsModel(models=("model",), caches=(JIT_POTENTIAL,)), POTENTIAL_MAKER)
+adapt(_CallsModels(models=("model", "potential_fn")), "pyro.infer.mcmc.mcmc_kernel.MCMCKernel")
+adapt(_CallsModels(models=("model",), caches=(JIT_POTENTIAL,)), POTENTIAL_MAKER)
 adapt(_MCMC(), "pyro.infer.mcmc.api.AbstractMCMC")
 adapt(_NamesDevice(stateful=True), "pyro.poutine.indep_messenger.IndepMessenger")
 adapt(_NamesDevice(), PLATE_INDICES)
-adapt(_CallsModel(models=("fn",)), "pyro.poutine.trace_messenger.TraceHandler")
+adapt(_CallsModels(models=("fn",)), "pyro.poutine.trace_messenger.TraceHandler")
 adapt(RECORD, "pyro.poutine.trace_struct.Trace")
 adapt(IMMUTABLE, "pyro.distributions.distribution.Distribution")

@@ -7,6 +7,11 @@ from typing import Any
 import torch
 
 from ppl_devices.core import operations
+from ppl_devices.core.operations import (
+    Args,
+    Function,
+    Kwargs,
+)
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.torch_private import DeviceContext
 
@@ -25,7 +30,7 @@ class _Defaults(DeviceContext):
         self._dtype = placement.dtype
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, function: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         is_new = operations.is_factory(function, args, kwargs)

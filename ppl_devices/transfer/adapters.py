@@ -34,7 +34,7 @@ class Adapter:
     mutable = False  # A value that a caller may edit, so a result must not share it.
     transparent = False  # The parameters in it belong to whatever holds it.
     owns_parameters = False  # The trainable leaves in it keep their identity when they move.
-    revises = False  # `revise` does something.
+    uncopyable: str | None = None  # Why no object of this kind can be duplicated.
     always_settles = False  # `settle` has work to do even if nothing has moved.
     caches: tuple[str, ...] = ()  # Parts with a device baked in, which a move empties.
 
@@ -78,7 +78,7 @@ class Adapter:
 
     def copy_obstacle(self, obj: Any) -> str | None:
         """Why `obj` cannot be duplicated, if it cannot."""
-        return None
+        return self.uncopyable
 
 
 class Attributes(Adapter):

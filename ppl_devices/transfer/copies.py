@@ -150,7 +150,7 @@ class Copier:
             if "grad" in node.keys and self._loses_history(node):
                 gradient = self._walk.nodes[id(node.parts[-1])]
                 node.keys, node.parts = node.keys[:-1], node.parts[:-1]
-                if len(self._walk.holders(gradient)) == 1:
+                if not self._walk.is_shared(gradient):
                     unwanted.add(gradient)
         return [node for node in self._walk.tensors if node not in unwanted]
 

@@ -11,15 +11,18 @@ from torch import Tensor
 from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.operations import (
     UNCOUNTED_WRITES,
+    Args,
+    Function,
+    Kwargs,
     converted,
-    tensors_in,
+    tensor_arguments,
     writes_first_argument,
 )
 
 
-def common_dtype(function: Any, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
+def common_dtype(function: Function, args: Args, kwargs: Kwargs) -> torch.dtype | None:
     """The dtype that would reconcile a call's floating-point tensors, if they differ."""
-    tensors = list(tensors_in((*args, *kwargs.values())))
+    tensors = tensor_arguments(args, kwargs)
     dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
     if len(dtypes) < 2 or kwargs.get("out") is not None:
         return None
@@ -28,7 +31,7 @@ def common_dtype(function: Any, args: Any, kwargs: dict[str, Any]) -> torch.dtyp
     return functools.reduce(torch.promote_types, dtypes)
 
 
-def call_in_dtype(function: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+def call_in_dtype(function: Function, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
     casts = []
 
     def cast(tensor: Tensor) -> Tensor:
@@ -46,10 +49,12 @@ def call_in_dtype(function: Any, args: Any, kwargs: dict[str, Any], dtype: torch
     return result
 
 
-def retry_in_one_dtype(
-    function: Any, args: Any, kwargs: dict[str, Any], error: RuntimeError
-) -> Any:
-    dtype = None if is_out_of_memory(error) else common_dtype(function, args, kwargs)
-    if dtype is None:
-        raise error
+def call_with_any_dtypes(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Call `function`. If it fails on floating-point tensors that differ in dtype, unify them."""
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        dtype = None if is_out_of_memory(error) else common_dtype(function, args, kwargs)
+        if dtype is None:
+            raise
     return call_in_dtype(function, args, kwargs, dtype)

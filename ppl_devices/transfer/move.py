@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
+from collections.abc import Sequence
 from numbers import Number
 from typing import Any, TypeVar
 
@@ -48,7 +49,7 @@ def move(obj: Any, placement: Placement, *, copy: bool = False, detach: bool = F
     return wrap(moved, placement) if issubclass(type(obj), _FUNCTIONS) else moved
 
 
-def _is_stateful(walk: Walk, obj: Any) -> bool:
+def _is_stateful(walk: Walk, obj: object) -> bool:
     return id(obj) in walk.nodes and walk.nodes[id(obj)].adapter.stateful
 
 
@@ -137,12 +138,12 @@ def _is_outdated(node: Node, placement: Placement) -> bool:
     return parts is not node.parts and bool(_changes(node, parts))
 
 
-def _changes(node: Node, parts: Any) -> dict[Any, Any]:
+def _changes(node: Node, parts: Sequence[object]) -> dict[Any, Any]:
     triples = zip(node.keys, node.parts, parts, strict=True)
     return {key: new for key, old, new in triples if new is not old}
 
 
-def _without_caches(node: Node, parts: Any) -> list[Any]:
+def _without_caches(node: Node, parts: Sequence[object]) -> list[Any]:
     return [
         part if key not in node.adapter.caches else {} if isinstance(part, dict) else None
         for key, part in zip(node.keys, parts, strict=True)

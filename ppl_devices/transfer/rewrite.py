@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
 
 from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.core.placement import Placement
+from ppl_devices.transfer.adapters import Adapter
 from ppl_devices.transfer.remembered import stale_settings
 from ppl_devices.transfer.walk import Node, Walk
 
@@ -29,7 +30,7 @@ class Rewrite:
         walk: Walk,
         twins: dict[int, Any],
         stale: Iterable[Node] = (),
-        in_place: frozenset[Node] | set[Node] = frozenset(),
+        in_place: Set[Node] = frozenset(),
         placement: Placement | None = None,
     ) -> None:
         self._walk = walk
@@ -44,14 +45,14 @@ class Rewrite:
         parts = list(map(self._twins.get, map(id, node.parts), node.parts))
         return parts if self._placement is None else revised(node, parts, self._placement)
 
-    def _affected(self, stale: Iterable[Node], in_place: Any) -> dict[Node, None]:
+    def _affected(self, stale: Iterable[Node], in_place: Set[Node]) -> dict[Node, None]:
         """The nodes to build: all that need a twin, but for replaced tensors without parts."""
         walk = self._walk
         affected = dict.fromkeys(stale)
         level = [*affected, *map(walk.nodes.__getitem__, self._twins)]
         affected.update((node, None) for node in level if node.parts)
         while level:
-            level = [n for n in walk.all_holders(level) if n not in affected and n not in in_place]
+            level = [n for n in walk.holders(level) if n not in affected and n not in in_place]
             affected.update(dict.fromkeys(level))
         return affected
 
@@ -113,7 +114,7 @@ class Rewrite:
 def revised(node: Node, parts: Sequence[Any], placement: Placement) -> Sequence[Any]:
     """An object's `parts`, with those changed that would keep it from working at `placement`."""
     settings = stale_settings(node, placement)
-    if not (settings or node.adapter.revises):
+    if not settings and type(node.adapter).revise is Adapter.revise:
         return parts
     named = dict(zip(node.keys, parts, strict=True)) | settings
     node.adapter.revise(node.value, named, placement)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ppl_devices.core.errors import InvalidValueError, PplDevicesError, UnsupportedTypeError
-from ppl_devices.core.memory import OutOfMemoryError, is_out_of_memory
+from ppl_devices.core.memory import explaining_out_of_memory
 from ppl_devices.core.placement import CPU, Placement, check_dtype_fits
 from ppl_devices.transfer.copies import copy_data
 
@@ -23,15 +23,11 @@ def as_tensor(data: Any, placement: Placement, what: str = "the data") -> torch.
     """A tensor at `placement` that shares no memory with `data`. Errors call the data `what`."""
     source = data if isinstance(data, torch.Tensor) else _host_tensor(data, placement, what)
     check_dtype_fits(placement.dtype_for(source.dtype), placement.device, what.capitalize())
-    try:
+    with explaining_out_of_memory(
+        f"{placement.device} is out of memory for {what}, of shape {tuple(source.shape)}. "
+        "Free memory on the device, or use a policy with a smaller dtype."
+    ):
         return copy_data(source, placement)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise OutOfMemoryError(
-            f"{placement.device} is out of memory for {what}, of shape {tuple(source.shape)}. "
-            "Free memory on the device, or use a policy with a smaller dtype."
-        ) from error
 
 
 def _host_tensor(data: Any, placement: Placement, what: str) -> torch.Tensor:

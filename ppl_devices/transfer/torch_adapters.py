@@ -74,6 +74,7 @@ class _ScriptModule(Adapter):
     """Its tensors live in C++, which would not see a swap, so they are replaced."""
 
     stateful = True
+    uncopyable = "it is a TorchScript module"
 
     def parts(self, obj: Any) -> Parts:
         parts = {key: part for name in _REGISTRIES for key, part in getattr(obj, name).items()}
@@ -81,9 +82,6 @@ class _ScriptModule(Adapter):
 
     def put(self, obj: Any, key: str, part: Any) -> None:
         setattr(obj, key, part)
-
-    def copy_obstacle(self, obj: Any) -> str:
-        return "it is a TorchScript module"
 
 
 class _Optimizer(UsesStore):

@@ -60,12 +60,10 @@ class Walk:
         if shallow and self.pins:
             self.tensors = [n for n in self.tensors if self.pins.get(id(n.value)) is not Pin.HOST]
 
-    def holders(self, node: Node) -> list[Node]:
-        """The objects that have `node` as a part."""
-        first = [] if node.parent is None else [node.parent]
-        return first + self._later_holders.get(id(node.value), [])
+    def is_shared(self, node: Node) -> bool:
+        return id(node.value) in self._later_holders
 
-    def all_holders(self, nodes: list[Node]) -> list[Node]:
+    def holders(self, nodes: list[Node]) -> list[Node]:
         """The objects that have any of `nodes` as a part, each once."""
         found = dict.fromkeys([node.parent for node in nodes])
         if later := self._later_holders:

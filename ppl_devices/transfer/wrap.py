@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +12,11 @@ import torch
 
 from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.core.memory import OutOfMemoryError
+from ppl_devices.core.operations import (
+    Args,
+    Function,
+    Kwargs,
+)
 from ppl_devices.core.placement import HALF_DTYPES, Placement, check_dtype_fits
 from ppl_devices.core.torch_private import DisableTorchFunction, use_count, version_of
 from ppl_devices.transfer import torch_adapters  # noqa: F401  (registers them)
@@ -50,7 +55,7 @@ class Wrapped:
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Function,
         placement: Placement,
         adopts: bool = False,
         copies: CapturedCopies | None = None,
@@ -130,7 +135,7 @@ class Wrapped:
         return f"<{name} wrapped for {self._wrap_at}>"
 
 
-def _call(wrapped: Wrapped, mode: PlacingMode, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call(wrapped: Wrapped, mode: PlacingMode, args: Args, kwargs: Kwargs) -> Any:
     from ppl_devices.transfer._sites import PlacingMessenger
 
     with DisableTorchFunction():
@@ -179,7 +184,7 @@ def _is_free_to_move(parameter: Any) -> bool:
     return bool(is_trainable and parameter.is_leaf and use_count(parameter) == 1)
 
 
-def wrap(model: Callable[..., Any], placement: Placement) -> Any:
+def wrap(model: Function, placement: Placement) -> Any:
     """`model` wrapped for `placement`, in place of any earlier wrap."""
     if not callable(model):
         raise UnsupportedTypeError(
@@ -231,8 +236,6 @@ def _after_move(earlier: Placement, placement: Placement) -> Placement:
 
 
 class _WrappedAdapter(Adapter):
-    revises = True
-
     def parts(self, obj: Wrapped) -> Parts:
         return ("model", "placement"), (obj.__wrapped__, obj._wrap_at)
 

@@ -8,8 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.core.operations import converted, tensors_in
-from ppl_devices.core.torch_private import DisableTorchFunction, TorchDispatchMode, schema_of
+from ppl_devices.core.operations import (
+    Args,
+    Kwargs,
+    OperatorMode,
+    converted,
+    tensors_in,
+)
+from ppl_devices.core.torch_private import (
+    Operator,
+    schema_of,
+)
 from ppl_devices.diagnose.comparing._operators import coarsest_dtype, is_random, operation_name
 
 _Outcome = tuple[Any, dict[int, Tensor]]  # An operation's result, and its outputs' likely errors.
@@ -50,33 +59,32 @@ def finite(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
-class Disturbed(TorchDispatchMode):
+class Disturbed(OperatorMode):
     def __init__(self, dtype: torch.dtype, seed: int) -> None:
         super().__init__()
         self._dtype = dtype
         self._generator = torch.Generator().manual_seed(seed)
 
-    def __torch_dispatch__(
-        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, operation_name(operation)
-        with DisableTorchFunction():
-            if operation.is_view or name in _EXACT or torch.Tag.inplace_view in operation.tags:
-                return operation(*args, **kwargs)
-            inputs = [each for each in tensors_in(args) if _is_inexact(each)]
-            rehearsed = self._rehearse(operation, args, kwargs, inputs)
-            if name in _SUMS:
-                result, errors = self._sum(operation, args, kwargs, inputs)
-            else:
-                result, errors = self._other(operation, args, kwargs, inputs)
-            for index, output in _disturbable(result):
-                error = errors[index]
-                if index in rehearsed and rehearsed[index].shape == output.shape:
-                    error = error.maximum(self._measured_error(output, rehearsed[index]))
-                output.copy_(output + finite(error) * self._noise(output))
-            return result
+    def call(self, operation: Operator, args: Args, kwargs: Kwargs) -> object:
+        name = operation_name(operation)
+        if operation.is_view or name in _EXACT or torch.Tag.inplace_view in operation.tags:
+            return operation(*args, **kwargs)
+        inputs = [each for each in tensors_in(args) if _is_inexact(each)]
+        rehearsed = self._rehearse(operation, args, kwargs, inputs)
+        if name in _SUMS:
+            result, errors = self._sum(operation, args, kwargs, inputs)
+        else:
+            result, errors = self._other(operation, args, kwargs, inputs)
+        for index, output in _disturbable(result):
+            error = errors[index]
+            if index in rehearsed and rehearsed[index].shape == output.shape:
+                error = error.maximum(self._measured_error(output, rehearsed[index]))
+            output.copy_(output + finite(error) * self._noise(output))
+        return result
 
-    def _sum(self, operation: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> _Outcome:
+    def _sum(
+        self, operation: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
+    ) -> _Outcome:
         """A sum's error grows with its terms' sizes, whatever they cancel to."""
         sizes, counts = (
             dict(_disturbable(operation(*converted(args, each), **converted(kwargs, torch.clone))))
@@ -95,7 +103,9 @@ class Disturbed(TorchDispatchMode):
             errors[index] = self._error(output, size / root + total, 2 * size + 0.4 * root * total)
         return result, errors
 
-    def _other(self, operation: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> _Outcome:
+    def _other(
+        self, operation: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
+    ) -> _Outcome:
         if operation_name(operation) not in _ARITHMETIC and not schema_of(operation).is_mutable:
             args = converted(args, self._disturbed_input)
         result, errors = operation(*args, **kwargs), {}
@@ -112,7 +122,7 @@ class Disturbed(TorchDispatchMode):
         return error + min(eps, torch.finfo(torch.float32).eps) * accumulated.double()
 
     def _rehearse(
-        self, operation: Any, args: Any, kwargs: Any, inputs: list[Tensor]
+        self, operation: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
     ) -> dict[int, Tensor]:
         """The outputs of the CPU's kernel in the working dtype, or in float32 for float64.
 
@@ -180,7 +190,7 @@ def _is_disturbable(tensor: Tensor) -> bool:
     return is_dense and _is_inexact(tensor)
 
 
-def _disturbable(result: Any) -> Iterator[tuple[int, Tensor]]:
+def _disturbable(result: object) -> Iterator[tuple[int, Tensor]]:
     return ((index, x) for index, x in enumerate(tensors_in((result,))) if _is_disturbable(x))
 
 

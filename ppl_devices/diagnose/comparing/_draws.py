@@ -8,14 +8,21 @@ from typing import Any
 import torch
 
 from ppl_devices.compiler.trace.recorder import mutated_arguments
-from ppl_devices.core.operations import converted, tensors_in
+from ppl_devices.core.operations import (
+    Args,
+    Kwargs,
+    OperatorMode,
+    converted,
+    tensor_arguments,
+    tensors_in,
+)
 from ppl_devices.core.placement import CPU
-from ppl_devices.core.torch_private import DisableTorchFunction, TorchDispatchMode
+from ppl_devices.core.torch_private import Operator
 from ppl_devices.diagnose.comparing._layouts import in_float64
 from ppl_devices.diagnose.comparing._operators import is_random, operation_name
 
 
-class SharedDraws(TorchDispatchMode):
+class SharedDraws(OperatorMode):
     """Draws on the CPU in float64, as each device and dtype has a random stream of its own.
 
     As it sees every operation, it also notes the dtypes in which the run computes.
@@ -26,19 +33,15 @@ class SharedDraws(TorchDispatchMode):
         self._undo = undo
         self.dtypes: set[torch.dtype] = set()
 
-    def __torch_dispatch__(
-        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        with DisableTorchFunction():
-            if is_random(operation):
-                args = [self._on_host(each) for each in args]
-                kwargs = {key: self._on_host(each) for key, each in kwargs.items()}
-                return _draw_on_host(operation, args, kwargs)
-            result = operation(*args, **kwargs)
-            if not operation.is_view:
-                self.dtypes.update(each.dtype for each in tensors_in((result,)))
-            return result
+    def call(self, operation: Operator, args: Args, kwargs: Kwargs) -> object:
+        if is_random(operation):
+            args = [self._on_host(each) for each in args]
+            kwargs = {key: self._on_host(each) for key, each in kwargs.items()}
+            return _draw_on_host(operation, args, kwargs)
+        result = operation(*args, **kwargs)
+        if not operation.is_view:
+            self.dtypes.update(each.dtype for each in tensors_in((result,)))
+        return result
 
     def _on_host(self, argument: Any) -> Any:
         """A user's generator is wound back after the run. The default one stands in for a GPU's."""
@@ -50,8 +53,8 @@ class SharedDraws(TorchDispatchMode):
         return argument
 
 
-def _draw_on_host(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    given = list(tensors_in((*args, *kwargs.values())))
+def _draw_on_host(operation: Operator, args: Args, kwargs: Kwargs) -> Any:
+    given = tensor_arguments(args, kwargs)
     device = kwargs.get("device") or (given[0].device if given else CPU)
     dtype = kwargs.get("dtype") or (given[0].dtype if given else torch.get_default_dtype())
     wide_args, wide_kwargs = converted((args, kwargs), in_float64)

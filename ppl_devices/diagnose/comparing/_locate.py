@@ -12,14 +12,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from ppl_devices.core.operations import converted, reads_no_values, tensors_in
+from ppl_devices.core.operations import (
+    Args,
+    Function,
+    FunctionMode,
+    Kwargs,
+    OperatorMode,
+    converted,
+    reads_no_values,
+    tensor_arguments,
+    tensors_in,
+)
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.source import location, user_frames
 from ppl_devices.core.torch_private import (
     DisableTorchFunction,
-    TorchDispatchMode,
+    Operator,
     current_autograd_node,
 )
 from ppl_devices.diagnose.comparing._judge import are_identical, judged
@@ -61,7 +70,7 @@ def _users_line(outermost: FrameType) -> str:
     return f" at {os.path.basename(source)}" + (f", in `{code}`" if code else "")
 
 
-class _KernelCheck(TorchDispatchMode):
+class _KernelCheck(OperatorMode):
     """Repeats each of the device's operations on the CPU, so that no error is inherited."""
 
     def __init__(self, outermost: FrameType) -> None:
@@ -69,27 +78,23 @@ class _KernelCheck(TorchDispatchMode):
         self._outermost = outermost
         self.fault: str | None = None
 
-    def __torch_dispatch__(
-        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        with DisableTorchFunction():
-            inputs = list(tensors_in((*args, *kwargs.values())))
-            if self.fault or all(x.is_cpu for x in inputs) or not _has_values_to_check(operation):
-                return operation(*args, **kwargs)
-            call = _Call(operation, *converted((args, kwargs), _host_copy))
-            result = operation(*args, **kwargs)
-            if detail := call.fault_in(_named(result)):
-                step = current_autograd_node()
-                where = f" in {step.name()}" if step else _users_line(self._outermost)
-                self.fault = f"{operation_name(operation)} of {_shapes(inputs)}{where} ({detail})"
-            return result
+    def call(self, operation: Operator, args: Args, kwargs: Kwargs) -> object:
+        inputs = tensor_arguments(args, kwargs)
+        if self.fault or all(x.is_cpu for x in inputs) or not _has_values_to_check(operation):
+            return operation(*args, **kwargs)
+        call = _Call(operation, *converted((args, kwargs), _host_copy))
+        result = operation(*args, **kwargs)
+        if detail := call.fault_in(_named(result)):
+            step = current_autograd_node()
+            where = f" in {step.name()}" if step else _users_line(self._outermost)
+            self.fault = f"{operation_name(operation)} of {_shapes(inputs)}{where} ({detail})"
+        return result
 
 
 class _Call(NamedTuple):
-    operation: Any
-    args: Any
-    kwargs: dict[str, Any]
+    operation: Operator
+    args: Args
+    kwargs: Kwargs
 
     def fault_in(self, on_device: Results) -> str | None:
         try:
@@ -110,7 +115,7 @@ class _Call(NamedTuple):
         )
 
 
-def _has_values_to_check(operation: Any) -> bool:
+def _has_values_to_check(operation: Operator) -> bool:
     name = operation_name(operation)
     is_blank = "empty" in name or name in ("resize", "set")
     return not (operation.is_view or is_blank or is_random(operation))
@@ -120,7 +125,7 @@ def _host_copy(tensor: Tensor) -> Tensor:
     return with_same_layout(tensor, Placement(CPU))
 
 
-def _named(result: Any) -> Results:
+def _named(result: object) -> Results:
     dense = [each for each in tensors_in((result,)) if each.layout is torch.strided]
     return {str(index): on_host(tensor) for index, tensor in enumerate(dense)}
 
@@ -136,14 +141,14 @@ class _Digest(NamedTuple):
     slack: float
 
 
-def _digest(result: Any) -> _Digest:
+def _digest(result: object) -> _Digest:
     with DisableTorchFunction():
         outputs = list(_named(result).values())
         size = sum(float(each.double().nan_to_num(0.0, 0.0, 0.0).abs().sum()) for each in outputs)
         return _Digest(size, torch.finfo(coarsest_dtype(each.dtype for each in outputs)).eps ** 0.5)
 
 
-class _Steps(TorchFunctionMode):
+class _Steps(FunctionMode):
     """Lists the torch functions that a run calls, without those that only place a tensor."""
 
     def __init__(self, outermost: FrameType) -> None:
@@ -152,11 +157,9 @@ class _Steps(TorchFunctionMode):
         self.steps: list[str] = []
         self.digests: list[_Digest] = []
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         name = getattr(function, "__name__", "").strip("_")
-        result = function(*args, **(kwargs or {}))
+        result = function(*args, **kwargs)
         if not reads_no_values(function) and name not in ("to", "cpu"):
             shapes = _shapes(list(tensors_in(args)))
             numbers = [str(each) for each in args if isinstance(each, int | float | slice)]

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
-from ppl_devices.core.torch_private import schema_of
+from ppl_devices.core.torch_private import Operator, schema_of
 
 
-def operation_name(operation: Any) -> str:
+def operation_name(operation: Operator) -> str:
     return str(operation.overloadpacket.__name__).removesuffix("_")
 
 
-def is_random(operation: Any) -> bool:
+def is_random(operation: Operator) -> bool:
     name = operation_name(operation)
     takes_generator = any(each.name == "generator" for each in schema_of(operation).arguments)
     return takes_generator or name.startswith("rand") or name == "native_dropout"
