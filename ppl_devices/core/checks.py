@@ -7,7 +7,7 @@ from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    """A real number of Python's or NumPy's. `True` is none."""
+    """Whether it is a real number, Python's or NumPy's, and not a boolean."""
     return isinstance(value, Real) and not isinstance(value, bool)
 
 

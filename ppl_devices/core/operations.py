@@ -53,14 +53,14 @@ def _methods(names: str) -> set[Function]:
 
 
 FACTORIES = frozenset(device_constructors()) | {torch.normal, torch.sparse_csr_tensor}
-"""They make a tensor from nothing, on the default device."""
+"""Functions that make a new tensor on the default device."""
 
 NUMPY_READS = frozenset(_methods("numpy __array__"))
 HOST_READS = NUMPY_READS | _methods(
     "item tolist cpu __bool__ __int__ __float__ __index__ __complex__ __repr__ __format__ "
     "__deepcopy__ __reduce_ex__ __dlpack__ __array_wrap__"
 )
-"""They hand a tensor's values to the host, so the original serves as well as a copy."""
+"""Functions that hand a tensor's values to the host, and so need no copy on the device."""
 
 _ABOUT_THE_OBJECT = _methods(
     "size dim ndimension numel nelement stride storage_offset element_size data_ptr __len__ "
@@ -74,7 +74,7 @@ DATA_GETTER, DATA_SETTER = Tensor.data.__get__, Tensor.data.__set__  # type: ign
 UNCOUNTED_WRITES = frozenset(
     {DATA_GETTER, F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm}
 )
-"""They write to an argument, or allow it, without raising its version."""
+"""Functions that write to an argument, or allow it, without raising its version."""
 
 SECOND_ARGUMENT_ON_HOST = frozenset(
     getattr(torch, name)
@@ -83,7 +83,7 @@ SECOND_ARGUMENT_ON_HOST = frozenset(
         *("lstm", "gru", "rnn_tanh", "rnn_relu"),
     )
 ) | {Tensor.tensor_split}
-"""Their second argument, if it holds integers, must be on the CPU."""
+"""Functions whose second argument, if it holds integers, must be on the CPU."""
 
 PRODUCTS = frozenset(
     _methods("matmul __matmul__ __rmatmul__ mm mv bmm dot")

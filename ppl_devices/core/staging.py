@@ -274,8 +274,8 @@ def _flattened(alike: list[Tensor]) -> list[Tensor]:
 
 def _split(flat: Tensor, sizes: list[int]) -> Sequence[Tensor]:
     """The parts of `flat`, each in memory of its own, so that one does not keep all alive."""
-    if flat.is_cpu:
-        return torch.split_with_sizes_copy(flat, sizes)
+    if flat.is_cpu:  # Torch's annotation knows only the form with `out`.
+        return torch.split_with_sizes_copy(flat, sizes)  # type: ignore[func-returns-value,return-value]
     # Torch has no call that only allocates many tensors, and a Python loop would cost more than
     # all the rest. This product keeps any dtype. One kernel then overwrites the results.
     templates = {size: flat[:size] for size in set(sizes)}

@@ -47,48 +47,48 @@ def watch_run(
     wrapped_at = placement_of(getattr(owner, "model", owner)) or placement_of(owner)
     if wrapped_at == placement and placement.dtype in HALF_DTYPES:
         placement = Placement(placement.device)  # The wrap keeps its sums in float32 on purpose.
-    ledger = _Ledger(placement, sys._getframe())
+    findings = _Findings(placement, sys._getframe())
     given = {"args": tuple(args), "kwargs": dict(kwargs)}
     for name, root in (*given.items(), (type(unwrap(owner)).__name__, owner)):
         walk = Walk(root)
         for node in walk.tensors:
-            ledger.names.setdefault(id(node.value), node.path(name))
+            findings.names.setdefault(id(node.value), node.path(name))
             if walk.placement_for(node, placement).device != placement.device:
-                ledger.note_birth(node.value, is_cause=False)  # Torch wants it on the host.
+                findings.note_creation(node.value, is_cause=False)  # Torch wants it on the host.
     unmarked = sandbox(owner, grad=True, validate=None, device=placement.device)
-    with unmarked, _Sites(ledger), _Operations(ledger):
+    with unmarked, _Sites(findings), _Operations(findings):
         result = run(*args, **kwargs)
     for node in Walk(result, shallow=True).tensors:
-        ledger.note_use(node.value)
+        findings.note_use(node.value)
     if wrapped_at is None:
         for node in Walk(given, shallow=True).tensors:
-            ledger.note_use(node.value)
-    return ledger.findings()
+            findings.note_use(node.value)
+    return findings.distinct()
 
 
-class _Ledger:
+class _Findings:
     """What is known of each tensor met so far."""
 
     def __init__(self, placement: Placement, outermost: FrameType) -> None:
         self.placement = placement
         self.names: dict[int, str] = {}
         self._outermost = outermost
-        self._held: dict[int, Tensor] = {}  # So that no id is used twice.
+        self._held: dict[int, Tensor] = {}  # Kept alive, so that no id is reused.
         self._unused: dict[int, Finding] = {}
         self._found: dict[int, Finding] = {}
         self._at_sites: set[int] = set()
         self._site_lines: set[str | None] = set()
 
-    def findings(self) -> list[Finding]:
-        """Without repeats from loops, or constants for which a site on their line stands."""
+    def distinct(self) -> list[Finding]:
+        """Without repeats from loops, or constants on a line whose site is already reported."""
         return [
             finding
             for finding in dict.fromkeys(self._found.values())
             if finding.path != _NEW or finding.source not in self._site_lines
         ]
 
-    def note_birth(self, tensor: Tensor, *, is_cause: bool) -> None:
-        """A tensor that an operation made; a mere consequence if its inputs were misplaced."""
+    def note_creation(self, tensor: Tensor, *, is_cause: bool) -> None:
+        """A tensor that an operation made. It is reported when used, but only if `is_cause`."""
         if id(tensor) not in self._held:
             self._held[id(tensor)] = tensor
             if is_cause:
@@ -153,9 +153,9 @@ def _variables(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
 class _Operations(FunctionMode):
     """Leaves tensors where the model puts them, and copies only to get past a mix of devices."""
 
-    def __init__(self, ledger: _Ledger) -> None:
+    def __init__(self, findings: _Findings) -> None:
         super().__init__()
-        self._ledger = ledger
+        self._findings = findings
 
     def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         if function in operations.NUMPY_READS:
@@ -163,7 +163,7 @@ class _Operations(FunctionMode):
         is_read = function in operations.HOST_READS and function is not Tensor.cpu
         if is_read or operations.reads_no_values(function):
             return function(*args, **kwargs)
-        ledger, placement = self._ledger, self._ledger.placement
+        findings, placement = self._findings, self._findings.placement
         inputs = operations.tensor_arguments(args, kwargs)
         misplaced = [tensor for tensor in inputs if not placement.holds(tensor)]
         if function not in _TRANSFERS and len({tensor.device for tensor in inputs}) > 1:
@@ -176,10 +176,10 @@ class _Operations(FunctionMode):
         outputs = [each for each in operations.tensors_in((result,)) if not placement.holds(each)]
         if outputs or function not in _TRANSFERS:
             for tensor in misplaced:
-                ledger.note_use(tensor)
+                findings.note_use(tensor)
         is_cause = not misplaced and function not in operations.SECOND_ARGUMENT_ON_HOST
         for tensor in outputs:
-            ledger.note_birth(tensor, is_cause=is_cause and not _is_bookkeeping())
+            findings.note_creation(tensor, is_cause=is_cause and not _is_bookkeeping())
         return result
 
 
@@ -191,9 +191,9 @@ def _is_bookkeeping() -> bool:
 
 
 class _Sites(Messenger):
-    def __init__(self, ledger: _Ledger) -> None:
+    def __init__(self, findings: _Findings) -> None:
         super().__init__()
-        self._ledger = ledger
+        self._findings = findings
 
     def _pyro_post_sample(self, msg: dict[str, Any]) -> None:
         if site_is_subsample(msg):
@@ -212,4 +212,4 @@ class _Sites(Messenger):
     def _note(self, held: Any, path: str) -> None:
         with DisableTorchFunction():
             for node in Walk(held, shallow=True).tensors:
-                self._ledger.note_site(node.value, node.path(path))
+                self._findings.note_site(node.value, node.path(path))

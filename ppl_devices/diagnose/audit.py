@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ def audit(
     return AuditReport(expected=str(placement), findings=tuple(findings))
 
 
-def _inspect(obj: Any, placement: Placement) -> list[Finding]:
+def _inspect(obj: object, placement: Placement) -> list[Finding]:
     walk = Walk(obj)
     check_supported(walk)
     name = type(unwrap(obj)).__name__
@@ -59,18 +59,18 @@ def _inspect(obj: Any, placement: Placement) -> list[Finding]:
     return findings
 
 
-def _shape(tensor: Any) -> tuple[int, ...] | None:
+def _shape(tensor: torch.Tensor) -> tuple[int, ...] | None:
     try:
         return tuple(tensor.shape)
     except RuntimeError:  # A lazy module's parameter.
         return None
 
 
-def _is_function(obj: Any) -> bool:
+def _is_function(obj: object) -> bool:
     return inspect.isroutine(unwrap(obj)) or isinstance(obj, functools.partial)
 
 
-def _runner(obj: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _runner(obj: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., object]:
     if hasattr(obj, "loss_and_grads") and hasattr(obj, "guide"):
         return functools.partial(_run_guide_and_model, obj)
     if not callable(obj):

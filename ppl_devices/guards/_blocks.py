@@ -42,7 +42,7 @@ class Blocks:
             yield rows, [placed_on(batch[:, rows], self.device).to(dtype) for batch in batches]
 
     def run(self, work: Callable[[Blocks], T], name: str) -> T:
-        """Do `work`, with smaller blocks if the device has less memory than it seemed to."""
+        """Do `work`, and repeat it with smaller blocks if the device runs out of memory."""
         blocks = self
         while True:
             try:

@@ -83,7 +83,7 @@ def factorise(a: Tensor, b: Tensor, cutoff: Cutoff, blocks: Blocks) -> Factors:
 
 def unit_columns(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The matrix with unit-norm columns, and their norms. A zero column is given a norm of one."""
-    largest = matrix.abs().amax(-2, keepdim=True)  # Taken out first, lest the squares overflow.
+    largest = matrix.abs().amax(-2, keepdim=True)  # Dividing by it keeps the squares finite.
     norms = largest * torch.linalg.vector_norm(matrix / largest, dim=-2, keepdim=True)
     norms = torch.where(largest > 0, norms, 1)
     return matrix / norms, norms

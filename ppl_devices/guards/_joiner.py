@@ -24,7 +24,7 @@ class Joiner:
         self._joined: list[Any] = []
         self.done = 0
 
-    def add(self, output: Any, length: int) -> None:
+    def add(self, output: object, length: int) -> None:
         walk = Walk((output,), shallow=True)
         if any(hasattr(type(node.value), "batch_shape") for node in walk.others):
             raise InvalidValueError(

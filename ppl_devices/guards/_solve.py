@@ -10,7 +10,7 @@ from ppl_devices.core.placement import dtype_name
 from ppl_devices.guards._blocks import Blocks
 from ppl_devices.guards._factor import not_finite, unit_columns
 from ppl_devices.guards._streamed import Job
-from ppl_devices.guards.precision import narrowed, shielded
+from ppl_devices.guards.precision import call_without_autocast, narrowed
 
 
 class SingularMatrixError(PplDevicesError, torch.linalg.LinAlgError, ValueError):
@@ -34,7 +34,7 @@ def solve_batch(a: Tensor, b: Tensor, job: Job) -> Tensor:
     def solve_all(_: Job, blocks: Blocks) -> Tensor:
         return torch.cat([solve_group(group) for group in blocks.groups(a)])
 
-    return shielded(job.run, solve_all, a, b.shape[-1], 2 * b.numel())
+    return call_without_autocast(job.run, solve_all, a, b.shape[-1], 2 * b.numel())
 
 
 def _check_regular(matrices: Tensor, job: Job, first: int | None) -> None:

@@ -47,7 +47,7 @@ class Job:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def new_gradient(self, tensor: Tensor) -> Tensor:
-        """It belongs beside its tensor, as torch's own would, so it is no working memory."""
+        """On the tensor's own device, as torch's would be. It does not count as working memory."""
         work, remedy = f"The gradient of {self.name}", "Free some memory, or detach the matrix."
         room_on(tensor.device).require(tensor.nbytes, work, remedy)
         return tensor.new_empty(tensor.shape)

@@ -20,7 +20,7 @@ from ppl_devices.core.operations import (
 from ppl_devices.core.options import RunOptions
 from ppl_devices.guards._joiner import Joiner
 from ppl_devices.guards._recompute import recomputed
-from ppl_devices.guards.pieces import Batch, reaches, tensors_held
+from ppl_devices.guards.pieces import Batch, has_large_gradient, tensors_held
 
 _REMEMBERED_SHAPES = 256
 # A piece's backward pass holds all its activations and their gradients, and cannot be retried.
@@ -85,7 +85,7 @@ class Chunker:
                 size, has_failed = (length + 1) // 2, True
                 saves_memory |= ran_out_of_memory
                 continue
-            if ran_out_of_memory and length > 1 and reaches(output, 0):
+            if ran_out_of_memory and length > 1 and has_large_gradient(output, 0):
                 size = max(1, length // _ROOM_FOR_BACKWARD)
             else:
                 joiner.add(output, length)
@@ -130,7 +130,7 @@ class Chunker:
         return self._checked(output, length)
 
     def _checked(self, output: Any, length: int) -> Any:
-        if length > 1 and reaches(output, self._max_elements):
+        if length > 1 and has_large_gradient(output, self._max_elements):
             raise _OutputTooLarge
         return output
 

@@ -127,14 +127,14 @@ class Batch:
         return other[wanted]
 
 
-def reaches(output: Any, limit: int) -> bool:
+def has_large_gradient(output: object, limit: int) -> bool:
     """Whether a backward pass from `output` would meet a gradient of `limit` elements."""
     if isinstance(output, Tensor):
         return output.requires_grad and output.numel() >= limit
-    return any(reaches(each, limit) for each in tensors_held(output))
+    return any(has_large_gradient(each, limit) for each in tensors_held(output))
 
 
-def tensors_held(value: Any) -> list[Tensor]:
+def tensors_held(value: object) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     kind: type = type(value)

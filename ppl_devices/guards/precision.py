@@ -58,7 +58,7 @@ def narrowed(result: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     return narrow
 
 
-def shielded(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def call_without_autocast(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call `fn` with autocast off, now and in a backward pass that starts under autocast."""
     first = next_autograd_number()
     with without_autocast():
@@ -94,7 +94,7 @@ def _call_in_full_precision(fn: Callable[..., T], /, *args: Any, **kwargs: Any) 
         # An inference tensor would not count the writes to it.
         args, kwargs = replace_tensors(Walk((args, kwargs), shallow=True), widened)
     versions = [version_of(twin) for _, twin in twins]
-    result = shielded(_call_widening, fn, *args, **kwargs)
+    result = call_without_autocast(_call_widening, fn, *args, **kwargs)
     for (original, twin), version in zip(twins, versions, strict=True):
         if version_of(twin) != version:
             original.copy_(twin)

@@ -15,8 +15,8 @@ from ppl_devices.transfer.adapters import (
     RECORD,
     Adapter,
     Attributes,
+    Exemption,
     Parts,
-    Pin,
     adapt,
     adapter_for,
     attributes_of,
@@ -188,7 +188,7 @@ class _ObjectArray(Adapter):
 
 class _Method(Adapter):
     def parts(self, obj: types.MethodType) -> Parts:
-        # Every parameter site of a trace holds a method of the store, which is no part of it.
+        # Each parameter site of a trace holds a method of the store, which must not move with it.
         owner_type: type = type(obj.__self__)
         if (adapter := adapter_for(owner_type)) and adapter.is_global(obj.__self__):
             return (), ()
@@ -230,31 +230,36 @@ class _Namespace(Attributes):
 
 
 class _StateDict(Dict):
-    """Any dict, with an eye for an optimiser's `state_dict()` and the store's `get_state()`."""
+    """Any dict. It recognises an optimiser's `state_dict()` and the store's `get_state()`."""
 
-    def pins(self, obj: Any) -> Iterable[tuple[Any, Pin]]:
+    def exemptions(self, obj: Any) -> Iterable[tuple[Any, Exemption]]:
         state, groups = dict.get(obj, "state"), dict.get(obj, "param_groups")
         if isinstance(state, dict) and isinstance(groups, list):
-            return optimizer_pins(state, groups)
-        # `set_state` takes tensors as they come, and SVI passes over a detached one in silence.
+            return optimizer_exemptions(state, groups)
+        # `set_state` stores the tensors as they are, and SVI would silently skip a detached one.
         parameters = dict.get(obj, "params")
         if isinstance(parameters, dict) and dict.__contains__(obj, "constraints"):
-            return [(each, Pin.TRAINABLE) for each in parameters.values()]
+            return [(each, Exemption.TRAINABLE) for each in parameters.values()]
         return ()
 
 
-def optimizer_pins(state: dict[Any, Any], groups: list[Any]) -> Iterable[tuple[Any, Pin]]:
+def optimizer_exemptions(
+    state: dict[Any, Any], groups: list[Any]
+) -> Iterable[tuple[Any, Exemption]]:
     """An optimiser's counters and rates. Cast to float16, a step count would stop at 2,048."""
     for group in groups:
         if not isinstance(group, dict):
             continue
-        pin = Pin.DTYPE if group.get("capturable") or group.get("fused") else Pin.HOST
+        is_on_device = group.get("capturable") or group.get("fused")
+        exemption = Exemption.DTYPE if is_on_device else Exemption.HOST
         for setting in (group.get("lr"), group.get("initial_lr"), *group.get("betas", ())):
-            yield setting, pin
+            yield setting, exemption
         for parameter in group.get("params", ()):
             entry = state.get(parameter, {})
-            yield from ((entry.get(name), pin) for name in ("step", "mu_product"))
-            yield from ((entry.get(name), Pin.DTYPE) for name in ("eta", "mu") if "ax" in entry)
+            yield from ((entry.get(name), exemption) for name in ("step", "mu_product"))
+            yield from (
+                (entry.get(name), Exemption.DTYPE) for name in ("eta", "mu") if "ax" in entry
+            )
 
 
 adapt(_Collection(list), "builtins.list")

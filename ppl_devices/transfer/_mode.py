@@ -41,7 +41,7 @@ _SPECIAL = frozenset(
 
 
 class PlacingMode(TorchFunctionMode):
-    """Makes new tensors on the device, and stands a copy in for each tensor that is elsewhere."""
+    """Makes new tensors on the device, and substitutes a copy for each tensor that is elsewhere."""
 
     def __init__(self, placement: Placement, copies: CapturedCopies) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class PlacingMode(TorchFunctionMode):
             or not self._are_placed(args)
             or (kwargs and ("generator" in kwargs or not self._are_placed(kwargs.values())))
         ):
-            result = self._call_with_care(function, args, kwargs)
+            result = self._call_placing_arguments(function, args, kwargs)
         else:
             result = call_with_any_dtypes(function, args, kwargs)
         if self._dtype is not None and not (type(result) is Tensor and result.dtype is self._dtype):
@@ -81,11 +81,11 @@ class PlacingMode(TorchFunctionMode):
             return tensor
         known = self._stand_ins.get(id(tensor))
         with DisableTorchFunction():
-            if known is not None and _is_still_good(*known):
+            if known is not None and _is_up_to_date(*known):
                 return known[1]
             if known is not None and known[2] is not None and tensor.requires_grad:
-                known[2].write_back()  # It was filled in first, and joined a graph afterwards.
-            placed, copy = self._guarded(self._copy_captured, tensor)
+                known[2].write_back()  # The model wrote to the copy before it needed a gradient.
+            placed, copy = self._copy_or_explain(self._copy_captured, tensor)
         self._stand_ins[id(tensor)] = tensor, placed, copy
         return placed
 
@@ -99,7 +99,7 @@ class PlacingMode(TorchFunctionMode):
         """`tensor` at the placement, as it is now: for arguments, which are never cached."""
         if self.placement.holds(tensor):
             return tensor
-        return self._guarded(lambda each: copy_data(each, self.placement), tensor)
+        return self._copy_or_explain(lambda each: copy_data(each, self.placement), tensor)
 
     def write_back(self) -> None:
         """Carry the model's in-place writes, such as running statistics, to the originals."""
@@ -120,7 +120,7 @@ class PlacingMode(TorchFunctionMode):
                 return False
         return True
 
-    def _call_with_care(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    def _call_placing_arguments(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         if function in operations.HOST_READS:
             return self._read_on_host(function, args, kwargs)
         if function == operations.DATA_SETTER:
@@ -130,7 +130,7 @@ class PlacingMode(TorchFunctionMode):
             return self.placement.dtype_for(args[0].dtype)
         if function is binary_cross_entropy_with_logits and not args[1].is_floating_point():
             args = (args[0], args[1].to(args[0].dtype), *args[2:])  # Bernoulli data.
-        if operations.reads_no_values(function) or _must_return_itself(function, args):
+        if operations.reads_no_values(function) or _is_contiguous_call_on_parameter(function, args):
             return function(*args, **kwargs)
         originals = args
         args, kwargs = self._placed_arguments(function, args, kwargs)
@@ -211,7 +211,7 @@ class PlacingMode(TorchFunctionMode):
             copy = self.copies.current(tensor, self.placement)
             return GradientBridge.apply(tensor, copy) if tensor.requires_grad else copy.data, copy
 
-    def _guarded(self, copier: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    def _copy_or_explain(self, copier: Callable[[Tensor], Any], tensor: Tensor) -> Any:
         what = f"A {dtype_name(tensor.dtype)} tensor of shape {tuple(tensor.shape)} in the model"
         check_dtype_fits(self.placement.dtype_for(tensor.dtype), self._device, what)
         with explaining_out_of_memory(
@@ -225,13 +225,13 @@ def _is_first(result: object, args: Args) -> bool:
     return isinstance(result, Tensor) and bool(args) and result is args[0]
 
 
-def _is_still_good(source: Tensor, placed: Tensor, copy: Copy | None) -> bool:
+def _is_up_to_date(source: Tensor, placed: Tensor, copy: Copy | None) -> bool:
     if source.requires_grad and not placed.requires_grad:
         return False
     return copy is None or copy.matches(source, thorough=False)
 
 
-def _must_return_itself(function: Function, args: Args) -> bool:
+def _is_contiguous_call_on_parameter(function: Function, args: Args) -> bool:
     """The store calls `contiguous` on a new parameter, and must keep the module's own tensor."""
     if function is not Tensor.contiguous:
         return False

@@ -96,9 +96,9 @@ class _GraphElbo(UsesStore):
 
 
 class _MCMC(Attributes):
-    stateful = always_settles = True  # Its kernel may have been built with a wrapped model.
+    stateful = always_finishes = True  # Its kernel may have been built with a wrapped model.
 
-    def settle(self, obj: Any, placement: Placement) -> None:
+    def finish(self, obj: Any, placement: Placement) -> None:
         if placement.device.type == "cpu" or runs_in_this_process(obj):
             return
         if obj.sampler.ctx.get_start_method() != "fork":

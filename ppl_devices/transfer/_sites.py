@@ -164,7 +164,7 @@ class PlacingMessenger(Messenger):
 
     def _with_placed_methods(self, distribution: Any) -> Any:
         if "log_prob" in getattr(distribution, "__dict__", ()):
-            return distribution  # An inner wrap has been here.
+            return distribution  # An inner wrap has already replaced its methods.
         return _with_methods(distribution, self._wrap_method)
 
 

@@ -19,8 +19,8 @@ Parts = tuple[Sequence[Any], Sequence[Any]]
 """An object's keys, and what it holds under each."""
 
 
-class Pin(Enum):
-    """Exceptions to a placement, for the tensors that torch or Pyro is particular about."""
+class Exemption(Enum):
+    """How a tensor departs from the placement, because torch or Pyro requires it."""
 
     HOST = "stays on the CPU, in its own dtype"
     DTYPE = "goes to the device, in its own dtype"
@@ -35,7 +35,7 @@ class Adapter:
     transparent = False  # The parameters in it belong to whatever holds it.
     owns_parameters = False  # The trainable leaves in it keep their identity when they move.
     uncopyable: str | None = None  # Why no object of this kind can be duplicated.
-    always_settles = False  # `settle` has work to do even if nothing has moved.
+    always_finishes = False  # `finish` has work to do even if nothing has moved.
     caches: tuple[str, ...] = ()  # Parts with a device baked in, which a move empties.
 
     def parts(self, obj: Any) -> Parts:
@@ -46,11 +46,11 @@ class Adapter:
         return f".{key}"
 
     def blank(self, obj: Any) -> Any:
-        """An empty twin for `build` to fill, which lets cycles close; None if there is none."""
+        """An empty object for `build` to fill, which a cycle can refer to. None if immutable."""
         return None
 
     def build(self, obj: Any, blank: Any, keys: Sequence[Any], parts: Sequence[Any]) -> Any:
-        """A twin of `obj` that holds `parts`."""
+        """A new object like `obj` that holds `parts`."""
         for key, part in zip(keys, parts, strict=True):
             self.put(blank, key, part)
         return blank
@@ -66,10 +66,10 @@ class Adapter:
     def revise(self, obj: Any, parts: dict[Any, Any], placement: Placement) -> None:
         """Edit `parts`, already moved, so that `obj` works at `placement`. Leaves `obj` alone."""
 
-    def settle(self, obj: Any, placement: Placement) -> None:
+    def finish(self, obj: Any, placement: Placement) -> None:
         """Finish a stateful object, once everything in it has moved."""
 
-    def pins(self, obj: Any) -> Iterable[tuple[Any, Pin]]:
+    def exemptions(self, obj: Any) -> Iterable[tuple[Any, Exemption]]:
         return ()
 
     def is_global(self, obj: Any) -> bool:

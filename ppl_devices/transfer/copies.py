@@ -80,7 +80,7 @@ class Copier:
         """Copy the small tensors together. Gives the nodes whose twins are still to be finished."""
         tensors = [node.value for node in nodes]
         special = [each for each in tensors if each.requires_grad or type(each) is not torch.Tensor]
-        left_out = {*self._walk.pins}
+        left_out = {*self._walk.exemptions}
         if not self._detach:
             left_out.update(id(each) for each in special if not each.is_leaf)
         if left_out:

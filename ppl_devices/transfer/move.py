@@ -64,19 +64,19 @@ def _move_walk(walk: Walk, placement: Placement, copy: bool, detach: bool) -> An
             node.parts = _without_caches(node, node.parts)
         rewrite = Rewrite(walk, twins, stale, placement=placement)
         for node in stateful:
-            node.adapter.settle(rewrite.twin(node.value), placement)
+            node.adapter.finish(rewrite.twin(node.value), placement)
         return rewrite.twin(walk.root)
 
     moves_something = bool(twins or stale)
     swaps = [(n.value, twins.pop(id(n.value))) for n in parameters if id(n.value) in twins]
     in_place = [*stateful, *parameters]
-    rewrite = Rewrite(walk, twins, stale + _callers_containers(walk), set(in_place), placement)
+    rewrite = Rewrite(walk, twins, stale + _exposed_containers(walk), set(in_place), placement)
     new_parts = {node: rewrite.new_parts(node) for node in in_place}
     if moves_something or any(_changes(node, parts) for node, parts in new_parts.items()):
         updates = {n: _changes(n, _without_caches(n, parts)) for n, parts in new_parts.items()}
         _commit(swaps, updates, placement)
     else:
-        _commit([], {node: {} for node in stateful if node.adapter.always_settles}, placement)
+        _commit([], {node: {} for node in stateful if node.adapter.always_finishes}, placement)
     return rewrite.twin(walk.root)
 
 
@@ -96,7 +96,7 @@ def _commit(
                 updated.append(node)
                 node.adapter.update(node.value, changes)
         for node in updates:
-            node.adapter.settle(node.value, placement)
+            node.adapter.finish(node.value, placement)
     except BaseException:
         for pair in swapped:
             swap_contents(*pair)
@@ -119,8 +119,8 @@ def _owned_parameters(walk: Walk) -> set[Node]:
     }
 
 
-def _callers_containers(walk: Walk) -> list[Node]:
-    """The editable values that come back new even if nothing in them moves."""
+def _exposed_containers(walk: Walk) -> list[Node]:
+    """The containers that the caller can edit. They come back new even if nothing in them moves."""
     root = walk.nodes[id(walk.root)]
     if not (root.adapter.mutable or root.adapter.transparent):
         return []
@@ -167,7 +167,7 @@ def _is_host_data(obj: Any) -> bool:
 
 
 def check_supported(walk: Walk) -> None:
-    """Refuse a root that the walk cannot see into, lest doing nothing pass for success."""
+    """Refuse an object that the walk cannot see into, as doing nothing would look like success."""
     obj = walk.root
     if obj is None or isinstance(obj, (Number, str, bytes, torch.Size, *_FUNCTIONS)):
         return

@@ -1,4 +1,4 @@
-"""Carries replaced tensors up through the objects that hold them."""
+"""Rebuilds the objects that hold replaced tensors. An object's replacement is called its twin."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Rewrite:
         return parts if self._placement is None else revised(node, parts, self._placement)
 
     def _affected(self, stale: Iterable[Node], in_place: Set[Node]) -> dict[Node, None]:
-        """The nodes to build: all that need a twin, but for replaced tensors without parts."""
+        """The nodes to rebuild. A replaced tensor is among them only if it has parts of its own."""
         walk = self._walk
         affected = dict.fromkeys(stale)
         level = [*affected, *map(walk.nodes.__getitem__, self._twins)]

@@ -102,7 +102,7 @@ class _NamesAdapter(Adapter):
     def build(self, obj: _Names, blank: None, keys: Any, parts: Any) -> _Names:
         return obj
 
-    def settle(self, obj: _Names, placement: Placement) -> None:
+    def finish(self, obj: _Names, placement: Placement) -> None:
         _renew_names(global_store())
 
 
@@ -112,7 +112,7 @@ class _Store(Attributes):
     def parts(self, obj: Any) -> Parts:
         return STORE_TABLES, (stored_tensors(obj), stored_constraints(obj))
 
-    def settle(self, obj: Any, placement: Placement) -> None:
+    def finish(self, obj: Any, placement: Placement) -> None:
         _renew_names(obj)
 
     def is_global(self, obj: Any) -> bool:

@@ -10,13 +10,13 @@ import torch
 
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.torch_private import swap_tensor_impl
-from ppl_devices.transfer._containers import Tuple, optimizer_pins
+from ppl_devices.transfer._containers import Tuple, optimizer_exemptions
 from ppl_devices.transfer.adapters import (
     IMMUTABLE,
     Adapter,
     Attributes,
+    Exemption,
     Parts,
-    Pin,
     adapt,
     qualified_name,
 )
@@ -64,7 +64,7 @@ class Module(UsesStore):
 
 
 class _Recurrent(Module):
-    def settle(self, obj: Any, placement: Placement) -> None:
+    def finish(self, obj: Any, placement: Placement) -> None:
         # cuDNN wants the weights in one block. A PyroModule draws its weights afresh at each call.
         if placement.device.type == "cuda" and MODULE_PRIORS not in vars(obj):
             obj.flatten_parameters()
@@ -88,8 +88,8 @@ class _Optimizer(UsesStore):
     def entries(self, obj: Any) -> list[StoreEntry]:
         return entries_of(each for group in obj.param_groups for each in group["params"])
 
-    def pins(self, obj: Any) -> Iterable[tuple[Any, Pin]]:
-        return optimizer_pins(obj.state, obj.param_groups)
+    def exemptions(self, obj: Any) -> Iterable[tuple[Any, Exemption]]:
+        return optimizer_exemptions(obj.state, obj.param_groups)
 
     def build(self, obj: Any, blank: Any, keys: Sequence[Any], parts: Sequence[Any]) -> Any:
         new = super().build(obj, blank, keys, parts)
@@ -106,8 +106,8 @@ class _Transform(Attributes):
 
 
 class _PackedSequence(Tuple):
-    def pins(self, obj: Any) -> Iterable[tuple[Any, Pin]]:
-        return [(obj.batch_sizes, Pin.HOST)]
+    def exemptions(self, obj: Any) -> Iterable[tuple[Any, Exemption]]:
+        return [(obj.batch_sizes, Exemption.HOST)]
 
 
 adapt(Module(), "torch.nn.modules.module.Module")

@@ -11,7 +11,7 @@ import torch
 from ppl_devices.core.errors import NestingError
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.transfer._containers import WeakReference
-from ppl_devices.transfer.adapters import TENSOR, Adapter, Pin, adapter_for
+from ppl_devices.transfer.adapters import TENSOR, Adapter, Exemption, adapter_for
 
 MAX_DEPTH = 1000
 _HOST = Placement(CPU)
@@ -48,17 +48,19 @@ class Walk:
     the tensors that must stay on the host, such as the batch sizes of a `PackedSequence`.
     """
 
-    def __init__(self, root: Any, *, shallow: bool = False) -> None:
+    def __init__(self, root: object, *, shallow: bool = False) -> None:
         self.root = root
         self.nodes: dict[int, Node] = {}
         self.tensors: list[Node] = []
         self.others: list[Node] = []
-        self.pins: dict[int, Pin] = {}
+        self.exemptions: dict[int, Exemption] = {}
         self._later_holders: dict[int, list[Node]] = {}
         self._visit(shallow)
         self._link_weak_references()
-        if shallow and self.pins:
-            self.tensors = [n for n in self.tensors if self.pins.get(id(n.value)) is not Pin.HOST]
+        if shallow and self.exemptions:
+            self.tensors = [
+                n for n in self.tensors if self.exemptions.get(id(n.value)) is not Exemption.HOST
+            ]
 
     def is_shared(self, node: Node) -> bool:
         return id(node.value) in self._later_holders
@@ -85,15 +87,15 @@ class Walk:
 
     def placement_for(self, node: Node, placement: Placement) -> Placement:
         """Where a tensor belongs: at `placement`, unless torch wants it otherwise."""
-        pin = self.pins.get(id(node.value))
-        if pin is Pin.HOST:
+        exemption = self.exemptions.get(id(node.value))
+        if exemption is Exemption.HOST:
             return _HOST
-        return Placement(placement.device) if pin is Pin.DTYPE else placement
+        return Placement(placement.device) if exemption is Exemption.DTYPE else placement
 
     def is_parameter(self, node: Node) -> bool:
         """Whether a tensor is known to be one, whatever holds it."""
-        pin = self.pins.get(id(node.value))
-        return pin is Pin.TRAINABLE or isinstance(node.value, torch.nn.Parameter)
+        exemption = self.exemptions.get(id(node.value))
+        return exemption is Exemption.TRAINABLE or isinstance(node.value, torch.nn.Parameter)
 
     def describe(self, node: Node) -> str:
         return node.path(type(self.root).__name__)
@@ -113,7 +115,9 @@ class Walk:
             for node in others:
                 if not (shallow and node.adapter.stateful):
                     node.keys, node.parts = node.adapter.parts(node.value)
-                self.pins.update((id(each), pin) for each, pin in node.adapter.pins(node.value))
+                self.exemptions.update(
+                    (id(each), exemption) for each, exemption in node.adapter.exemptions(node.value)
+                )
             if not shallow:
                 self._open_tensors(tensors)
             level = [child for node in level if node.parts for child in self._children(node)]
@@ -132,7 +136,7 @@ class Walk:
             if tensor.__dict__ or (tensor.is_leaf and tensor.grad is not None):
                 node.keys, node.parts = TENSOR.parts(tensor)
             if tensor.dtype is torch.uint8 and _is_generator_state(node):
-                self.pins[id(tensor)] = Pin.HOST
+                self.exemptions[id(tensor)] = Exemption.HOST
 
     def _children(self, node: Node) -> list[Node]:
         """New nodes for those of its parts that have not been met before."""

@@ -31,7 +31,7 @@ from ppl_devices.transfer.walk import Walk
 
 _RUNNING: contextvars.ContextVar[PlacingMode | None] = contextvars.ContextVar("wrap", default=None)
 _DESCRIPTIONS = ("__name__", "__qualname__", "__annotations__")
-# Run under the wrap too, which they would otherwise slip past without a word.
+# These methods run the model or guide, so they are wrapped too.
 _ENTRY_POINTS = frozenset({"forward", "model", "guide", "median", "quantiles"})
 
 
@@ -157,8 +157,8 @@ def _call(wrapped: Wrapped, mode: PlacingMode, args: Args, kwargs: Kwargs) -> An
 def _adopt(wrapped: Wrapped, placement: Placement, name: str, initial: Any) -> None:
     """Finish the move of an SVI: which parameters it uses is known only once it has run.
 
-    One that its optimiser already knew has moved, with its state. One that is part of a graph
-    stays where it is, or that graph's gradient would be lost.
+    A parameter that the optimiser knew has moved already, with its state. One that an autograd
+    graph refers to stays where it is, or that graph's gradient would be lost.
     """
     from ppl_devices.transfer.move import move
 
@@ -179,9 +179,10 @@ def _adopt(wrapped: Wrapped, placement: Placement, name: str, initial: Any) -> N
     wrapped._wrap_met.add(name)
 
 
-def _is_free_to_move(parameter: Any) -> bool:
-    is_trainable = isinstance(parameter, torch.Tensor) and parameter.requires_grad
-    return bool(is_trainable and parameter.is_leaf and use_count(parameter) == 1)
+def _is_free_to_move(parameter: object) -> bool:
+    if not (isinstance(parameter, torch.Tensor) and parameter.requires_grad):
+        return False
+    return bool(parameter.is_leaf and use_count(parameter) == 1)
 
 
 def wrap(model: Function, placement: Placement) -> Any:
@@ -217,7 +218,7 @@ def unwrap(model: Any) -> Any:
     return model.__wrapped__ if type(model) is Wrapped else model
 
 
-def placement_of(model: Any) -> Placement | None:
+def placement_of(model: object) -> Placement | None:
     return model._wrap_at if type(model) is Wrapped else None
 
 

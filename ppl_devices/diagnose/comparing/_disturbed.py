@@ -28,12 +28,12 @@ _NO_DIGITS_LEFT = 0.1
 _SLACK_IN_FLOAT64 = 8  # A disturbance of one epsilon would itself be rounded away.
 
 
-def _names(text: str) -> frozenset[str]:
+def _operators(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # They only move, choose or compare values, and ties must survive them.
-_EXACT = _names(
+_EXACT = _operators(
     "abs neg sign sgn floor ceil round trunc clone cat stack index index_select gather take where "
     "masked_fill masked_select scatter index_copy embedding repeat roll flip tril triu diag_embed "
     "constant_pad_nd sort topk median max min amax amin aminmax maximum minimum clamp clamp_min "
@@ -43,8 +43,8 @@ _EXACT = _names(
     "count_nonzero searchsorted bucketize _local_scalar_dense _unique2 any all"
 )
 # Correctly rounded, so an error in the result stands for all that they do.
-_ARITHMETIC = _names("add sub rsub mul div sqrt reciprocal copy _to_copy")
-_SUMS = _names(
+_ARITHMETIC = _operators("add sub rsub mul div sqrt reciprocal copy _to_copy")
+_SUMS = _operators(
     "sum nansum mean cumsum trace dot vdot mv mm bmm addmm addmv addbmm baddbmm _sparse_addmm "
     "convolution convolution_backward index_add scatter_add index_put _index_put_impl "
     "embedding_dense_backward"
@@ -70,15 +70,15 @@ class Disturbed(OperatorMode):
         if operation.is_view or name in _EXACT or torch.Tag.inplace_view in operation.tags:
             return operation(*args, **kwargs)
         inputs = [each for each in tensors_in(args) if _is_inexact(each)]
-        rehearsed = self._rehearse(operation, args, kwargs, inputs)
+        other = self._run_in_other_dtype(operation, args, kwargs, inputs)
         if name in _SUMS:
             result, errors = self._sum(operation, args, kwargs, inputs)
         else:
             result, errors = self._other(operation, args, kwargs, inputs)
         for index, output in _disturbable(result):
             error = errors[index]
-            if index in rehearsed and rehearsed[index].shape == output.shape:
-                error = error.maximum(self._measured_error(output, rehearsed[index]))
+            if index in other and other[index].shape == output.shape:
+                error = error.maximum(self._measured_error(output, other[index]))
             output.copy_(output + finite(error) * self._noise(output))
         return result
 
@@ -121,7 +121,7 @@ class Disturbed(OperatorMode):
         error = _ROUNDINGS_PER_OPERATION * eps * stored.double()
         return error + min(eps, torch.finfo(torch.float32).eps) * accumulated.double()
 
-    def _rehearse(
+    def _run_in_other_dtype(
         self, operation: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
     ) -> dict[int, Tensor]:
         """The outputs of the CPU's kernel in the working dtype, or in float32 for float64.
@@ -133,7 +133,7 @@ class Disturbed(OperatorMode):
             return {}
         real = torch.float32 if self._dtype is torch.float64 else self._dtype
         if any(torch.finfo(each.dtype).eps >= torch.finfo(real).eps for each in inputs):
-            real = torch.float64  # The function cast them, so the run itself is the rough one.
+            real = torch.float64  # The inputs are already coarse, so compare with a finer run.
         with_imaginary = torch.promote_types(real, torch.complex64)
 
         def cast(tensor: Tensor) -> Tensor:
@@ -146,16 +146,16 @@ class Disturbed(OperatorMode):
         except RuntimeError:  # The CPU has no such kernel.
             return {}
 
-    def _measured_error(self, output: Tensor, rehearsed: Tensor) -> Tensor:
+    def _measured_error(self, output: Tensor, other: Tensor) -> Tensor:
         """The kernel's worst error, absolute or relative, whichever is less for each entry."""
-        info = torch.finfo(coarsest_dtype((output.dtype, rehearsed.dtype)))
-        errors = finite((rehearsed - output).abs())
+        info = torch.finfo(coarsest_dtype((output.dtype, other.dtype)))
+        errors = finite((other - output).abs())
         errors *= errors > info.tiny
-        # If it misses one exact zero, another kernel may miss any of them.
+        # A kernel that gets one exact zero wrong shows how far off any small entry may be.
         sizes = finite(output.abs()) + errors.maximum((errors * (output == 0)).max())
         relative, scale = finite(errors / sizes).max(), min(1.0, self._eps(output) / info.eps)
         if scale < 1 and relative > _NO_DIGITS_LEFT:
-            # The rehearsal lost entries altogether, as in the tail of `1 + erf(x)`. A finer dtype
+            # The coarser run lost entries altogether, as in the tail of `1 + erf(x)`. A finer dtype
             # keeps some of their digits, but its error there is absolute, not relative.
             return scale * errors.max().expand(output.shape)
         return scale * (relative * sizes).minimum(errors.max())

@@ -43,8 +43,8 @@ class SharedDraws(OperatorMode):
             self.dtypes.update(each.dtype for each in tensors_in((result,)))
         return result
 
-    def _on_host(self, argument: Any) -> Any:
-        """A user's generator is wound back after the run. The default one stands in for a GPU's."""
+    def _on_host(self, argument: object) -> object:
+        """A CPU generator is restored after the run. A device's is replaced by the default one."""
         if not isinstance(argument, torch.Generator):
             return argument
         if argument.device != CPU:

@@ -8,13 +8,14 @@ import math
 import os
 import sys
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ppl_devices.core.operations import (
     Args,
+    Convert,
     Function,
     FunctionMode,
     Kwargs,
@@ -108,7 +109,7 @@ class _Call(NamedTuple):
         found = judged(on_device, on_cpu, reference, lambda: self._run(in_float64), dtype)
         return next((each.detail for each in found if each.verdict == "mismatch"), None)
 
-    def _run(self, copy: Any) -> Results:
+    def _run(self, copy: Convert) -> Results:
         args, kwargs = converted((self.args, self.kwargs), copy)
         return _named(
             self.operation(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))

@@ -69,14 +69,14 @@ class SharedSites(Messenger):
 
 
 def _is_computed(distribution: Any) -> bool:
-    """A point mass would give another run's value no probability, were it one rounding away."""
+    """Whether it is a point mass, at which another run's value may be off by a rounding."""
     while hasattr(distribution, "base_dist"):
         distribution = distribution.base_dist
     return isinstance(distribution, Delta)
 
 
 def _moderate_value(distribution: Any) -> Tensor:
-    """Not a draw if it can be helped: a vague prior's would overflow, and a flat one has none."""
+    """A value well inside the support. A vague prior's draw may overflow; a flat one has none."""
     with contextlib.suppress(NotImplementedError, AttributeError):
         transform = torch.distributions.biject_to(distribution.support)
         shape = transform.inverse_shape(distribution.batch_shape + distribution.event_shape)

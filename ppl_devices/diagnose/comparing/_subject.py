@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from numbers import Real
 from typing import Any
 
@@ -50,7 +50,7 @@ class Subject:
         self.no_gradients_because: str | None = None
         try:
             self.on_cpu = self.run(self._home, is_first=True)
-        except Exception as error:  # Such as `.numpy()` on an input. A true fault comes again.
+        except Exception as error:  # Such as `.numpy()` on an input. A real fault is raised again.
             self.no_gradients_because = first_line(error)
             self.on_cpu = self.run(self._home, is_first=True)
 
@@ -62,7 +62,7 @@ class Subject:
         placement: Placement,
         *,
         layout: Layout = lambda tensor: tensor,
-        watcher: Any = None,
+        watcher: AbstractContextManager[object] | None = None,
         is_first: bool = False,
     ) -> Results:
         leaves: dict[str, Tensor] = {}
@@ -121,7 +121,7 @@ class _Writable(torch.autograd.Function):
         return gradient
 
 
-def _outputs(returned: Any) -> Iterator[tuple[str, Tensor]]:
+def _outputs(returned: object) -> Iterator[tuple[str, Tensor]]:
     for node in Walk([returned], shallow=True).others:
         for key, part in zip(node.keys, node.parts, strict=True):
             name = "output" + (node.path() + node.adapter.label(key)).removeprefix("[0]")
