@@ -3,49 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ppl_devices.core.torch_private import (
-    DisableTorchFunction,
-    DispatchMode,
-    Operator,
-    device_constructors,
-)
+from ppl_devices.core.torch_private import DisableTorchFunction, DispatchMode, device_constructors
 
 Function = Callable[..., Any]
-Args = Sequence[Any]
-Kwargs = dict[str, Any]
 Convert = Callable[[Tensor], Tensor]
-
-
-class FunctionMode(TorchFunctionMode):
-    """While it is entered, every torch function and tensor method goes through `call`."""
-
-    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
-        raise NotImplementedError
-
-    def __torch_function__(
-        self, function: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> object:
-        return self.call(function, args, kwargs or {})
-
-
-class OperatorMode(DispatchMode):
-    """While it is entered, every kernel goes through `call`, where no wrap has any effect."""
-
-    def call(self, operation: Operator, args: Args, kwargs: Kwargs) -> object:
-        raise NotImplementedError
-
-    def __torch_dispatch__(
-        self, operation: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> object:
-        with DisableTorchFunction():
-            return self.call(operation, args, kwargs or {})
 
 
 def _methods(names: str) -> set[Function]:
@@ -94,45 +62,69 @@ PRODUCTS = frozenset(
 SUMS = frozenset(_methods("sum nansum") | {torch.sum, torch.nansum})
 
 
-def is_factory(function: Function, args: Args, kwargs: Kwargs) -> bool:
-    if function is torch.normal:
-        return not any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
-    return function in FACTORIES
+class Operation(NamedTuple):
+    """A call of a torch function or operator."""
+
+    function: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    def run(self, **options: object) -> Any:
+        return self.function(*self.args, **self.kwargs | options)
+
+    def tensors(self) -> list[Tensor]:
+        return list(tensors_in((*self.args, *self.kwargs.values())))
+
+    def converted(self, convert: Convert) -> Operation:
+        return Operation(self.function, *converted((self.args, self.kwargs), convert))
+
+    def is_factory(self) -> bool:
+        return not self.tensors() if self.function is torch.normal else self.function in FACTORIES
+
+    def takes_numpy_floats(self) -> bool:
+        """Whether a factory would give the new tensor an array's dtype, and not the default."""
+        return bool(self.args) and getattr(getattr(self.args[0], "dtype", None), "kind", "") == "f"
+
+    def host_argument(self) -> Tensor | None:
+        """The argument that torch takes only on the CPU, if there is one."""
+        is_listed = self.function in SECOND_ARGUMENT_ON_HOST and len(self.args) > 1
+        second = self.args[1] if is_listed else None
+        return second if isinstance(second, Tensor) and not second.is_floating_point() else None
+
+    def draws_elsewhere(self, device: torch.device) -> bool:
+        generator = self.kwargs.get("generator")
+        return generator is not None and generator.device.type != device.type
+
+    def run_beside_generator(self, bring: Convert) -> object:
+        """A generator draws only on its own device, so draw there and `bring` the result over."""
+        home = self.kwargs["generator"].device
+        there = self.converted(lambda tensor: tensor.to(home))
+        result = there.run(device=home) if self.is_factory() else there.run()
+        if writes_first_argument(self.function) and self.args:
+            with torch.no_grad():
+                return self.args[0].copy_(result)
+        return converted(result, bring)
 
 
-def is_of_floats(args: Args, kwargs: Kwargs) -> bool:
-    """Whether a reduction's result would get the floating-point dtype of its input."""
-    is_left_open = kwargs.get("dtype") is None and kwargs.get("out") is None
-    return is_left_open and bool(args) and args[0].is_floating_point()
+class FunctionMode(TorchFunctionMode):
+    """While it is entered, every torch function and tensor method goes through `run`."""
+
+    def run(self, op: Operation) -> object:
+        raise NotImplementedError
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.run(Operation(func, args, kwargs or {}))
 
 
-def takes_numpy_floats(args: Args) -> bool:
-    """Whether a factory would give the new tensor an array's dtype, and not the default."""
-    return bool(args) and getattr(getattr(args[0], "dtype", None), "kind", "") == "f"
+class OperatorMode(DispatchMode):
+    """While it is entered, every kernel goes through `run`, where no wrap has any effect."""
 
+    def run(self, op: Operation) -> object:
+        raise NotImplementedError
 
-def draws_elsewhere(kwargs: Kwargs, device: torch.device) -> bool:
-    generator = kwargs.get("generator")
-    return generator is not None and generator.device.type != device.type
-
-
-def call_beside_generator(function: Function, args: Args, kwargs: Kwargs, bring: Convert) -> Any:
-    """A generator draws only on its own device, so draw there and `bring` the result over."""
-    home = kwargs["generator"].device
-    there = converted((args, kwargs), lambda tensor: tensor.to(home))
-    if is_factory(function, args, kwargs):
-        there[1]["device"] = home
-    result = function(*there[0], **there[1])
-    if writes_first_argument(function) and args:
-        with torch.no_grad():
-            return args[0].copy_(result)
-    return converted(result, bring)
-
-
-def wants_second_argument_on_host(function: Function, args: Args) -> bool:
-    if function not in SECOND_ARGUMENT_ON_HOST or len(args) < 2:
-        return False
-    return isinstance(args[1], Tensor) and not args[1].is_floating_point()
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with DisableTorchFunction():
+            return self.run(Operation(func, args, kwargs or {}))
 
 
 def reads_no_values(function: Function) -> bool:
@@ -162,10 +154,6 @@ def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from tensors_in(value)
-
-
-def tensor_arguments(args: Args, kwargs: Kwargs) -> list[Tensor]:
-    return list(tensors_in((*args, *kwargs.values())))
 
 
 def converted(value: Any, convert: Convert) -> Any:

@@ -15,18 +15,13 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ppl_devices.core import operations
-from ppl_devices.core.operations import (
-    Args,
-    Function,
-    FunctionMode,
-    Kwargs,
-)
+from ppl_devices.core.operations import Function, FunctionMode, Operation
 from ppl_devices.core.placement import HALF_DTYPES, Placement
 from ppl_devices.core.source import location, module_of, user_frames
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.diagnose.report import Finding
 from ppl_devices.models.pyro.sandbox import sandbox
-from ppl_devices.transfer.mixed_dtypes import call_with_any_dtypes
+from ppl_devices.transfer.mixed_dtypes import run_with_any_dtypes
 from ppl_devices.transfer.walk import Walk
 from ppl_devices.transfer.wrap import placement_of, unwrap
 
@@ -157,22 +152,19 @@ class _Operations(FunctionMode):
         super().__init__()
         self._findings = findings
 
-    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+    def run(self, op: Operation) -> object:
+        function, findings, placement = op.function, self._findings, self._findings.placement
         if function in operations.NUMPY_READS:
-            return function(args[0].cpu(), *args[1:], **kwargs)
+            return op.converted(Tensor.cpu).run()
         is_read = function in operations.HOST_READS and function is not Tensor.cpu
         if is_read or operations.reads_no_values(function):
-            return function(*args, **kwargs)
-        findings, placement = self._findings, self._findings.placement
-        inputs = operations.tensor_arguments(args, kwargs)
-        misplaced = [tensor for tensor in inputs if not placement.holds(tensor)]
-        if function not in _TRANSFERS and len({tensor.device for tensor in inputs}) > 1:
-            host = args[1] if operations.wants_second_argument_on_host(function, args) else None
+            return op.run()
+        misplaced = [tensor for tensor in op.tensors() if not placement.holds(tensor)]
+        if function not in _TRANSFERS and len({tensor.device for tensor in op.tensors()}) > 1:
+            host = op.host_argument()
             misplaced = [tensor for tensor in misplaced if tensor is not host]
-            args, kwargs = operations.converted(
-                (args, kwargs), lambda each: each if each is host else each.to(placement.device)
-            )
-        result = call_with_any_dtypes(function, args, kwargs)
+            op = op.converted(lambda each: each if each is host else each.to(placement.device))
+        result = run_with_any_dtypes(op)
         outputs = [each for each in operations.tensors_in((result,)) if not placement.holds(each)]
         if outputs or function not in _TRANSFERS:
             for tensor in misplaced:

@@ -11,12 +11,7 @@ import torch.nn.functional as F
 
 from ppl_devices.core.errors import InvalidValueError, PplDevicesError, warn
 from ppl_devices.core.memory import OutOfMemoryError, is_index_overflow, is_out_of_memory
-from ppl_devices.core.operations import (
-    Args,
-    Function,
-    FunctionMode,
-    Kwargs,
-)
+from ppl_devices.core.operations import Function, FunctionMode, Operation
 from ppl_devices.core.options import RunOptions
 from ppl_devices.guards._joiner import Joiner
 from ppl_devices.guards._recompute import recomputed
@@ -157,7 +152,7 @@ class _BatchStatistics(FunctionMode):
 
     were_used = False
 
-    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
-        if function in (F.batch_norm, torch.batch_norm):
-            self.were_used |= bool(args[5] if len(args) > 5 else kwargs.get("training"))
-        return function(*args, **kwargs)
+    def run(self, op: Operation) -> object:
+        if op.function in (F.batch_norm, torch.batch_norm):
+            self.were_used |= bool(op.args[5] if len(op.args) > 5 else op.kwargs.get("training"))
+        return op.run()

@@ -10,11 +10,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError
-from ppl_devices.core.operations import (
-    Args,
-    Function,
-    Kwargs,
-)
+from ppl_devices.core.operations import Function
 from ppl_devices.core.torch_private import version_of
 from ppl_devices.transfer.adapters import adapter_for
 from ppl_devices.transfer.rewrite import replace_tensors
@@ -27,8 +23,8 @@ class Batch:
     def __init__(
         self,
         fn: Function,
-        args: Args,
-        kwargs: Kwargs,
+        args: Sequence[object],
+        kwargs: dict[str, object],
         dim: int,
         split: Sequence[int | str] | None,
     ) -> None:

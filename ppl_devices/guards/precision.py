@@ -16,20 +16,11 @@ from ppl_devices.core.autograd import (
     without_autocast,
 )
 from ppl_devices.core.errors import PplDevicesError
-from ppl_devices.core.operations import (
-    Args,
-    Function,
-    FunctionMode,
-    Kwargs,
-)
+from ppl_devices.core.operations import FunctionMode, Operation
 from ppl_devices.core.placement import HALF_DTYPES, dtype_name
-from ppl_devices.core.torch_private import (
-    autograd_number,
-    next_autograd_number,
-    version_of,
-)
+from ppl_devices.core.torch_private import autograd_number, next_autograd_number, version_of
 from ppl_devices.guards.guarded import guarded
-from ppl_devices.transfer.mixed_dtypes import call_in_dtype
+from ppl_devices.transfer.mixed_dtypes import run_in_dtype
 from ppl_devices.transfer.rewrite import replace_tensors
 from ppl_devices.transfer.walk import Walk
 
@@ -58,11 +49,11 @@ def narrowed(result: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     return narrow
 
 
-def call_without_autocast(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def call_without_autocast(fn: Callable[..., T], *args: object) -> T:
     """Call `fn` with autocast off, now and in a backward pass that starts under autocast."""
     first = next_autograd_number()
     with without_autocast():
-        result = fn(*args, **kwargs)
+        result = fn(*args)
     made = range(first, next_autograd_number())
     pending = [node.value.grad_fn for node in Walk(result, shallow=True).tensors]
     seen = set()
@@ -75,7 +66,7 @@ def call_without_autocast(fn: Callable[..., T], /, *args: Any, **kwargs: Any) ->
     return result
 
 
-def _stop_autocast(_: Any) -> None:
+def _stop_autocast(_: object) -> None:
     # Autograd puts the thread's state back after each step.
     for kind in autocasting_device_types():
         torch.set_autocast_enabled(kind, False)
@@ -94,32 +85,30 @@ def _call_in_full_precision(fn: Callable[..., T], /, *args: Any, **kwargs: Any) 
         # An inference tensor would not count the writes to it.
         args, kwargs = replace_tensors(Walk((args, kwargs), shallow=True), widened)
     versions = [version_of(twin) for _, twin in twins]
-    result = call_without_autocast(_call_widening, fn, *args, **kwargs)
+
+    def call_widening() -> T:
+        with _Widening():
+            return fn(*args, **kwargs)
+
+    result = call_without_autocast(call_widening)
     for (original, twin), version in zip(twins, versions, strict=True):
         if version_of(twin) != version:
             original.copy_(twin)
     return result
 
 
-def _call_widening(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    with _Widening():
-        return fn(*args, **kwargs)
-
-
 class _Widening(FunctionMode):
     """Widens what the arguments do not cover: a module's weights, and captured tensors."""
 
-    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
-        tensors = operations.tensor_arguments(args, kwargs)
+    def run(self, op: Operation) -> object:
+        tensors = op.tensors()
         if (
             all(tensor.dtype not in HALF_DTYPES for tensor in tensors)
-            or operations.reads_no_values(function)
-            or getattr(function, "__name__", "") in _VIEWS
-            or kwargs.get("out") is not None
+            or operations.reads_no_values(op.function)
+            or getattr(op.function, "__name__", "") in _VIEWS
+            or op.kwargs.get("out") is not None
+            or (operations.writes_first_argument(op.function) and tensors[0].dtype in HALF_DTYPES)
         ):
-            return function(*args, **kwargs)
-        if operations.writes_first_argument(function) and tensors[0].dtype in HALF_DTYPES:
-            return function(*args, **kwargs)
+            return op.run()
         dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
-        wide = functools.reduce(torch.promote_types, dtypes, torch.float32)
-        return call_in_dtype(function, args, kwargs, wide)
+        return run_in_dtype(op, functools.reduce(torch.promote_types, dtypes, torch.float32))

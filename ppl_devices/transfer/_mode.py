@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ppl_devices.core import operations
 from ppl_devices.core.memory import explaining_out_of_memory
-from ppl_devices.core.operations import (
-    Args,
-    Function,
-    Kwargs,
-)
+from ppl_devices.core.operations import Operation
 from ppl_devices.core.placement import (
     HALF_DTYPES,
     Placement,
@@ -28,7 +24,12 @@ from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.core.tracers import is_being_transformed
 from ppl_devices.transfer.captured import CapturedCopies, Copy, GradientBridge
 from ppl_devices.transfer.copies import copy_data
-from ppl_devices.transfer.mixed_dtypes import call_in_dtype, call_with_any_dtypes, common_dtype
+from ppl_devices.transfer.mixed_dtypes import (
+    common_dtype,
+    retry_in_one_dtype,
+    run_in_dtype,
+    run_with_any_dtypes,
+)
 
 _DTYPE_GETTER = Tensor.dtype.__get__  # type: ignore[attr-defined]
 _SPECIAL = frozenset(
@@ -54,23 +55,24 @@ class PlacingMode(TorchFunctionMode):
         # What the model itself cast to another dtype, as `x.double()` does, and what came of it.
         self._cast_on_purpose: dict[int, Tensor] = {}
 
-    def __torch_function__(
-        self, function: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # This runs for every operation and attribute read, so the common case is kept short.
         if kwargs is None:
             kwargs = {}
-        if self._is_half and function in operations.SUMS and operations.is_of_floats(args, kwargs):
+        if self._is_half and _sums_floats(Operation(func, args, kwargs)):
             # As under CUDA's autocast. A model may sum log probabilities itself, for a factor.
             kwargs = {**kwargs, "dtype": torch.promote_types(args[0].dtype, torch.float32)}
         if (
-            function in _SPECIAL
+            func in _SPECIAL
             or not self._are_placed(args)
             or (kwargs and ("generator" in kwargs or not self._are_placed(kwargs.values())))
         ):
-            result = self._call_placing_arguments(function, args, kwargs)
+            result = self._run_on_device(Operation(func, args, kwargs))
         else:
-            result = call_with_any_dtypes(function, args, kwargs)
+            try:
+                result = func(*args, **kwargs)
+            except RuntimeError as error:
+                result = retry_in_one_dtype(Operation(func, args, kwargs), error)
         if self._dtype is not None and not (type(result) is Tensor and result.dtype is self._dtype):
             self._note_dtypes(result, args)
         return result
@@ -108,7 +110,7 @@ class PlacingMode(TorchFunctionMode):
                 if copy is not None:
                     copy.write_back()
 
-    def _are_placed(self, values: Any) -> bool:
+    def _are_placed(self, values: Iterable[object]) -> bool:
         for value in values:
             if isinstance(value, Tensor):
                 if value.device != self._device:
@@ -116,74 +118,68 @@ class PlacingMode(TorchFunctionMode):
                 dtype = self._dtype
                 if dtype is not None and value.dtype is not dtype and value.is_floating_point():
                     return False
-            elif type(value) in (tuple, list) and not self._are_placed(value):
+            elif (type(value) is tuple or type(value) is list) and not self._are_placed(value):
                 return False
         return True
 
-    def _call_placing_arguments(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    def _run_on_device(self, op: Operation) -> object:
+        function, args, kwargs = op
         if function in operations.HOST_READS:
-            return self._read_on_host(function, args, kwargs)
+            return self._read_on_host(op)
         if function == operations.DATA_SETTER:
             return function(args[0], args[1].to(args[0].device))
         if function == _DTYPE_GETTER and isinstance(args[0], torch.nn.Parameter):
             # Recurrent layers refuse an input whose dtype is not that of their weights.
             return self.placement.dtype_for(args[0].dtype)
         if function is binary_cross_entropy_with_logits and not args[1].is_floating_point():
-            args = (args[0], args[1].to(args[0].dtype), *args[2:])  # Bernoulli data.
-        if operations.reads_no_values(function) or _is_contiguous_call_on_parameter(function, args):
-            return function(*args, **kwargs)
-        originals = args
-        args, kwargs = self._placed_arguments(function, args, kwargs)
-        if operations.draws_elsewhere(kwargs, self._device):
-            return operations.call_beside_generator(function, args, kwargs, self.fresh_copy)
-        if operations.is_factory(function, args, kwargs):
-            return self._make(function, args, kwargs)
-        if function in operations.PRODUCTS and (dtype := common_dtype(function, args, kwargs)):
-            return call_in_dtype(function, args, kwargs, dtype)
-        result = call_with_any_dtypes(function, args, kwargs)
-        if operations.writes_first_argument(function) and _is_first(result, args):
+            op = Operation(function, (args[0], args[1].to(args[0].dtype), *args[2:]), kwargs)
+        if operations.reads_no_values(function) or _is_contiguous_parameter(op):
+            return op.run()
+        placed = self._with_placed_arguments(op)
+        if placed.draws_elsewhere(self._device):
+            return placed.run_beside_generator(self.fresh_copy)
+        if placed.is_factory():
+            return self._make(placed)
+        if function in operations.PRODUCTS and (dtype := common_dtype(placed)):
+            return run_in_dtype(placed, dtype)
+        result = run_with_any_dtypes(placed)
+        is_in_place = operations.writes_first_argument(function) and bool(args)
+        if is_in_place and isinstance(result, Tensor) and result is placed.args[0]:
             # `self.count += 1` assigns the result, and must not replace the user's tensor.
-            has_new_history = result.requires_grad and not originals[0].requires_grad
-            return result if has_new_history else originals[0]
+            has_new_history = result.requires_grad and not args[0].requires_grad
+            return result if has_new_history else args[0]
         return result
 
-    def _placed_arguments(
-        self, function: Function, args: Args, kwargs: Kwargs
-    ) -> tuple[Any, Kwargs]:
-        placed = operations.converted(tuple(args), self._operand)
-        placed_kwargs = operations.converted(kwargs, self._operand)
-        if function in operations.UNCOUNTED_WRITES:
-            for tensor in operations.tensors_in((*args, *kwargs.values())):
+    def _with_placed_arguments(self, op: Operation) -> Operation:
+        placed = op.converted(self._operand)
+        if op.function in operations.UNCOUNTED_WRITES:
+            for tensor in op.tensors():
                 if (known := self._stand_ins.get(id(tensor))) and known[2] is not None:
                     known[2].may_be_written = True
-        if operations.wants_second_argument_on_host(function, args):
-            placed = (placed[0], args[1].cpu(), *placed[2:])
-        return placed, placed_kwargs
+        if (host := op.host_argument()) is not None:
+            return placed._replace(args=(placed.args[0], host.cpu(), *placed.args[2:]))
+        return placed
 
     def _operand(self, tensor: Tensor) -> Tensor:
         return tensor if id(tensor) in self._cast_on_purpose else self.stand_in(tensor)
 
-    def _make(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        if dtype := self._dtype_of_new(args, kwargs.get("dtype")):
-            kwargs["dtype"] = dtype
-        if kwargs.get("device") is not None or kwargs.get("pin_memory"):
-            return function(*args, **kwargs)
-        return function(*args, **{**kwargs, "device": self._device})
+    def _make(self, op: Operation) -> object:
+        if self._dtype is not None and self._overrides_dtype(op, self._dtype):
+            op.kwargs["dtype"] = self._dtype
+        is_placed = op.kwargs.get("device") is not None or op.kwargs.get("pin_memory")
+        return op.run() if is_placed else op.run(device=self._device)
 
-    def _dtype_of_new(self, args: Args, asked: Any) -> torch.dtype | None:
-        """The policy's dtype, where a new tensor would not get it as torch's default."""
-        if self._dtype is None:
-            return None
-        if asked is None:
-            return self._dtype if operations.takes_numpy_floats(args) else None
+    def _overrides_dtype(self, op: Operation, dtype: torch.dtype) -> bool:
+        """Whether a new tensor needs to be given `dtype`, and would not get it by default."""
+        if (asked := op.kwargs.get("dtype")) is None:
+            return op.takes_numpy_floats()
         if not getattr(asked, "is_floating_point", False):
-            return None
+            return False
         # A request for more digits is honoured, where the device has them.
-        is_honoured = asked.itemsize > self._dtype.itemsize and has_float64(self._device)
-        return None if is_honoured else self._dtype
+        return not (asked.itemsize > dtype.itemsize and has_float64(self._device))
 
-    def _read_on_host(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        tensor = args[0]
+    def _read_on_host(self, op: Operation) -> object:
+        function, (tensor, *rest), kwargs = op
         if known := self._stand_ins.get(id(tensor)):
             if known[2] is None:
                 tensor = known[1]
@@ -191,12 +187,12 @@ class PlacingMode(TorchFunctionMode):
                 with DisableTorchFunction():
                     known[2].write_back()
         if function not in operations.NUMPY_READS or tensor.is_cpu:
-            return function(tensor, *args[1:], **kwargs)
-        array = function(tensor.cpu(), *args[1:], **kwargs)
+            return function(tensor, *rest, **kwargs)
+        array = function(tensor.cpu(), *rest, **kwargs)
         array.flags.writeable = False  # The model expects a view, and a write would be lost.
         return array
 
-    def _note_dtypes(self, result: object, args: Args) -> None:
+    def _note_dtypes(self, result: object, args: Sequence[object]) -> None:
         if not isinstance(result, Tensor | tuple | list) or type(result) is torch.Size:
             return
         for tensor in operations.tensors_in((result,)):
@@ -221,8 +217,11 @@ class PlacingMode(TorchFunctionMode):
             return copier(tensor)
 
 
-def _is_first(result: object, args: Args) -> bool:
-    return isinstance(result, Tensor) and bool(args) and result is args[0]
+def _sums_floats(op: Operation) -> bool:
+    """Whether it is a sum whose result would get the floating-point dtype of its input."""
+    is_open = op.kwargs.get("dtype") is None and op.kwargs.get("out") is None
+    is_sum = op.function in operations.SUMS and bool(op.args)
+    return is_sum and is_open and op.args[0].is_floating_point()
 
 
 def _is_up_to_date(source: Tensor, placed: Tensor, copy: Copy | None) -> bool:
@@ -231,8 +230,8 @@ def _is_up_to_date(source: Tensor, placed: Tensor, copy: Copy | None) -> bool:
     return copy is None or copy.matches(source, thorough=False)
 
 
-def _is_contiguous_call_on_parameter(function: Function, args: Args) -> bool:
+def _is_contiguous_parameter(op: Operation) -> bool:
     """The store calls `contiguous` on a new parameter, and must keep the module's own tensor."""
-    if function is not Tensor.contiguous:
+    if op.function is not Tensor.contiguous:
         return False
-    return bool(args[0].requires_grad and args[0].is_leaf and args[0].is_contiguous())
+    return bool(op.args[0].requires_grad and op.args[0].is_leaf and op.args[0].is_contiguous())

@@ -6,12 +6,7 @@ from typing import Any
 
 import torch
 
-from ppl_devices.core import operations
-from ppl_devices.core.operations import (
-    Args,
-    Function,
-    Kwargs,
-)
+from ppl_devices.core.operations import Operation
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.torch_private import DeviceContext
 
@@ -29,24 +24,15 @@ class _Defaults(DeviceContext):
         super().__init__(placement.device)
         self._dtype = placement.dtype
 
-    def __torch_function__(
-        self, function: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        is_new = operations.is_factory(function, args, kwargs)
-        if is_new and kwargs.get("dtype") is None and operations.takes_numpy_floats(args):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = Operation(func, args, kwargs := kwargs or {})
+        if op.is_factory() and kwargs.get("dtype") is None and op.takes_numpy_floats():
             kwargs["dtype"] = self._dtype
-        is_placed_here = is_new and kwargs.get("device") is None
+        is_placed_here = op.is_factory() and kwargs.get("device") is None
         # A DataLoader shuffles with a generator on the CPU, and draws its seed with `random_`.
-        if operations.draws_elsewhere(kwargs, self.device) and (
-            is_placed_here or function is torch.Tensor.random_
-        ):
-            return operations.call_beside_generator(
-                function, args, kwargs, lambda drawn: drawn.to(self.device)
-            )
-        if is_placed_here:
-            kwargs["device"] = self.device
-        return function(*args, **kwargs)
+        if op.draws_elsewhere(self.device) and (is_placed_here or func is torch.Tensor.random_):
+            return op.run_beside_generator(lambda drawn: drawn.to(self.device))
+        return op.run(device=self.device) if is_placed_here else op.run()
 
 
 @contextmanager

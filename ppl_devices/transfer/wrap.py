@@ -12,11 +12,7 @@ import torch
 
 from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.core.memory import OutOfMemoryError
-from ppl_devices.core.operations import (
-    Args,
-    Function,
-    Kwargs,
-)
+from ppl_devices.core.operations import Function
 from ppl_devices.core.placement import HALF_DTYPES, Placement, check_dtype_fits
 from ppl_devices.core.torch_private import DisableTorchFunction, use_count, version_of
 from ppl_devices.transfer import torch_adapters  # noqa: F401  (registers them)
@@ -135,7 +131,9 @@ class Wrapped:
         return f"<{name} wrapped for {self._wrap_at}>"
 
 
-def _call(wrapped: Wrapped, mode: PlacingMode, args: Args, kwargs: Kwargs) -> Any:
+def _call(
+    wrapped: Wrapped, mode: PlacingMode, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Any:
     from ppl_devices.transfer._sites import PlacingMessenger
 
     with DisableTorchFunction():

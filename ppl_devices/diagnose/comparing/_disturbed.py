@@ -8,17 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.core.operations import (
-    Args,
-    Kwargs,
-    OperatorMode,
-    converted,
-    tensors_in,
-)
-from ppl_devices.core.torch_private import (
-    Operator,
-    schema_of,
-)
+from ppl_devices.core.operations import Operation, OperatorMode, converted, tensors_in
+from ppl_devices.core.torch_private import schema_of
 from ppl_devices.diagnose.comparing._operators import coarsest_dtype, is_random, operation_name
 
 _Outcome = tuple[Any, dict[int, Tensor]]  # An operation's result, and its outputs' likely errors.
@@ -65,16 +56,13 @@ class Disturbed(OperatorMode):
         self._dtype = dtype
         self._generator = torch.Generator().manual_seed(seed)
 
-    def call(self, operation: Operator, args: Args, kwargs: Kwargs) -> object:
-        name = operation_name(operation)
-        if operation.is_view or name in _EXACT or torch.Tag.inplace_view in operation.tags:
-            return operation(*args, **kwargs)
-        inputs = [each for each in tensors_in(args) if _is_inexact(each)]
-        other = self._run_in_other_dtype(operation, args, kwargs, inputs)
-        if name in _SUMS:
-            result, errors = self._sum(operation, args, kwargs, inputs)
-        else:
-            result, errors = self._other(operation, args, kwargs, inputs)
+    def run(self, op: Operation) -> object:
+        name = operation_name(op)
+        if op.function.is_view or name in _EXACT or torch.Tag.inplace_view in op.function.tags:
+            return op.run()
+        inputs = [each for each in tensors_in(op.args) if _is_inexact(each)]
+        other = self._run_in_other_dtype(op, inputs)
+        result, errors = (self._sum if name in _SUMS else self._other)(op, inputs)
         for index, output in _disturbable(result):
             error = errors[index]
             if index in other and other[index].shape == output.shape:
@@ -82,19 +70,14 @@ class Disturbed(OperatorMode):
             output.copy_(output + finite(error) * self._noise(output))
         return result
 
-    def _sum(
-        self, operation: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
-    ) -> _Outcome:
+    def _sum(self, op: Operation, inputs: list[Tensor]) -> _Outcome:
         """A sum's error grows with its terms' sizes, whatever they cancel to."""
-        sizes, counts = (
-            dict(_disturbable(operation(*converted(args, each), **converted(kwargs, torch.clone))))
-            for each in (_magnitude, _presence)
-        )
+        sizes, counts = (dict(_disturbable(op.converted(f).run())) for f in (_magnitude, _presence))
         is_whole = all(_is_whole(each) for each in inputs)
-        result, errors = operation(*args, **kwargs), {}
+        result, errors = op.run(), {}
         for index, output in _disturbable(result):
             size, count = sizes[index].abs(), counts[index].abs()
-            if operation_name(operation) == "mean":
+            if operation_name(op) == "mean":
                 count = count * inputs[0].numel() / output.numel()
             elif is_whole:
                 size = size * (size * torch.finfo(self._dtype).eps > 1)
@@ -103,12 +86,10 @@ class Disturbed(OperatorMode):
             errors[index] = self._error(output, size / root + total, 2 * size + 0.4 * root * total)
         return result, errors
 
-    def _other(
-        self, operation: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
-    ) -> _Outcome:
-        if operation_name(operation) not in _ARITHMETIC and not schema_of(operation).is_mutable:
-            args = converted(args, self._disturbed_input)
-        result, errors = operation(*args, **kwargs), {}
+    def _other(self, op: Operation, inputs: list[Tensor]) -> _Outcome:
+        if operation_name(op) not in _ARITHMETIC and not schema_of(op.function).is_mutable:
+            op = op._replace(args=converted(op.args, self._disturbed_input))
+        result, errors = op.run(), {}
         for index, output in _disturbable(result):
             terms = max((each.numel() for each in inputs), default=1) / output.numel()
             size = output.abs() * ~self._is_exact(output)
@@ -121,14 +102,12 @@ class Disturbed(OperatorMode):
         error = _ROUNDINGS_PER_OPERATION * eps * stored.double()
         return error + min(eps, torch.finfo(torch.float32).eps) * accumulated.double()
 
-    def _run_in_other_dtype(
-        self, operation: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
-    ) -> dict[int, Tensor]:
+    def _run_in_other_dtype(self, op: Operation, inputs: list[Tensor]) -> dict[int, Tensor]:
         """The outputs of the CPU's kernel in the working dtype, or in float32 for float64.
 
         No formula covers what cancels inside every kernel, as in `gelu` or an interpolation.
         """
-        is_plain = operation_name(operation) in _ARITHMETIC or is_random(operation)
+        is_plain = operation_name(op) in _ARITHMETIC or is_random(op)
         if is_plain or all(each.numel() == 1 for each in inputs):
             return {}
         real = torch.float32 if self._dtype is torch.float64 else self._dtype
@@ -140,9 +119,8 @@ class Disturbed(OperatorMode):
             dtype = with_imaginary if tensor.is_complex() else real
             return tensor.to(dtype, copy=True) if _is_inexact(tensor) else tensor.clone()
 
-        args, kwargs = converted((args, kwargs), cast)
         try:
-            return dict(_disturbable(operation(*args, **kwargs)))
+            return dict(_disturbable(op.converted(cast).run()))
         except RuntimeError:  # The CPU has no such kernel.
             return {}
 

@@ -3,23 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 import torch
 
 from ppl_devices.compiler.trace.recorder import mutated_arguments
-from ppl_devices.core.operations import (
-    Args,
-    Kwargs,
-    OperatorMode,
-    converted,
-    tensor_arguments,
-    tensors_in,
-)
+from ppl_devices.core.operations import Operation, OperatorMode, converted, tensors_in
 from ppl_devices.core.placement import CPU
-from ppl_devices.core.torch_private import Operator
 from ppl_devices.diagnose.comparing._layouts import in_float64
-from ppl_devices.diagnose.comparing._operators import is_random, operation_name
+from ppl_devices.diagnose.comparing._operators import is_random, operation_name, run_on_host
 
 
 class SharedDraws(OperatorMode):
@@ -33,13 +24,12 @@ class SharedDraws(OperatorMode):
         self._undo = undo
         self.dtypes: set[torch.dtype] = set()
 
-    def call(self, operation: Operator, args: Args, kwargs: Kwargs) -> object:
-        if is_random(operation):
-            args = [self._on_host(each) for each in args]
-            kwargs = {key: self._on_host(each) for key, each in kwargs.items()}
-            return _draw_on_host(operation, args, kwargs)
-        result = operation(*args, **kwargs)
-        if not operation.is_view:
+    def run(self, op: Operation) -> object:
+        if is_random(op):
+            kwargs = {key: self._on_host(each) for key, each in op.kwargs.items()}
+            return _draw_on_host(Operation(op.function, [*map(self._on_host, op.args)], kwargs))
+        result = op.run()
+        if not op.function.is_view:
             self.dtypes.update(each.dtype for each in tensors_in((result,)))
         return result
 
@@ -53,20 +43,15 @@ class SharedDraws(OperatorMode):
         return argument
 
 
-def _draw_on_host(operation: Operator, args: Args, kwargs: Kwargs) -> Any:
-    given = tensor_arguments(args, kwargs)
-    device = kwargs.get("device") or (given[0].device if given else CPU)
-    dtype = kwargs.get("dtype") or (given[0].dtype if given else torch.get_default_dtype())
-    wide_args, wide_kwargs = converted((args, kwargs), in_float64)
-    if "device" in kwargs:
-        wide_kwargs["device"] = CPU
-    if not given and dtype.is_floating_point and operation_name(operation) != "randperm":
-        wide_kwargs["dtype"] = torch.float64
-    result = operation(*wide_args, **wide_kwargs)
-
-    twins = tensors_in((*wide_args, *wide_kwargs.values()))
-    originals = {id(twin): tensor for twin, tensor in zip(twins, given, strict=True)}
-    for twin in tensors_in(mutated_arguments(operation, wide_args, wide_kwargs)):
+def _draw_on_host(op: Operation) -> object:
+    given, wide = op.tensors(), op.converted(in_float64)
+    device = op.kwargs.get("device") or (given[0].device if given else CPU)
+    dtype = op.kwargs.get("dtype") or (given[0].dtype if given else torch.get_default_dtype())
+    if not given and dtype.is_floating_point and operation_name(op) != "randperm":
+        wide.kwargs["dtype"] = torch.float64
+    result = run_on_host(wide)
+    originals = {id(twin): tensor for twin, tensor in zip(wide.tensors(), given, strict=True)}
+    for twin in tensors_in(mutated_arguments(*wide)):
         originals[id(twin)].copy_(twin)
     if id(result) in originals:
         return originals[id(result)]

@@ -14,27 +14,24 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.operations import (
-    Args,
     Convert,
-    Function,
     FunctionMode,
-    Kwargs,
+    Operation,
     OperatorMode,
-    converted,
     reads_no_values,
-    tensor_arguments,
     tensors_in,
 )
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.source import location, user_frames
-from ppl_devices.core.torch_private import (
-    DisableTorchFunction,
-    Operator,
-    current_autograd_node,
-)
+from ppl_devices.core.torch_private import DisableTorchFunction, current_autograd_node
 from ppl_devices.diagnose.comparing._judge import are_identical, judged
 from ppl_devices.diagnose.comparing._layouts import in_float64, on_host, with_same_layout
-from ppl_devices.diagnose.comparing._operators import coarsest_dtype, is_random, operation_name
+from ppl_devices.diagnose.comparing._operators import (
+    coarsest_dtype,
+    is_random,
+    operation_name,
+    run_on_host,
+)
 from ppl_devices.diagnose.comparing._rounding import Results
 from ppl_devices.diagnose.comparing._subject import Subject
 
@@ -79,47 +76,40 @@ class _KernelCheck(OperatorMode):
         self._outermost = outermost
         self.fault: str | None = None
 
-    def call(self, operation: Operator, args: Args, kwargs: Kwargs) -> object:
-        inputs = tensor_arguments(args, kwargs)
-        if self.fault or all(x.is_cpu for x in inputs) or not _has_values_to_check(operation):
-            return operation(*args, **kwargs)
-        call = _Call(operation, *converted((args, kwargs), _host_copy))
-        result = operation(*args, **kwargs)
-        if detail := call.fault_in(_named(result)):
+    def run(self, op: Operation) -> object:
+        inputs = op.tensors()
+        if self.fault or all(x.is_cpu for x in inputs) or not _has_values_to_check(op):
+            return op.run()
+        before = op.converted(_host_copy)
+        result = op.run()
+        if detail := _fault_in(_named(result), before):
             step = current_autograd_node()
             where = f" in {step.name()}" if step else _users_line(self._outermost)
-            self.fault = f"{operation_name(operation)} of {_shapes(inputs)}{where} ({detail})"
+            self.fault = f"{operation_name(op)} of {_shapes(inputs)}{where} ({detail})"
         return result
 
 
-class _Call(NamedTuple):
-    operation: Operator
-    args: Args
-    kwargs: Kwargs
+def _fault_in(on_device: Results, op: Operation) -> str | None:
+    """How the device's results differ from those of `op` on the CPU, beyond rounding."""
 
-    def fault_in(self, on_device: Results) -> str | None:
-        try:
-            on_cpu = self._run(_host_copy)
-            if are_identical(on_device, on_cpu):
-                return None
-            reference = self._run(in_float64)
-        except RuntimeError:  # A vendor's operation, which the CPU does not have.
+    def run(copy: Convert = in_float64) -> Results:
+        return _named(run_on_host(op.converted(copy)))
+
+    try:
+        if are_identical(on_device, on_cpu := run(_host_copy)):
             return None
-        dtype = coarsest_dtype(each.dtype for each in tensors_in((*self.args, *on_cpu.values())))
-        found = judged(on_device, on_cpu, reference, lambda: self._run(in_float64), dtype)
-        return next((each.detail for each in found if each.verdict == "mismatch"), None)
-
-    def _run(self, copy: Convert) -> Results:
-        args, kwargs = converted((self.args, self.kwargs), copy)
-        return _named(
-            self.operation(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))
-        )
+        reference = run()
+    except RuntimeError:  # A vendor's operation, which the CPU does not have.
+        return None
+    dtype = coarsest_dtype(each.dtype for each in tensors_in((*op.args, *on_cpu.values())))
+    found = judged(on_device, on_cpu, reference, run, dtype)
+    return next((each.detail for each in found if each.verdict == "mismatch"), None)
 
 
-def _has_values_to_check(operation: Operator) -> bool:
-    name = operation_name(operation)
+def _has_values_to_check(op: Operation) -> bool:
+    name = operation_name(op)
     is_blank = "empty" in name or name in ("resize", "set")
-    return not (operation.is_view or is_blank or is_random(operation))
+    return not (op.function.is_view or is_blank or is_random(op))
 
 
 def _host_copy(tensor: Tensor) -> Tensor:
@@ -158,12 +148,12 @@ class _Steps(FunctionMode):
         self.steps: list[str] = []
         self.digests: list[_Digest] = []
 
-    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
-        name = getattr(function, "__name__", "").strip("_")
-        result = function(*args, **kwargs)
-        if not reads_no_values(function) and name not in ("to", "cpu"):
-            shapes = _shapes(list(tensors_in(args)))
-            numbers = [str(each) for each in args if isinstance(each, int | float | slice)]
+    def run(self, op: Operation) -> object:
+        name = getattr(op.function, "__name__", "").strip("_")
+        result = op.run()
+        if not reads_no_values(op.function) and name not in ("to", "cpu"):
+            shapes = _shapes(list(tensors_in(op.args)))
+            numbers = [str(each) for each in op.args if isinstance(each, int | float | slice)]
             operands = ", ".join(filter(None, [shapes, *numbers]))
             self.steps.append(f"{name} of {operands}{_users_line(self._outermost)}")
             self.digests.append(_digest(None if "empty" in name else result))

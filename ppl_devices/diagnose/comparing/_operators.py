@@ -6,17 +6,24 @@ from collections.abc import Iterable
 
 import torch
 
-from ppl_devices.core.torch_private import Operator, schema_of
+from ppl_devices.core.operations import Operation
+from ppl_devices.core.placement import CPU
+from ppl_devices.core.torch_private import schema_of
 
 
-def operation_name(operation: Operator) -> str:
-    return str(operation.overloadpacket.__name__).removesuffix("_")
+def operation_name(op: Operation) -> str:
+    return str(op.function.overloadpacket.__name__).removesuffix("_")
 
 
-def is_random(operation: Operator) -> bool:
-    name = operation_name(operation)
-    takes_generator = any(each.name == "generator" for each in schema_of(operation).arguments)
+def is_random(op: Operation) -> bool:
+    name = operation_name(op)
+    takes_generator = any(each.name == "generator" for each in schema_of(op.function).arguments)
     return takes_generator or name.startswith("rand") or name == "native_dropout"
+
+
+def run_on_host(op: Operation) -> object:
+    """For an operation whose tensors are already there."""
+    return op.run(device=CPU) if "device" in op.kwargs else op.run()
 
 
 def coarsest_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
