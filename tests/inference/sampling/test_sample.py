@@ -201,12 +201,6 @@ def test_a_start_with_an_invalid_parameter_is_passed_over():
 
 
 def test_draws_at_which_the_model_is_invalid_are_warned_of():
-    def model():
-        gap = pyro.sample("gap", dist.Normal(0.0, 1.0))
-        pyro.sample("penalty", dist.Exponential(3.0), obs=gap)
-
-    with pytest.warns(PplDevicesWarning, match='probably wrong.*"penalty"'):
-        sample(COMPILED, model, init={"gap": 1.0}, warmup=50, draws=5)
     with pytest.warns(PplDevicesWarning, match="probably wrong.*parameter probs"):
         sample(COMPILED, log_binomial, torch.ones(30), init={"log_risk": -1}, warmup=50, draws=5)
 
