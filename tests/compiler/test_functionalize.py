@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.errors import UntraceableError
@@ -12,6 +13,8 @@ from ppl_devices.compiler.trace.batch import batched
 from ppl_devices.compiler.trace.functionalize import trace_pure
 
 DATA = torch.tensor([1.0, -2.0, 3.0])
+SPARSE = torch.eye(3).to_sparse()
+RNN = torch.ones(1, 1, 1), [torch.ones(1, 1)] * 2, False, 1, 0.0, False, False
 
 
 def write_through_a_view(x):
@@ -33,7 +36,7 @@ def write_that_keeps_its_dtype(x):
 
 
 def write_to_the_input(x):
-    return x.mul_(2) + 1
+    return x.mul_(2) + (x * x).pow_(3)
 
 
 def write_under_a_varying_mask(x):
@@ -57,6 +60,37 @@ def strided(x):
     return torch.stack([x, x * x]).T.sin().as_strided((2, 2), (1, 2), 1)
 
 
+def out_argument(x):
+    scale = torch.exp(DATA.to(x.device), out=x.new_empty(0))
+    return torch.add(x, scale, out=x.new_empty(3)) * torch.cumsum(x, 0, out=torch.empty_like(x))
+
+
+def mask_updated_in_place(x):
+    active, total = torch.zeros_like(x, dtype=torch.bool), 0
+    for level in (1.0, 0.0, -1.0):
+        total = total + torch.where(active, x, 0.0)
+        active |= x > level
+    return total
+
+
+def copy_under_a_varying_mask(x):
+    rows, outside = torch.outer(x, x), x.abs() > 0.7
+    result = rows.sin()
+    result[outside] = rows[outside]
+    return result
+
+
+def sampled_integers_that_operators_use(x):
+    best = x.argmax()
+    picked = DATA.to(x.device)[best] * torch.nn.functional.one_hot(best, 3)
+    return picked + best.int().contiguous().to(x.dtype) + torch.ones(()).to(best).expand_as(best)
+
+
+def packed_with_fixed_lengths(x):
+    packed = pack_padded_sequence(torch.outer(x, x), [3, 2, 1])
+    return pad_packed_sequence(packed._replace(data=packed.data.sin()))[0]
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -68,6 +102,11 @@ def strided(x):
         reused_numpy_memory,
         branch_on_data,
         strided,
+        out_argument,
+        mask_updated_in_place,
+        copy_under_a_varying_mask,
+        sampled_integers_that_operators_use,
+        packed_with_fixed_lengths,
     ],
 )
 def test_a_batched_graph_matches_its_function_at_new_points(function, device):
@@ -100,6 +139,30 @@ def clipped_through_data(x):
     return y
 
 
+def ones(x):
+    """They depend on x, though not at the points that are tried."""
+    return (x > -99).long()
+
+
+def ctc(x):
+    log_probs, targets = DATA.expand(3, 1, 3), torch.ones(1, 1, dtype=torch.int64)
+    return torch.ctc_loss(log_probs, targets, ones(x)[:1].int(), targets[0])
+
+
+def mask_changed_in_between(x):
+    y, mask = x * 2, x > -99
+    selected = x[mask]
+    mask.copy_(mask.flip(0))
+    y[mask] = selected
+    return y
+
+
+def write_through_a_sampled_index(x):
+    y = torch.outer(x, x)
+    y[x.argmax()].zero_()
+    return y
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -118,7 +181,18 @@ def clipped_through_data(x):
         (clipped_through_data, r"\.data"),
         (lambda x: torch.from_numpy(np.sin(x.numpy())), "NumPy"),
         (lambda x: x[x > -99], "shape"),
+        (lambda x: x * len(x[x > -99]), "shape"),
+        (mask_changed_in_between, "shape"),
+        (write_through_a_sampled_index, "writes through"),
         (lambda x: x.unique(), "shape"),
+        (lambda x: torch.tensor_split(DATA, ones(x))[0], "tensor_split"),
+        (lambda x: x.tensor_split(tensor_indices_or_sections=ones(x))[0], "tensor_split"),
+        (lambda x: pack_padded_sequence(DATA[None], ones(x)).data, "shape"),
+        (lambda x: pad_packed_sequence(PackedSequence(DATA, ones(x)))[0], "_pad_packed"),
+        (lambda x: torch.rnn_tanh(DATA[:, None], ones(x), *RNN)[0], "rnn_tanh"),
+        (ctc, "shape"),
+        (lambda x: torch.sparse.mm(SPARSE * x[0], x[:, None]), "sparse"),
+        (lambda x: (x * 2)[:1].as_strided((2,), (1,)), "as_strided"),
         (lambda x: x + torch.randn(3), "random"),
         (lambda x: x + np.random.rand(), "NumPy's generator"),
         (through_memory, "differs between runs"),

@@ -16,7 +16,12 @@ from ppl_devices.compiler.trace._sparse import replace_sparse_constants
 from ppl_devices.compiler.trace.record import CHECKS, Function, Trace
 from ppl_devices.compiler.trace.recorder import Guard, mutated_arguments
 from ppl_devices.compiler.trace.repeat import record_repeatable
-from ppl_devices.core.torch_private import overload_name, without_dispatch_modes
+from ppl_devices.core.torch_private import (
+    Operator,
+    overload_name,
+    schema_of,
+    without_dispatch_modes,
+)
 
 aten = torch.ops.aten
 # A recorded tensor's storage length, strides and offset.
@@ -76,6 +81,13 @@ def _without_mutation(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
     writes = [n for n in trace.operations if mutated_arguments(n.target, n.args, n.kwargs)]
     if all(map(_make_out_of_place, writes)):
         return trace
+    for node in writes:
+        # For any write but `copy_`, torch.func.functionalize imports SymPy or even Dynamo.
+        if (plain := _out_of_place(node.target)) is not None:
+            with trace.graph.inserting_before(node):
+                result = insert(trace.graph, plain, *node.args, like=node)
+            result.kwargs = node.kwargs
+            node.target, node.args, node.kwargs = aten.copy_.default, (node.args[0], result), {}
     run = Interpreter(trace.graph)
     written = [node.meta.get("written", False) for node in trace.placeholders]
     written[: len(inputs)] = [True] * len(inputs)
@@ -95,13 +107,21 @@ def _without_mutation(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
     return run.record(functional, inputs)
 
 
-def _make_out_of_place(node: fx.Node) -> bool:
-    """The common case, an elementwise write to a temporary, needs no second recording."""
-    op: Any = node.target
-    target = node.args[0] if node.args else None
+@functools.cache
+def _out_of_place(op: Any) -> Operator | None:
+    """For an elementwise operator that writes to its first argument, the one that does not."""
     packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
     plain = getattr(packet, overload_name(op), op)
-    if plain is op or torch.Tag.pointwise not in plain.tags or not isinstance(target, fx.Node):
+    # An overload of the same name may take other arguments: `pow.Scalar` raises a number.
+    first, second = ([str(x.type) for x in schema_of(each).arguments] for each in (op, plain))
+    is_same = plain is not op and first == second and torch.Tag.pointwise in plain.tags
+    return plain if is_same else None
+
+
+def _make_out_of_place(node: fx.Node) -> bool:
+    """The common case, an elementwise write to a temporary, needs no second recording."""
+    plain = _out_of_place(node.target)
+    if plain is None or not isinstance(target := node.args[0], fx.Node):
         return False
     is_temporary = torch.Tag.pointwise in getattr(
         target.target, "tags", ()

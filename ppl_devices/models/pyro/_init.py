@@ -1,7 +1,7 @@
 """Starting values for the latent sites and parameters of a Pyro model."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyro
@@ -47,7 +47,7 @@ class Initializer:
                 value = self._strategy(site)
         if value is not None:
             return self._invert(name, value, shape, transform)
-        free_shape = transform.inverse_shape(shape)
+        free_shape = _free_shape(transform, shape)
         if self._spread is None:
             return self._centre(fn, shape, transform)
         # Drawn on the CPU, so that a seed gives the same start on every device.
@@ -74,7 +74,7 @@ class Initializer:
         return free
 
     def _centre(self, fn: Any, shape: torch.Size, transform: Transform) -> Tensor:
-        zero = self._place(torch.zeros(transform.inverse_shape(shape), device="cpu"))
+        zero = self._place(torch.zeros(_free_shape(transform, shape), device="cpu"))
         while isinstance(fn, torch.distributions.Independent):
             fn = fn.base_dist
         for centre in (lambda: fn.icdf(zero.new_full((), 0.5)), lambda: fn.mean, lambda: fn.loc):
@@ -84,6 +84,14 @@ class Initializer:
                 if free.isfinite().all():
                     return free
         return zero
+
+
+def _free_shape(transform: Transform, shape: torch.Size) -> Sequence[int]:
+    """`inverse_shape` imports SymPy for any bounded site, which takes a third of a second."""
+    inner = transform
+    while isinstance(inner, torch.distributions.IndependentTransform):
+        inner = inner.base_transform
+    return shape if inner.codomain.event_dim == 0 else transform.inverse_shape(shape)
 
 
 def read_init(

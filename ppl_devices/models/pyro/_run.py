@@ -129,7 +129,7 @@ class Run(Messenger):
         name, fn = site["name"], site["fn"]
         transform = _transform(name, _continuous_support(name, fn), bijective=self._jacobian)
         free, value = self._bind(site, transform)
-        if transform.inverse_shape(value.shape) != free.shape:
+        if self.discrete and transform.inverse_shape(value.shape) != free.shape:
             raise ModelError(
                 f'The support of site "{name}" depends on an enumerated site. Draw it on a fixed '
                 f"support, such as Uniform(0, 1), and rescale it.",
