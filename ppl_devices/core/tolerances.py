@@ -68,6 +68,11 @@ def posterior_allowance(log_density: Tensor) -> Tensor:
     return 0.1 + 1e-3 * log_density.abs()
 
 
+def is_negligible_in_log_density(size: float, dtype: torch.dtype) -> bool:
+    """Whether a log density can bear the rounding of a total of this size."""
+    return size < (1e7 if dtype is torch.float64 else 1e3)
+
+
 class _Shares(NamedTuple):
     """An entry may be off by the sum of these shares of its own size, of the median entry's size,
     and of the largest entry's size plus 10.

@@ -12,6 +12,7 @@ from torch import Tensor
 from ppl_devices.compiler.backends.cpp.program import Program
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.errors import UntraceableError
+from ppl_devices.compiler.trace.algebra import simplify_algebra
 from ppl_devices.compiler.trace.batch import batched, map_over_rows
 from ppl_devices.compiler.trace.functionalize import trace_guarded
 from ppl_devices.compiler.trace.record import Function, Trace, failed_guard, record_guarded
@@ -95,6 +96,7 @@ class BatchedModel:
                 )
                 # The model is the same, so one recording is enough.
                 site_graph, _ = trace_guarded(self._values_at, [points[0]])
+            graph = simplify_algebra(graph)
             self._run_graph, self._run_site_graph = map_over_rows(graph), map_over_rows(site_graph)
             found = self._run_graph(points)
             if found[-1].any():

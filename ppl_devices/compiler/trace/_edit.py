@@ -1,7 +1,8 @@
 """Changing a graph in place: what the passes have in common."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.fx.node import Argument, Target
@@ -69,4 +70,33 @@ def _is_plain_sum(node: fx.Node) -> bool:
     is_doubling = node.args[0] is node.args[1]
     return not is_doubling and all(
         x.meta.get("shape") == shape and x.meta.get("dtype") is dtype for x in sources
+    )
+
+
+def shape_of(operand: Argument) -> tuple[int, ...]:
+    return operand.meta["shape"] if isinstance(operand, fx.Node) else ()
+
+
+def elementwise(like: fx.Node, op: Target, *args: Argument, **meta: object) -> fx.Node:
+    """Add an operation whose operands broadcast. It has the dtype, device and line of `like`."""
+    shape = np.broadcast_shapes(*map(shape_of, args))
+    return insert(like.graph, op, *args, like=like, shape=shape, **meta)
+
+
+def reshaped(node: fx.Node, shape: Sequence[int], op: Target = aten.reshape.default) -> fx.Node:
+    if shape_of(node) == tuple(shape):
+        return node
+    return insert(node.graph, op, node, list(shape), like=node, shape=tuple(shape))
+
+
+def expanded(node: fx.Node, shape: Sequence[int]) -> fx.Node:
+    return reshaped(node, shape, aten.expand.default)
+
+
+def is_real(node: fx.Node) -> bool:
+    """Whether `node` and its operands are not empty, and share a device and float32 or float64."""
+    dtype, device = node.meta.get("dtype"), node.meta.get("device")
+    return dtype in (torch.float32, torch.float64) and all(
+        x.meta.get("dtype") is dtype and x.meta["device"] == device and 0 not in x.meta["shape"]
+        for x in node.all_input_nodes
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.errors import UntraceableError
+from ppl_devices.compiler.trace.algebra import simplify_algebra
 from ppl_devices.compiler.trace.functionalize import functionalize, trace_pure
 from ppl_devices.compiler.trace.live import Recording
 from ppl_devices.compiler.trace.record import Function, Trace
@@ -115,12 +116,12 @@ def packed(found: Sequence[Tensor], order: Sequence[int]) -> Tensor:
 def _gradient(example: Example, state: State) -> Function:
     before, recording = example.before, example.recording
     given = [*state.values(before), *state.buffer_values(before), *example.batch, *recording.noise]
-    return replay(functionalize(recording.trace, given))
+    return replay(simplify_algebra(functionalize(recording.trace, given)))
 
 
 def _traced(function: Function, inputs: Sequence[Tensor]) -> Trace:
     with torch.no_grad():
-        graph, constants = trace_pure(function, inputs, inputs)
+        graph, constants = trace_pure(function, inputs)
     # Minibatches are read ahead, and their source may set a factor in place for a later step.
     return Trace(graph, [x.clone() if x.numel() <= _LARGEST_COPIED else x for x in constants])
 
