@@ -12,6 +12,7 @@ import ctypes
 import mmap
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
 import torch
@@ -96,23 +97,32 @@ def copy_all(tensors: Sequence[Tensor], placement: Placement) -> list[Tensor]:
     ]
 
 
-def fetch_later(tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-    """A function that gives CPU copies of what `tensors`, all on one device, hold at this point.
+def copy_later(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Callable[[], object]:
+    """Start copying to the host, and give a function that waits for the end or raises its error.
 
-    Nothing waits now, and the caller may queue work that overwrites them. The function waits only
-    for the work queued before this point, so the copies overlap with the rest.
+    The copies follow the work queued so far, and overlap with what the caller does next. Until it
+    has waited, it must not write to the sources, which are on one device, or read the targets.
     """
-    snapshots = [each.detach().clone() for each in tensors]
-    if not snapshots or not has_link(device := snapshots[0].device):
-        return lambda: [each.to(CPU) for each in snapshots]
-    taken = torch.accelerator.current_stream(device).record_event()
 
-    def fetch() -> list[Tensor]:
-        with torch.Stream(device) as side_stream:
-            side_stream.wait_event(taken)
-            return copy_all(snapshots, Placement(CPU))
+    def copy() -> None:
+        for target, source in zip(targets, sources, strict=True):
+            copy_into(target, source)
 
-    return fetch
+    if not sources or not has_link(device := sources[0].device):
+        copy()
+        return lambda: None
+    ready = torch.accelerator.current_stream(device).record_event()
+
+    def copy_on_side_stream() -> None:
+        # Inference mode lets this thread write to any target, and records no history.
+        with torch.Stream(device) as stream, torch.inference_mode():
+            stream.wait_event(ready)
+            copy()
+
+    worker = ThreadPoolExecutor(1)
+    copied = worker.submit(copy_on_side_stream)
+    worker.shutdown(wait=False)
+    return copied.result
 
 
 def packed_copies(tensors: Sequence[Tensor], placement: Placement) -> dict[int, Tensor]:

@@ -161,10 +161,10 @@ def test_a_move_that_fits_only_without_packing_is_made(policy, sim):
 
 
 @pytest.mark.parametrize("on_host", [False, True])
-def test_a_later_fetch_gives_the_values_of_the_time_that_it_was_asked_for(device, on_host):
-    host = [torch.randn(2, LARGE), torch.arange(3)]
-    held = [each.to(CPU if on_host else device, copy=True) for each in host]
-    fetch = staging.fetch_later([held[0][:, 1:], held[1]])
-    for each in held:
-        each.zero_()
-    torch.testing.assert_close(fetch(), [host[0][:, 1:], host[1]], rtol=0, atol=0)
+def test_a_later_copy_fills_its_targets_or_raises_when_awaited(device, on_host):
+    host, room = [torch.randn(2, LARGE), torch.arange(3.0)], torch.zeros(2, LARGE + 3)
+    sources = [each.to(CPU if on_host else device) for each in host]
+    staging.copy_later([room[:, 3:], room[0, :3]], sources)()
+    assert torch.equal(room[:, 3:], host[0]) and room[:, :3].tolist() == [[0, 1, 2], [0, 0, 0]]
+    with pytest.raises(RuntimeError, match="size"):
+        staging.copy_later([room], sources[1:])()

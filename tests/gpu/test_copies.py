@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ppl_devices import DevicePolicy, to_cpu
-from ppl_devices.core.staging import fetch_later
+from ppl_devices.core.staging import copy_later
 from tests.inference.fitting.support import (
     X,
     Y,
@@ -92,12 +92,12 @@ def test_staged_and_packed_copies_wait_their_turn(policy, count, size, stream, k
 
 
 @pytest.mark.parametrize("size", [100, 4 * SIZE])
-def test_a_later_fetch_waits_for_earlier_work_only(device, size, stream, keep_busy):
-    draws = torch.zeros(size, device=device).add_(1)
-    fetch_later([draws])()
+def test_a_later_copy_waits_for_earlier_work_only(device, size, stream, keep_busy):
+    draws, room = torch.zeros(size, device=device).add_(1), torch.zeros(size)
+    copy_later([room], [draws])()
     keep_busy()
-    fetch = fetch_later([draws.add_(1)])
+    wait = copy_later([room], [draws.add_(1)])
     keep_busy()
     keep_busy()
-    draws.add_(1)
-    assert fetch()[0].eq(2).all() and not torch.cuda.current_stream().query()
+    wait()
+    assert not torch.cuda.current_stream().query() and room.eq(2).all()
