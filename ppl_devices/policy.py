@@ -313,23 +313,26 @@ class DevicePolicy:
         seed: int | None = None,
         draws: int | None = None,
         redraw: str | Sequence[str] = (),
+        given: str | Sequence[str] = (),
         reduce: str | float | Sequence[str | float] | None = None,
         group_by_chain: bool | None = None,
     ) -> dict[str, Any]:
         """Predictive draws by site name, as CPU tensors (chain, draw, ...).
 
-        Observed sites are drawn afresh, even if their data is passed, and factors are skipped.
+        Observed sites are drawn afresh unless they are `given`, and factors are skipped.
         The model need not broadcast over draws, which run in blocks that fit the device.
 
         Args:
             model: a Pyro model, called as `model(*args, **kwargs)`.
             posterior: a result of `sample`, `fit` or `find_map`, an `MCMC`, an `SVI`, a dict of
-                samples, or `None` for the prior.
+                samples, an export of `to_arviz`, or `None` for the prior.
             sites: what to return. By default, every site that the posterior does not fix.
             seed: fixes the draws. The global random state is neither read nor changed.
             draws: how many to take from a guide or the prior (1,000 by default), or from a
                 single point (one). Of a posterior's own draws, how many to keep in each chain.
             redraw: latent sites to draw from the model and not the posterior, as for new groups.
+            given: observed sites that keep the data passed. Summed-out discrete sites that they
+                depend on, such as cluster labels, are drawn from their posterior given that data.
             reduce: `"mean"`, `"sd"` or a quantile such as `0.95`, to get that over all the draws
                 without keeping them. With a list of these, each site has a dict keyed by them.
             group_by_chain: whether a dict's tensors start with (chain, draw) or with (draw). By
@@ -347,6 +350,7 @@ class DevicePolicy:
             seed=seed,
             draws=draws,
             redraw=redraw,
+            given=given,
             reduce=reduce,
             group_by_chain=group_by_chain,
         )

@@ -14,6 +14,7 @@ from ppl_devices.posterior.source import Group
 SAMPLE_DIMS = ("chain", "draw")
 # ArviZ stacks chains and draws into "sample".
 _RESERVED = (*SAMPLE_DIMS, "sample")
+_POINTWISE = ("log_likelihood", "log_prior")  # These groups lack the event axes.
 
 
 class Variable(NamedTuple):
@@ -43,7 +44,7 @@ def name_axes(
     plated = {}
     for group, tensors in groups.items():
         known = {} if group in ("sample_stats", "constant_data") else sites
-        leading, pointwise = len(leading_dims(group)), group == "log_likelihood"
+        leading, pointwise = len(leading_dims(group)), group in _POINTWISE
         variables = {
             name: _align(values, leading, _site_of(name, known), pointwise)
             for name, values in tensors.items()
@@ -97,7 +98,7 @@ def _align(values: Tensor, leading: int, site: Site | None, pointwise: bool) -> 
         names,
         tuple(axis for axis in batch if shape[axis] == 1 and names[axis] is None),
         tuple(plate for plate in site.plates if plate.dim is None and site.kind == "observed"),
-        pointwise and site.masked,
+        pointwise and site.masked and site.kind == "observed",
     )
 
 
@@ -156,7 +157,7 @@ def _named(
     values, plates, padding = variable.values, variable.plates, variable.padding
     shape = values.shape[len(leading) :]
     given = list(given or ())
-    if given and group != "log_likelihood" and len(given) > len(shape):
+    if given and group not in _POINTWISE and len(given) > len(shape):
         raise InvalidValueError(
             f'dims names {len(given)} axes of "{name}" ({quoted(given)}), but in {group} it has '
             f"shape {tuple(shape)}. Name its own axes only, without chain and draw."

@@ -1,14 +1,15 @@
 """From a source to ArviZ's groups, running the model for what the source does not hold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.random import derived_seed
 from ppl_devices.models.forward import BoundModel, Prediction
-from ppl_devices.models.sites import Sites, check_sizes, names_of
+from ppl_devices.models.sites import Sites, check_named, check_sizes, matches, names_of
 from ppl_devices.posterior.energy import imputed_energy
 from ppl_devices.posterior.notices import warn_left_out, warn_of_likelihood
 from ppl_devices.posterior.samples import as_dense_tensor, as_tensors, with_chain_axis
@@ -16,6 +17,7 @@ from ppl_devices.posterior.source import Group, Posterior
 
 Dims = Mapping[str, Sequence[str]]
 _PRIOR_DRAWS = 500
+_OF_VALUES = ("posterior", "observed_data", "posterior_predictive", "prior", "prior_predictive")
 _TOO_LARGE = "Export fewer draws, or use policy.predict with reduce=."
 
 
@@ -25,6 +27,8 @@ def collect(
     seed: int,
     *,
     log_likelihood: bool,
+    log_prior: bool,
+    given: tuple[str, ...],
     prior: bool | int | Mapping[str, Any] | None,
     posterior_predictive: bool | Mapping[str, Any] | None,
     constant_data: bool,
@@ -43,12 +47,26 @@ def collect(
             "Pass model= and args=, or pass the draws themselves as a dict. For a PyMC model, "
             "pass the export to pm.sample_posterior_predictive."
         )
+    if (log_prior or given) and (model is None or not source.draws):
+        raise InvalidValueError(
+            "log_prior= and given= need posterior draws and their model, and the source lacks one "
+            "of the two. Pass model= and args= with the draws."
+        )
+    check_named("given", given, sites, "observed")
 
     groups = {"posterior": dict(source.draws), "sample_stats": dict(source.stats), **source.groups}
     if model is not None:
         groups["observed_data"] = dict(model.data)
         if source.draws:
-            groups |= _from_model(source, model, seed, log_likelihood, predict)
+            groups |= _from_model(
+                source,
+                model,
+                seed,
+                given,
+                likelihood=log_likelihood,
+                prior=log_prior,
+                predict=predict,
+            )
     data, stats = groups.get("observed_data", {}), groups["sample_stats"]
     if source.momenta and "lp" in stats:
         stats.update(imputed_energy(stats["lp"], source.momenta))
@@ -75,13 +93,21 @@ def collect(
 
 
 def _from_model(
-    source: Posterior, model: BoundModel, seed: int, likelihood: bool, predict: bool
+    source: Posterior,
+    model: BoundModel,
+    seed: int,
+    given: tuple[str, ...],
+    *,
+    likelihood: bool,
+    prior: bool,
+    predict: bool,
 ) -> dict[str, Group]:
-    check_sizes(source.draws, model.sites, 2)
+    sites = model.sites
+    check_sizes(source.draws, sites, 2)
     shape = next(iter(source.draws.values())).shape[:2]
     count = shape.numel()
 
-    def by_chain(group: Group) -> Group:
+    def by_chain(group: Mapping[str, Tensor]) -> Group:
         return {name: value.unflatten(0, shape) for name, value in group.items()}
 
     # The output of a `Predictive` holds observed sites too: drawn afresh, or just their data.
@@ -93,12 +119,15 @@ def _from_model(
     }
     flat = {k: v.flatten(0, 1) for k, v in source.draws.items() if k in model.sites}
     offset = None if "lp" in source.stats else source.lp_offset
-    result = model.evaluate(flat, count, likelihood=likelihood, joint=offset is not None)
+    result = model.evaluate(
+        flat, count, likelihood=likelihood, prior=prior, joint=offset is not None
+    )
     groups = {
         "posterior": posterior | by_chain(result.deterministic),
         "sample_stats": dict(source.stats),
         "observed_data": result.data,
         "posterior_predictive": predicted,
+        "log_prior": by_chain(result.log_prior),
     }
     if result.log_joint is not None and offset is not None:
         groups["sample_stats"]["lp"] = result.log_joint.reshape(shape) + offset
@@ -110,19 +139,47 @@ def _from_model(
     if likelihood:
         groups["log_likelihood"] = by_chain(result.log_likelihood)
         warn_of_likelihood(result.log_likelihood, result.likelihood_left_out, model.sites)
+    warn_left_out("The log prior of", result.prior_left_out, "az.psense sees the others only.")
+
+    def drawn(names: Collection[str], kept: tuple[str, ...], seed: int) -> Group:
+        bound = model.rebind(flat, Prediction(given=kept))
+        names = [name for name in names if not bound.sites[name].given]
+        return by_chain(bound.forward(flat, count, names, seed, model.model).gather(_TOO_LARGE))
+
+    undrawn = [name for name in names_of(sites, "latent") if name not in flat]
+    underived = result.deterministic_left_out
+    if given and (labels := [name for name in undrawn if sites[name].enumerable]):
+        names = [*labels, *underived] if labels == undrawn else labels
+        groups["posterior"] |= drawn(names, ("*",), derived_seed(seed, "labels"))
     if not predict:
-        remedy = "posterior_predictive=True draws it."
-        warn_left_out("The deterministic site", result.deterministic_left_out, remedy)
+        absent = {k: reason for k, reason in underived.items() if k not in groups["posterior"]}
+        warn_left_out("The deterministic site", absent, "posterior_predictive=True draws it.")
         return groups
 
-    known = {*groups["posterior"], *result.summed}
-    fresh = [
-        k for k in names_of(model.sites, "observed", "latent", "deterministic") if k not in known
-    ]
+    observed = names_of(sites, "observed")
+    fresh = [*observed, *(name for name in undrawn if name not in result.summed), *underived]
     names = [name for name in fresh if name in (source.predicted_sites or fresh)]
-    stream = model.rebind(flat, Prediction()).forward(flat, count, names, seed, model.model)
-    groups["posterior_predictive"] = by_chain(stream.gather(_TOO_LARGE))
+    # To give every observed site is to ask for the discrete sites, and not for the data again.
+    gives_all = all(any(matches(k, given) for k in (y, *sites[y].aliases)) for y in observed)
+    groups["posterior_predictive"] = drawn(names, () if gives_all else given, seed)
     return groups
+
+
+def with_integers(groups: Mapping[str, Group], sites: Sites) -> dict[str, Group]:
+    """torch holds counts as floats, and ArviZ tells discrete values by their dtype."""
+
+    def converted(value: Tensor) -> Tensor:
+        value = value.detach().cpu()
+        whole = value.long()
+        return whole if torch.equal(whole.to(value.dtype), value) else value  # Data may have NaN.
+
+    discrete = {name for name, site in sites.items() if site.discrete}
+    return {
+        group: {
+            k: converted(v) if group in _OF_VALUES and k in discrete else v for k, v in own.items()
+        }
+        for group, own in groups.items()
+    }
 
 
 def _callers(

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.export._axes import SAMPLE_DIMS, Variable
+from ppl_devices.posterior.exported import SITE_NAME
 
 arviz_summary = arviz.summary
 
@@ -45,6 +46,7 @@ def _without_slashes(dataset: Any) -> Any:
                 f'ArviZ 1.x allows no "/" in a name, and "{name}" cannot become "{dotted}", which '
                 "is taken. Rename one of the two."
             )
+        dataset[name].attrs[SITE_NAME] = name
     return dataset.rename(names)
 
 

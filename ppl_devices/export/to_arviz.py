@@ -12,7 +12,8 @@ from ppl_devices.core.memory import checked_memory_limit
 from ppl_devices.core.placement import resolve_placement
 from ppl_devices.core.random import next_seed
 from ppl_devices.export._axes import SAMPLE_DIMS, name_axes
-from ppl_devices.export._groups import collect
+from ppl_devices.export._groups import collect, with_integers
+from ppl_devices.models.sites import checked_patterns
 from ppl_devices.posterior.energy import IMPUTED
 from ppl_devices.posterior.read import check_type, read
 from ppl_devices.posterior.source import Posterior
@@ -27,6 +28,8 @@ def to_arviz(
     coords: Mapping[str, Any] | None = None,
     dims: Mapping[str, Sequence[str]] | None = None,
     log_likelihood: bool = True,
+    log_prior: bool = False,
+    given: str | Sequence[str] = (),
     posterior_predictive: bool | Mapping[str, Any] | None = None,
     prior: bool | int | Mapping[str, Any] | None = None,
     constant_data: bool = True,
@@ -54,6 +57,9 @@ def to_arviz(
         log_likelihood: whether to compute the pointwise log likelihood. It ignores
             `poutine.scale`, omits masked observations, and sums out discrete sites local to the
             observation's plate. Where it is not pointwise it is left out with a warning.
+        log_prior: whether to compute the log prior of each latent site, as `az.psense` needs.
+        given: observed sites that keep their data in the posterior predictive, as in
+            `policy.predict`. With any, summed-out discrete sites join the posterior.
         posterior_predictive: `True` to draw the observed sites afresh at every draw, or a dict of
             such draws. By default only a `Predictive` gives them.
         prior: a number of draws (`True` for 500) from the prior and the prior predictive, or a
@@ -75,6 +81,7 @@ def to_arviz(
     check_type("prior", prior, Integral | Mapping, "True, a number of draws or a dict of draws")
     if not isinstance(prior, bool | Mapping | None):
         prior = whole_number("prior", prior, 0)
+    given = checked_patterns("given", given)
     checked_dims = _checked_dims(dims)
     if seed is None:
         with torch.random.fork_rng(devices=[]):
@@ -98,10 +105,13 @@ def to_arviz(
             checked_dims,
             int(seed),
             log_likelihood=bool(log_likelihood),
+            log_prior=bool(log_prior),
+            given=given,
             prior=prior,
             posterior_predictive=posterior_predictive,
             constant_data=constant_data,
         )
+    groups = with_integers(groups, source.sites)
     variables, renamed = name_axes(groups, source.sites, {**source.dims, **checked_dims})
     labels = {
         renamed.get(dim, dim) if dim not in SAMPLE_DIMS else dim: value

@@ -24,7 +24,8 @@ Key = TypeVar("Key", bound=Hashable)
 class Prediction(NamedTuple):
     """What a prediction does otherwise than by default, as patterns of site names."""
 
-    redraw: tuple[str, ...] = ()
+    redraw: tuple[str, ...] = ()  # see `Site.redrawn`
+    given: tuple[str, ...] = ()  # see `Site.given`
 
 
 class Binding(NamedTuple):
@@ -49,6 +50,8 @@ class Evaluation(NamedTuple):
     data: dict[
         str, Tensor
     ]  # the observed values that are the same at every draw, without that axis
+    log_prior: Mapping[str, Tensor] = {}
+    prior_left_out: Mapping[str, str] = {}
     deterministic_left_out: Mapping[str, str] = {}
     likelihood_left_out: Mapping[str, str] = {}
     summed: Collection[str] = ()  # the discrete sites that the likelihood sums over
@@ -113,5 +116,7 @@ class BoundModel(Protocol):
             fitted: the model with the data that the draws come from, to infer what was summed out.
         """
 
-    def evaluate(self, draws: Draws, count: int, *, likelihood: bool, joint: bool) -> Evaluation:
+    def evaluate(
+        self, draws: Draws, count: int, *, likelihood: bool, prior: bool, joint: bool
+    ) -> Evaluation:
         """The pointwise log likelihood and all else that the draws determine, in one pass."""

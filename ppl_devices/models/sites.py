@@ -36,7 +36,12 @@ class Site:
     reparameterised: bool = False
     masked: bool = False
     switched_off: bool = False  # masked as a whole
+    discrete: bool = False
+    auxiliary: bool = False  # a guide's own, which the model lacks
+    # The names that the user wrote, if this is an auxiliary site of a reparameterisation or a mask.
+    aliases: tuple[str, ...] = ()
     redrawn: bool = False  # a latent site whose draws the caller wants ignored
+    given: bool = False  # an observed site whose data the caller wants kept
 
 
 Sites = Mapping[str, Site]
@@ -53,7 +58,7 @@ def fixed_by(drawn: Collection[str], sites: Sites) -> list[str]:
 
 def checked_patterns(option: str, given: object) -> tuple[str, ...]:
     """An option that takes one site name or several."""
-    names = [given] if isinstance(given, str) else given
+    names = () if given is None else [given] if isinstance(given, str) else given
     if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
         raise UnsupportedTypeError(f"{option} must be a list of site names; found {given!r}.")
     return tuple(dict.fromkeys(names))
@@ -69,13 +74,15 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     )
 
 
-def select(option: str, patterns: Iterable[str], known: Collection[str]) -> list[str]:
+def select(
+    option: str, patterns: Iterable[str], known: Collection[str], what: str = "sites"
+) -> list[str]:
     """The names in `known` that match, in the order of the patterns. Each pattern must match."""
     found = {each: [name for name in known if matches(name, [each])] for each in patterns}
     if unknown := [pattern for pattern, names in found.items() if not names]:
         raise InvalidValueError(
-            f"{option}= names {quoted(unknown)}; with these arguments, the model offers "
-            f"{quoted(known, limit=20) or 'no such site'}. Choose among those."
+            f"{option}= names {quoted(unknown)}; with these arguments, the model's {what} are "
+            f"{quoted(known, limit=20) or 'none'}. Choose among those."
         )
     return list(dict.fromkeys(name for names in found.values() for name in names))
 
@@ -87,6 +94,12 @@ def fits(shape: Sequence[int], site: Sequence[int]) -> bool:
         return list(dropwhile(lambda size: size == 1, sizes))
 
     return unpadded(shape) == unpadded(site) or list(shape) == [n for n in site if n != 1]
+
+
+def check_named(option: str, patterns: Iterable[str], sites: Sites, kind: Kind) -> None:
+    """Each pattern must match a site of this kind, by its name or an alias."""
+    names = [each for name in names_of(sites, kind) for each in (*sites[name].aliases, name)]
+    select(option, patterns, dict.fromkeys(names), f"{kind} sites")
 
 
 def misfits(draws: Mapping[str, Tensor], sites: Sites, leading: int) -> list[str]:

@@ -25,6 +25,9 @@ _READERS = {
     "ppl_devices.results.fit.FitResult": ("fit", "read"),
     "ppl_devices.results.map.MapResult": ("map", "read"),
     "ppl_devices.results.sample.SampleResult": ("run", "read"),
+    "arviz.data.inference_data.InferenceData": ("exported", "read"),
+    "xarray.core.datatree.DataTree": ("exported", "read"),
+    "xarray.core.dataset.Dataset": ("exported", "read"),
     "builtins.list": ("traces", "read"),
     "builtins.tuple": ("traces", "read"),
     "builtins.dict": ("samples", "read"),
@@ -94,8 +97,8 @@ def _reader_of(source: object) -> Callable[[Any, Request], Posterior]:
             return getattr(import_module(f"ppl_devices.posterior.{entry[0]}"), entry[1])
     raise UnsupportedTypeError(
         f"Cannot read draws from a {type(source).__name__}; expected a result of sample, fit or "
-        "find_map, an MCMC, a StreamingMCMC, an SVI, a Predictive, a dict of samples, a trace or a "
-        "list of traces. For a guide alone, pass Predictive(model, guide=guide, num_samples=1000)."
+        "find_map, an MCMC, a StreamingMCMC, an SVI, a Predictive, a dict of samples, traces or "
+        "an export. For a guide alone, pass Predictive(model, guide=guide, num_samples=1000)."
     )
 
 

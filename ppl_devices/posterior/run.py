@@ -2,7 +2,7 @@
 
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.posterior.source import Call, Posterior, Request
-from ppl_devices.results.sample import SampleResult
+from ppl_devices.results.sample import SampleResult, with_depth_limit
 
 
 def read(run: SampleResult, request: Request) -> Posterior:
@@ -13,10 +13,13 @@ def read(run: SampleResult, request: Request) -> Posterior:
     sampler, warmup = run._origin or ("NUTS", run.state.settings.warmup)
     # What a stock MCMC did not record is NaN, or zero for a count.
     recorded = ("diverging", "lp") if run._origin else run.stats
+    stats = {name: run.stats[name] for name in recorded if name in run.stats}
+    if "n_steps" in stats:
+        stats = with_depth_limit(stats, run.state.settings)
     # Deterministic sites are among the draws, so they survive a run that has lost its model.
     posterior = Posterior(
         draws=dict(run.samples),
-        stats={name: run.stats[name] for name in recorded if name in run.stats},
+        stats=stats,
         attrs={"sampler": sampler, "tuning_steps": warmup, "engine": str(run.engine)},
     )
     return request.with_model(posterior, Call(*(run._call.get() or ())))

@@ -160,3 +160,8 @@ class SampleResult:
             f"SampleResult({chains} chains of {draws} draws, sites=[{quoted(self.samples)}], "
             f"divergences={int(self.stats['diverging'].sum())}, engine={self.engine})"
         )
+
+
+def with_depth_limit(stats: dict[str, Tensor], settings: Settings) -> dict[str, Tensor]:
+    """The first release did not record this statistic. A full tree is the nearest sign of it."""
+    return {"reached_max_treedepth": stats["n_steps"] == 2**settings.max_depth - 1} | stats

@@ -7,6 +7,7 @@ its objects: `move` must work in a process that has no Pyro.
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from operator import attrgetter, methodcaller
 from typing import TYPE_CHECKING, Any
@@ -56,6 +57,13 @@ def process(handler: Messenger, site: Any) -> None:
 
 def postprocess(handler: Messenger, site: Any) -> None:
     handler._postprocess_message(site)
+
+
+def being_reparameterised() -> list[str]:
+    """The sites whose reparameterisers are at work, which Pyro tells no auxiliary site."""
+    code = sys.modules["pyro.poutine.reparam_messenger"].ReparamMessenger._pyro_sample.__code__
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [frame.f_locals["msg"]["name"] for frame in frames if frame.f_code is code]
 
 
 def is_deterministic(site: Mapping[str, Any]) -> bool:

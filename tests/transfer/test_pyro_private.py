@@ -18,6 +18,7 @@ from pyro.infer import (
     autoguide,
 )
 from pyro.infer.mcmc.util import initialize_model
+from pyro.infer.reparam import LocScaleReparam
 from pyro.nn import PyroModule, PyroParam
 from pyro.ops.packed import pack
 from pyro.poutine.messenger import Messenger
@@ -163,3 +164,15 @@ def test_a_plate_in_another_thread_still_subsamples():
         other.join()
     note_size()
     assert sizes == [10, 3, 3]
+
+
+def test_an_auxiliary_site_can_tell_what_is_being_reparameterised():
+    seen = {}
+
+    class Listener(Messenger):
+        def _pyro_sample(self, site):
+            seen[site["name"]] = private.being_reparameterised()
+
+    with Listener(), poutine.reparam(config={"mean": LocScaleReparam(0.0)}):
+        model()
+    assert seen == {"mean_decentered": ["mean"], "mean": [], "y": []}

@@ -12,7 +12,14 @@ from ppl_devices.core.placement import Placement, has_float64
 from ppl_devices.inference.prediction._reduce import checked_statistics, reduce_draws
 from ppl_devices.models.forward import Prediction
 from ppl_devices.models.model import as_model
-from ppl_devices.models.sites import Sites, checked_patterns, fixed_by, names_of, select
+from ppl_devices.models.sites import (
+    Sites,
+    check_named,
+    checked_patterns,
+    fixed_by,
+    names_of,
+    select,
+)
 from ppl_devices.posterior.read import read
 from ppl_devices.posterior.source import Group, Posterior, unrelated
 
@@ -35,6 +42,7 @@ def predict(
     seed: int | None,
     draws: int | None,
     redraw: str | Sequence[str],
+    given: str | Sequence[str],
     reduce: object,
     group_by_chain: bool | None,
 ) -> dict[str, Any]:
@@ -42,7 +50,7 @@ def predict(
     call = as_model(model, args, kwargs, pyro_only=_PYRO_ONLY)
     statistics = None if reduce is None else checked_statistics(reduce)
     wanted = None if sites is None else checked_patterns("sites", sites)
-    prediction = Prediction(checked_patterns("redraw", redraw))
+    prediction = Prediction(checked_patterns("redraw", redraw), checked_patterns("given", given))
     placement = options.placement
     if placement.dtype is None and not has_float64(placement.device):
         placement = Placement(placement.device, torch.float32)
@@ -62,7 +70,8 @@ def predict(
         prediction=prediction,
     ) as posterior:
         assert posterior.model is not None  # We have passed one.
-        select("redraw", prediction.redraw, names_of(posterior.sites, "latent"))
+        check_named("redraw", prediction.redraw, posterior.sites, "latent")
+        check_named("given", prediction.given, posterior.sites, "observed")
         shape, flat = _flattened(posterior, draws)
         fixed = fixed_by(flat, posterior.sites)
         if not fixed and flat.keys() - posterior.sites.keys():
@@ -107,7 +116,7 @@ def _returned_sites(
 ) -> list[str]:
     known = names_of(sites, "latent", "observed", "deterministic")
     if wanted is None:
-        names = [name for name in known if name not in fixed]
+        names = [name for name in known if name not in fixed and not sites[name].given]
     else:
         names = select("sites", wanted, [*known, _RETURN] if _RETURN in wanted else known)
     if not names:

@@ -76,16 +76,19 @@ def sum_terms(
         t.is_enumerated and not _is_one(t.site["scale"]) for t in coupled.values()
     ):
         log_probs = {name: term.log_prob for name, term in coupled.items()}
-        total = _common_scale(coupled) * marginal(coupled, log_probs, ring)
+        total = _common_scale(coupled) * marginal(coupled, log_probs, ring, {})
     else:
-        total = marginal(coupled, {name: scaled(term) for name, term in coupled.items()}, ring)
+        total = marginal(coupled, {name: scaled(term) for name, term in coupled.items()}, ring, {})
     return totals | {", ".join(coupled): total}
 
 
 def marginal(
-    terms: Mapping[str, Term], log_probs: Mapping[str, Tensor], ring: Ring | None
+    terms: Mapping[str, Term],
+    log_probs: Mapping[str, Tensor],
+    ring: Ring | None,
+    symbols: dict[Hashable, str],
 ) -> Tensor:
-    symbols: dict[Hashable, str] = {}
+    """`symbols` is filled with the letter of each plate's name and enumerated site's number."""
 
     def symbol(key: Hashable) -> str:
         return symbols.setdefault(key, opt_einsum.get_symbol(len(symbols)))

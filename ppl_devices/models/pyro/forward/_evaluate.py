@@ -22,10 +22,19 @@ from ppl_devices.models.pyro.forward.likelihood import (
     pointwise,
 )
 from ppl_devices.models.pyro.forward.runner import Runner
-from ppl_devices.models.pyro.forward.traces import Node, has_density, log_prob, sample_nodes
+from ppl_devices.models.pyro.forward.traces import (
+    Node,
+    has_density,
+    log_prob,
+    sample_nodes,
+    term_of,
+)
+from ppl_devices.models.pyro.scores import scaled
+from ppl_devices.models.sites import names_of
 
 Key = tuple[str, str]  # the quantity and the site
 _LOG_JOINT = ("log_joint", "")
+_UNSUMMED = ("deterministic", "prior")  # These come from a run that enumerates nothing.
 _BROADCAST_TRIALS = 6
 _MOST_STATES = 1024
 
@@ -52,9 +61,9 @@ def enumerate_sites(runner: Runner, draw: Draws, names: Collection[str]) -> Enum
 
 
 def evaluate(
-    runner: Runner, draws: Draws, count: int, *, likelihood: bool, joint: bool
+    runner: Runner, draws: Draws, count: int, *, likelihood: bool, prior: bool, joint: bool
 ) -> Evaluation:
-    """Deterministic sites that `draws` lacks, pointwise log likelihoods and the log joint.
+    """Deterministic sites that `draws` lacks, pointwise log densities and the log joint.
 
     Nothing is given that the draws do not determine. A site without draws is summed out if it
     can be; otherwise it is filled at random, and whatever then varies is left out.
@@ -74,6 +83,13 @@ def evaluate(
             keys.append(("likelihood", name))
         else:
             left_out.update({("likelihood", site): cluster.obstacle for site in cluster.observed})
+    for name in names_of(sites, "latent", "factor") if prior else ():
+        if sites[name].kind == "factor":
+            left_out["prior", name] = "a factor may as well be part of the likelihood"
+        elif sites[name].point_shape is None:
+            left_out["prior", name] = "its distribution has no log_prob"
+        elif name in draws:
+            keys.append(("prior", name))
 
     def compute(draw: Draws, wanted: Collection[Key]) -> dict[Key, Tensor]:
         @cache
@@ -83,6 +99,8 @@ def evaluate(
         def quantity(kind: str, name: str) -> Tensor:
             if kind == "deterministic":
                 return run(())[name]["value"]
+            if kind == "prior":
+                return scaled(term_of(run(())[name]))
             if kind == "likelihood":
                 return pointwise(clusters[name], run(chosen.summed), sites)
             return log_joint(run(needed.summed))
@@ -99,7 +117,7 @@ def evaluate(
     def keep_equal(one: Mapping[Key, Tensor], other: Mapping[Key, Tensor]) -> None:
         for key in [key for key in keys if not same_when_batched(one[key], other[key])]:
             keys.remove(key)
-            left_out[key] = _why_random(missing if key[0] == "deterministic" else unknown)
+            left_out[key] = _why_random(missing if key[0] in _UNSUMMED else unknown)
 
     def compute_all() -> dict[Key, Tensor]:
         device, limit = runner.placement.device, runner.memory_limit
@@ -108,7 +126,7 @@ def evaluate(
     for draw in checked:
         keep_equal(compute(draw, keys), compute(draw, keys))
     results = compute_all()
-    if unknown or (missing and any(kind == "deterministic" for kind, _ in keys)):
+    if unknown or (missing and any(kind in _UNSUMMED for kind, _ in keys)):
         # A few draws can agree by chance, as when a missing site is only compared with zero.
         keep_equal(results, compute_all())
 
@@ -120,6 +138,8 @@ def evaluate(
         deterministic=of_kind("deterministic", results),
         log_likelihood=of_kind("likelihood", results),
         log_joint=results.get(_LOG_JOINT),
+        log_prior=of_kind("prior", results),
+        prior_left_out=of_kind("prior", left_out),
         deterministic_left_out=of_kind("deterministic", left_out),
         likelihood_left_out=of_kind("likelihood", left_out),
         data=_constant_observations(runner, checked),
@@ -147,7 +167,7 @@ def _with_drawn_local_sites(
         for name in cluster.discrete
         if name in drawn
     ]
-    if not local or not _broadcasts_over(runner, checked, local):
+    if not local or not broadcasts_over(runner, checked, local):
         return needed
     return enumerate_sites(runner, draw, [*needed.summed, *local])
 
@@ -172,7 +192,7 @@ def _worth_enumerating(runner: Runner, draw: Draws) -> list[str]:
     return drawn if states <= _MOST_STATES else marked
 
 
-def _broadcasts_over(runner: Runner, checked: Sequence[Draws], names: Collection[str]) -> bool:
+def broadcasts_over(runner: Runner, checked: Sequence[Draws], names: Collection[str]) -> bool:
     """Whether enumerating `names` gives what plain runs do, unlike a model that takes `z.sum()`."""
     for draw in islice(cycle(checked), _BROADCAST_TRIALS):
         plain = sample_nodes(runner.run({k: v for k, v in draw.items() if k not in names}))

@@ -64,9 +64,13 @@ class _Bound:
             self._runner, draws, count, names, seed, lambda: self._on_host(fitted, draws)
         )
 
-    def evaluate(self, draws: Draws, count: int, *, likelihood: bool, joint: bool) -> Evaluation:
+    def evaluate(
+        self, draws: Draws, count: int, *, likelihood: bool, prior: bool, joint: bool
+    ) -> Evaluation:
         with without_autocast():
-            return evaluate(self._runner, draws, count, likelihood=likelihood, joint=joint)
+            return evaluate(
+                self._runner, draws, count, likelihood=likelihood, prior=prior, joint=joint
+            )
 
     def _on_host(self, fitted: Model | None, draws: Draws) -> Runner | None:
         """The fitted data may be more than the device has room for."""

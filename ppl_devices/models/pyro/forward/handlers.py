@@ -1,6 +1,6 @@
 """The effect handlers that put one draw into a model."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import zip_longest
 from types import SimpleNamespace
@@ -9,6 +9,7 @@ from typing import Any, Literal
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.subsample_messenger import SubsampleMessenger
@@ -19,17 +20,24 @@ from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.threads import replaced_in_this_thread
 from ppl_devices.core.torch_private import DisableTorchFunction
+from ppl_devices.models.forward import Prediction
 from ppl_devices.models.pyro.forward.traces import Node, kind_of
 from ppl_devices.models.pyro.wrappers import base_distribution
-from ppl_devices.models.sites import misfit
-from ppl_devices.transfer.pyro_private import CHOOSE_ROWS
+from ppl_devices.models.sites import matches, misfit
+from ppl_devices.transfer.pyro_private import CHOOSE_ROWS, being_reparameterised, handler_stack
 
 # What becomes of a latent site that has no value: any point of its support, or a true draw.
 Missing = Literal["fill", "draw"]
 
 
 class Substitute(Messenger):
-    """Gives latent sites their values, and marks those in `summed` for enumeration."""
+    """Gives latent sites their values, and marks those in `summed` for enumeration.
+
+    Args:
+        missing: also decides for the `fresh` sites, which are filled with their `explored` values.
+        fresh: the observed sites whose data is not used.
+        explored: the value of each latent and observed site in the run that found the sites.
+    """
 
     def __init__(
         self,
@@ -37,49 +45,40 @@ class Substitute(Messenger):
         placement: Placement,
         *,
         missing: Missing,
-        summed: Collection[str] = (),
-        redraw_observed: bool = False,
+        summed: Container[str] = (),
+        fresh: Container[str] = (),
+        explored: Mapping[str, Tensor] = {},
     ) -> None:
         super().__init__()
         self.values, self.placement, self.missing = values, placement, missing
-        self.summed, self.redraw_observed = summed, redraw_observed
-        self.latent: set[str] = set()
-        self.parameters: list[str] = []
-        self.new_parameters: list[str] = []
-
-    def _pyro_param(self, msg: Node) -> None:
-        name, initial = msg["name"], msg["args"][1:]
-        self.parameters.append(name)
-        # A module's parameter keeps its value outside the store.
-        only_in_store = initial and not isinstance(initial[0], torch.nn.Parameter)
-        if only_in_store and name not in pyro.get_param_store():
-            self.new_parameters.append(name)
+        self.summed, self.fresh, self.explored = summed, fresh, explored
 
     def _pyro_sample(self, msg: Node) -> None:
+        name = msg["name"]
         if site_is_subsample(msg):
             msg["stop"] = True  # a plate may share its name with a site
-            return
-        name, fn, kind = msg["name"], msg["fn"], kind_of(msg)
-        if kind == "observed" and self.redraw_observed:
-            msg["value"] = _draw_like(msg)
-        if kind != "latent":
-            return
-        self.latent.add(name)
-        if name in self.summed:
+        elif name in self.fresh:
+            msg["value"] = (
+                _draw_like(msg) if self.missing == "draw" else self.explored[name].clone()
+            )
+        elif name in self.summed:
             msg["infer"] = {**msg["infer"], "enumerate": "parallel", "expand": False}
             msg["infer"].pop("num_samples", None)
-            return
-        if name in self.values:
-            value = self._value_of(name, msg)
+        elif name in self.explored and kind_of(msg) != "observed":
+            value = self.values.get(name)
+            if value is not None and not value.is_floating_point():
+                value = value.to(self.explored[name].dtype)
+            self._set(msg, value)
+
+    def _set(self, msg: Node, value: Tensor | None) -> None:
+        if value is not None:
             dtype = self.placement.dtype_for(value.dtype)
             # A copy, since the model may write to it.
             msg["value"] = value.to(self.placement.device, dtype, copy=True)
         elif msg["value"] is None:
-            msg["value"] = _draw(msg) if self.missing == "draw" else self._any_point(fn, msg)
+            is_drawn = self.missing == "draw"
+            msg["value"] = draw_from(msg) if is_drawn else self._any_point(msg["fn"], msg)
         msg["is_observed"] = True
-
-    def _value_of(self, name: str, msg: Node) -> Tensor:
-        return self.values[name]
 
     def _any_point(self, fn: Any, msg: Node) -> Tensor:
         # A count's support may be vast, or differ between rows.
@@ -96,25 +95,95 @@ class Substitute(Messenger):
             dtypes = [v.dtype for v in self.values.values() if v.is_floating_point()]
             dtype = self.placement.dtype_for(dtypes[0] if dtypes else torch.get_default_dtype())
             return transform(torch.randn(shape, device=self.placement.device, dtype=dtype))
-        return _draw(msg)
+        return draw_from(msg)
 
 
-class SubstituteFirst(Substitute):
-    """Takes each site's value from the start of its tensor.
+class Explore(Substitute):
+    """The first run, which notes the role of each site and the parameters that the model reads.
 
-    So a tensor of many draws gives its first, before anyone knows which of its axes are chains,
-    draws or padding.
+    A site's value is taken from the start of its tensor. So a tensor of many draws gives its first,
+    before anyone knows which of its axes are chains, draws or padding.
+
+    Args:
+        estimates: the `Delta` sites that are to be treated as latent.
     """
 
-    def _value_of(self, name: str, msg: Node) -> Tensor:
-        fn, value = msg["fn"], self.values[name]
-        known = hasattr(fn, "batch_shape")
-        shape = torch.Size([*fn.batch_shape, *fn.event_shape]) if known else _draw(msg).shape
+    def __init__(
+        self,
+        values: Mapping[str, Tensor],
+        placement: Placement,
+        missing: Missing,
+        prediction: Prediction | None,
+        estimates: Container[str],
+    ) -> None:
+        super().__init__(values, placement, missing=missing)
+        self.prediction, self.estimates = prediction, estimates
+        self.roles: dict[str, dict[str, Any]] = {}  # fields of each `Site`
+        self.conditioned: set[str] = set()
+        self.unobserved_deltas: list[str] = []
+        self.parameters: list[str] = []
+        self.new_parameters: list[str] = []
+
+    def _pyro_param(self, msg: Node) -> None:
+        name, initial = msg["name"], msg["args"][1:]
+        self.parameters.append(name)
+        # A module's parameter keeps its value outside the store.
+        only_in_store = initial and not isinstance(initial[0], torch.nn.Parameter)
+        if only_in_store and name not in pyro.get_param_store():
+            self.new_parameters.append(name)
+
+    def _pyro_sample(self, msg: Node) -> None:
+        if site_is_subsample(msg):
+            msg["stop"] = True
+            return
+        name, aliases, prediction = msg["name"], _aliases(msg), self.prediction or Prediction()
+        kind = "latent" if name in self.estimates else kind_of(msg)
+        roles = self.roles[name] = {"kind": kind, "aliases": aliases}
+        if kind == "latent":
+            roles["redrawn"] = any(matches(each, prediction.redraw) for each in (name, *aliases))
+            has_draws = name in self.values and not roles["redrawn"]
+            self._set(msg, self._first_draw(msg) if has_draws else None)
+        elif kind == "observed":
+            roles["given"] = any(matches(each, prediction.given) for each in (name, *aliases))
+            if any(map(_is_conditioned, (name, *aliases))):
+                self.conditioned.add(name)
+            # Whether a conditioned value is kept is not known yet, and its prior may be flat.
+            is_kept = roles["given"] or (name in self.conditioned and _broadcasts(msg))
+            if self.prediction is not None and not is_kept:
+                msg["value"] = _draw_like(msg)
+        elif msg["value"] is None:
+            self.unobserved_deltas.append(name)
+
+    def _first_draw(self, msg: Node) -> Tensor:
+        name, fn = msg["name"], msg["fn"]
+        value, known = self.values[name], hasattr(fn, "batch_shape")
+        shape = torch.Size([*fn.batch_shape, *fn.event_shape]) if known else draw_from(msg).shape
         with DisableTorchFunction():  # Or a wrap would copy every draw to its device.
             if value.numel() < shape.numel():
                 found = f"its draws, of shape {tuple(value.shape)}, are too small"
                 raise misfit(name, found, shape)
-            return value.reshape(-1)[: shape.numel()].reshape(shape)
+            first = value.reshape(-1)[: shape.numel()].reshape(shape)
+        # ArviZ holds counts as integers, and most of torch's distributions take them as floats.
+        return first if first.is_floating_point() else first.to(self._any_point(fn, msg).dtype)
+
+
+def _aliases(msg: Node) -> tuple[str, ...]:
+    stem, _, suffix = msg["name"].rpartition("_")
+    has_obs_mask = suffix in ("observed", "unobserved") and msg["mask"] is not None
+    return (*being_reparameterised(), *([stem] if has_obs_mask else []))
+
+
+def _is_conditioned(name: str) -> bool:
+    return any(
+        isinstance(each, ConditionMessenger) and name in each.data for each in handler_stack()
+    )
+
+
+def _broadcasts(msg: Node) -> bool:
+    """Whether the site's value has a shape that its distribution can score."""
+    shape = (*getattr(msg["fn"], "batch_shape", ()), *getattr(msg["fn"], "event_shape", ()))
+    sizes = zip(reversed(shape), reversed(getattr(msg["value"], "shape", ())), strict=False)
+    return all(own == found or 1 in (own, found) for own, found in sizes)
 
 
 class Enumerate(EnumMessenger):
@@ -125,7 +194,7 @@ class Enumerate(EnumMessenger):
             super()._pyro_post_sample({**msg, "value": SimpleNamespace(data=value, dim=value.dim)})
 
 
-def _draw(msg: Node) -> Tensor:
+def draw_from(msg: Node) -> Tensor:
     # `sample` batches under vmap more often than `rsample`, which Pyro would call.
     sample = msg["fn"].sample if hasattr(msg["fn"], "sample") else msg["fn"]
     try:
@@ -152,7 +221,7 @@ def _draw_like(msg: Node) -> Tensor:
         ][::-1]
         if tuple(batch) != fn.batch_shape:
             msg["fn"] = fn.expand(torch.Size(batch))
-    return _draw(msg)
+    return draw_from(msg)
 
 
 @contextmanager

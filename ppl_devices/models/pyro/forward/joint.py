@@ -1,8 +1,7 @@
-"""A model's log density at one draw, with scales and factors."""
+"""A model's log density at one draw, and draws of the enumerated sites that it sums over."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from functools import reduce
-from typing import Any
 
 import torch
 from pyro.ops import packed
@@ -10,8 +9,8 @@ from pyro.ops.rings import LogRing
 from torch import Tensor
 
 from ppl_devices.models.pyro.forward.traces import Node, has_density, term_of
-from ppl_devices.models.pyro.scores import sum_terms
-from ppl_devices.transfer.pyro_private import PACKED_DIMS
+from ppl_devices.models.pyro.scores import Term, enumerated_dims, marginal, sum_terms
+from ppl_devices.transfer.pyro_private import PACKED_DIMS, enumeration_dim
 
 
 def log_joint(nodes: Mapping[str, Node]) -> Tensor:
@@ -21,23 +20,80 @@ def log_joint(nodes: Mapping[str, Node]) -> Tensor:
     return reduce(torch.add, totals.values()) if totals else torch.zeros(())
 
 
-class _BatchableLogRing(LogRing):
-    """Pyro's own ring works neither under `vmap` nor on mixed float32 and float64."""
+def sample_states(terms: Mapping[str, Term]) -> tuple[dict[str, Tensor], Tensor]:
+    """The index of a drawn state for each entry of each enumerated site, and the marginal density.
 
-    def sumproduct(self, terms: list[Any], dims: Collection[str]) -> Any:
+    This is forward filtering and backward sampling, over plates as well as chains. Like Pyro's
+    `infer_discrete`, it ignores scales.
+    """
+    coupled = {name: term for name, term in terms.items() if enumerated_dims(term)}
+    if not coupled:
+        return {}, torch.zeros(())
+    ring = _BatchableLogRing(eliminated=[])
+    symbols: dict[Hashable, str] = {}
+    total = marginal(coupled, {k: term.log_prob for k, term in coupled.items()}, ring, symbols)
+    drawn: dict[str, Tensor] = {}
+    # A site's weights involve only sites that were eliminated after it, and so are drawn by now.
+    for symbol, weights in reversed(ring.eliminated or ()):
+        for other in [each for each in _symbols(weights) if each in drawn]:
+            weights, index = packed.broadcast_all(weights, drawn[other])
+            axis = _symbols(weights).index(other)
+            chosen = weights.gather(axis, index.narrow(axis, 0, 1)).squeeze(axis)
+            weights = _labelled(chosen, _symbols(weights).replace(other, ""))
+        uniform = torch.empty(weights.shape, dtype=weights.dtype, device=weights.device).uniform_()
+        gumbel = -uniform.clamp(min=torch.finfo(uniform.dtype).tiny).log().neg().log()
+        states = (weights + gumbel).argmax(_symbols(weights).index(symbol))
+        drawn[symbol] = _labelled(states, _symbols(weights).replace(symbol, ""))
+    indices = {}
+    for name, term in coupled.items():
+        if (key := enumerated_dims(term).get(enumeration_dim(term.site) or 0)) is not None:
+            frames = [frame for frame in term.site["cond_indep_stack"] if frame.vectorized]
+            dims = {symbols[frame.name]: frame.dim for frame in frames}
+            indices[name] = packed.unpack(drawn[symbols[key]], dims)
+    return indices, total
+
+
+class _BatchableLogRing(LogRing):
+    """Pyro's own ring works neither under `vmap` nor on mixed float32 and float64.
+
+    Args:
+        eliminated: a list to which to add each symbol, with the log weights that were summed.
+    """
+
+    def __init__(self, eliminated: list[tuple[str, Tensor]] | None = None) -> None:
+        super().__init__()
+        self.eliminated = eliminated
+
+    def sumproduct(self, terms: list[Tensor], dims: Collection[str]) -> Tensor:
         # Symbols are handed out in the model's order, which eliminates a chain from one end. The
         # first 26 are the small letters, and from the capitals on they sort by themselves.
-        for dim in sorted(dims, key=lambda symbol: (not "a" <= symbol <= "z", symbol)):
-            if using := [term for term in terms if dim in getattr(term, PACKED_DIMS)]:
-                total = _added(using)
-                summed = total.logsumexp(getattr(total, PACKED_DIMS).index(dim))
-                setattr(summed, PACKED_DIMS, getattr(total, PACKED_DIMS).replace(dim, ""))
-                terms = [*(term for term in terms if dim not in getattr(term, PACKED_DIMS)), summed]
-        return _added(terms)
+        order = sorted(dims, key=lambda symbol: (not "a" <= symbol <= "z", symbol))
+        turns = {symbol: turn for turn, symbol in enumerate(order)}
+        waiting: list[list[Tensor]] = [[] for _ in range(len(order) + 1)]
+
+        def file(term: Tensor) -> None:
+            waiting[min((turns[s] for s in _symbols(term) if s in turns), default=-1)].append(term)
+
+        for term in terms:
+            file(term)
+        for turn, symbol in enumerate(order):
+            total, waiting[turn] = _added(waiting[turn]), []
+            if self.eliminated is not None:
+                self.eliminated.append((symbol, total))
+            summed = total.logsumexp(_symbols(total).index(symbol))
+            file(_labelled(summed, _symbols(total).replace(symbol, "")))
+        return _added(waiting[-1])
 
 
-def _added(terms: list[Any]) -> Any:
+def _added(terms: list[Tensor]) -> Tensor:
     aligned = packed.broadcast_all(*terms)
-    total: Any = reduce(torch.add, aligned)[...]  # a new object, to carry its own symbols
-    setattr(total, PACKED_DIMS, getattr(aligned[0], PACKED_DIMS))
-    return total
+    return _labelled(reduce(torch.add, aligned)[...], _symbols(aligned[0]))  # a new object
+
+
+def _symbols(tensor: Tensor) -> str:
+    return getattr(tensor, PACKED_DIMS)
+
+
+def _labelled(tensor: Tensor, symbols: str) -> Tensor:
+    setattr(tensor, PACKED_DIMS, symbols)
+    return tensor

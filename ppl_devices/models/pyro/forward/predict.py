@@ -9,7 +9,13 @@ from ppl_devices.core.errors import InvalidValueError, quoted, warn
 from ppl_devices.core.random import derived_seed
 from ppl_devices.models.forward import Draws
 from ppl_devices.models.pyro.forward import _undrawn
-from ppl_devices.models.pyro.forward.blocks import Blocks
+from ppl_devices.models.pyro.forward._dependencies import ancestors, descendants
+from ppl_devices.models.pyro.forward._discrete import (
+    check_inferable,
+    draw_discrete,
+    informed_by_given,
+)
+from ppl_devices.models.pyro.forward.blocks import Blocks, draw_at
 from ppl_devices.models.pyro.forward.runner import Runner, name_of
 from ppl_devices.models.sites import check_sizes, fixed_by
 
@@ -25,27 +31,63 @@ def predict(
     """See `BoundModel.forward`. `fitted` binds the model with the data that it was fitted to."""
     fixed = _latent_draws(runner, draws)
     _check_drawable(runner, fixed)
+    inferred = informed_by_given(runner, fixed)
     if draws:
-        recovered = _undrawn.recovered(runner, draws, count, derived_seed(seed, "summed"), fitted)
+        own_seed = derived_seed(seed, "summed")
+        recovered = _undrawn.recovered(runner, draws, count, inferred, own_seed, fitted)
         fixed |= _latent_draws(runner, recovered)
     elif factors := runner.names("factor"):
         warn(
             f"Prior draws follow the sample statements alone and ignore the factor "
             f"{quoted(factors)}. If it is part of the prior, draw the prior by MCMC without data."
         )
-    return run_forward(runner, fixed, count, names, seed)
+    _warn_of_ignored_data(runner, fixed, names)
+    return run_forward(runner, fixed, count, names, seed, inferred)
 
 
 def run_forward(
-    runner: Runner, draws: Draws, count: int, names: Collection[str], seed: int
+    runner: Runner,
+    draws: Draws,
+    count: int,
+    names: Collection[str],
+    seed: int,
+    inferred: Collection[str] = (),
 ) -> Blocks[str]:
-    """The sites in `names`, with every observed site and every site not in `draws` drawn afresh."""
+    """The sites in `names`. Those in `inferred` are first drawn from their posterior."""
+    # The sites that are drawn afresh have no say in that, so any value will do for them.
+    ignored = {*runner.undrawn(draws), *runner.fresh}.difference(inferred)
+    stand_ins = {name: runner.explored[name] for name in ignored - runner.fresh}
+    if inferred:
+        check_inferable(runner, stand_ins | draw_at(draws, 0), inferred, ignored)
 
     def one(draw: Draws) -> dict[str, Tensor]:
-        nodes = runner.run(draw, missing="draw", redraw_observed=True).nodes
+        if inferred:
+            draw = {**draw, **draw_discrete(runner, {**stand_ins, **draw}, inferred, ignored)[0]}
+        nodes = runner.run(draw, missing="draw").nodes
         return {name: _as_tensor(name, nodes[name]["value"]) for name in names}
 
     return Blocks(one, draws, count, runner.placement.device, runner.memory_limit, seed=seed)
+
+
+def _warn_of_ignored_data(runner: Runner, fixed: Collection[str], names: Collection[str]) -> None:
+    """The caller cannot see that an observed site was drawn afresh, if it is not returned."""
+    unseen = runner.fresh.difference(names)
+    if not unseen:
+        return
+    settled = {*fixed, *runner.names("observed")} - runner.fresh
+    asked = {name for name in names if name not in settled}
+    bearing = ancestors(runner.parents, asked, stop=settled)
+    if not any(site.given for site in runner.sites.values()):
+        # The data would also tell about the discrete sites that it depends on.
+        sites = {k: runner.sites[k] for k in runner.undrawn(fixed) if k in bearing or k in asked}
+        discrete = [name for name, site in sites.items() if site.enumerable and not site.redrawn]
+        bearing |= descendants(runner.parents, discrete, stop=settled)
+    if ignored := [name for name in runner.sites if name in unseen and name in bearing]:
+        warn(
+            f"The data passed for {quoted(ignored)} bears on the result, but is not used: observed "
+            "sites are drawn afresh. To use it, name the site in given=. If fresh draws are meant, "
+            "add it to sites=, or pass None for its data."
+        )
 
 
 def _latent_draws(runner: Runner, draws: Draws) -> dict[str, Tensor]:
@@ -77,9 +119,8 @@ def _check_drawable(runner: Runner, draws: Draws) -> None:
             "from. Give it a proper prior, or pass draws of it."
         )
     # The base site is the observed one, and whatever it draws, Pyro goes on with the data.
-    observed = runner.names("observed")
-    for name, site in runner.sites.items():
-        if site.reparameterised and any(base.startswith(f"{name}_") for base in observed):
+    for name in sorted(alias for base in runner.fresh for alias in runner.sites[base].aliases):
+        if name in runner.sites and runner.sites[name].reparameterised:
             raise InvalidValueError(
                 f'The observed site "{name}" is reparameterised, and Pyro would return its data '
                 "in place of a draw. Call policy.predict with None for the data."

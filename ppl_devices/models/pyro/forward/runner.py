@@ -4,32 +4,37 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from pyro import poutine
-from pyro.infer import infer_discrete
 from torch import Tensor, nn
 
 from ppl_devices.core.autograd import without_autocast
 from ppl_devices.core.errors import InvalidValueError, PplDevicesError, quoted
 from ppl_devices.core.memory import is_out_of_memory
-from ppl_devices.core.placement import Placement
+from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.models.forward import Prediction
+from ppl_devices.models.pyro.forward._dependencies import (
+    PARAMETERS,
+    Parents,
+    ancestors,
+    find_parents,
+)
 from ppl_devices.models.pyro.forward.blocks import does_not_fit
 from ppl_devices.models.pyro.forward.handlers import (
     Enumerate,
+    Explore,
     Missing,
     Substitute,
-    SubstituteFirst,
     fixed_rows,
 )
 from ppl_devices.models.pyro.forward.placing import placed_arguments, placements
-from ppl_devices.models.pyro.forward.traces import Node, describe, sample_nodes, subsampled_plates
-from ppl_devices.models.sites import Kind, Site, matches, names_of
-from ppl_devices.transfer.wrap import placement_of, unwrap, wrap
+from ppl_devices.models.pyro.forward.traces import describe, sample_nodes, subsampled_plates
+from ppl_devices.models.sites import Kind, Site, names_of
+from ppl_devices.transfer.wrap import unwrap
 
 _Widened = dict[str, tuple[int, int]]  # for each plate, the rows that it asked for and got
 
@@ -49,7 +54,9 @@ class Runner:
     memory_limit: int | None = None
     all_rows: bool = True
     sites: Mapping[str, Site] = field(default_factory=dict)
-    data: Mapping[str, Tensor] = field(default_factory=dict)  # the observed values
+    # The value of each latent and observed site in the run that found the sites.
+    explored: Mapping[str, Tensor] = field(default_factory=dict)
+    fresh: frozenset[str] = frozenset()  # the observed sites that a prediction draws afresh
     subsampled: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     parameters: tuple[str, ...] = ()
     new_parameters: tuple[str, ...] = ()  # those that were not in the parameter store
@@ -65,17 +72,29 @@ class Runner:
         """How many batch axes the model uses, declared by plates or not."""
         return max((len(site.point_shape or ()) for site in self.sites.values()), default=0)
 
+    @property
+    def data(self) -> dict[str, Tensor]:
+        return {name: self.explored[name] for name in self.names("observed")}
+
+    @functools.cached_property
+    def parents(self) -> Parents:
+        return find_parents(self.fn, self.explored, self.placement, self._trace)
+
     def run(
         self,
         values: Mapping[str, Tensor],
         *,
         missing: Missing = "fill",
         summed: Collection[str] = (),
-        redraw_observed: bool = False,
     ) -> Any:
         """The trace at one draw, with the sites in `summed` enumerated."""
         handler = Substitute(
-            values, self.placement, missing=missing, summed=summed, redraw_observed=redraw_observed
+            values,
+            self.placement,
+            missing=missing,
+            summed=set(summed),
+            fresh=self.fresh,
+            explored=self.explored,
         )
         fn = handler(self.fn)
         if summed:
@@ -89,13 +108,6 @@ class Runner:
                 "Use poutine.mask in place of the branch, or pass the draws without the model."
             )
         return trace
-
-    def infer_discrete(self, values: Mapping[str, Tensor], summed: Collection[str]) -> Any:
-        """A trace in which the sites in `summed` are drawn given the data and the other sites."""
-        # The wrap gives the terms one dtype, which Pyro's contraction needs.
-        placed = self.fn if placement_of(self.fn) else wrap(self.fn, self.placement)
-        fn = Substitute(values, self.placement, missing="fill", summed=summed)(placed)
-        return self._trace(infer_discrete(fn, first_available_dim=-1 - self.nesting))
 
     def named_arguments(self) -> dict[str, Any]:
         """The arguments under the names that the function gives them."""
@@ -139,26 +151,61 @@ def bind(
         ) from error
     if at is not None:
         args, kwargs = placed_arguments((args, kwargs), Placement(at.device))
-    redraw = prediction.redraw if prediction else ()
-    draws = {name: value for name, value in draws.items() if not matches(name, redraw)}
+    unbound = Runner(
+        fn=fn, args=args, kwargs=kwargs, placement=at or Placement(CPU), memory_limit=memory_limit
+    )
+    runner, handler = _explore(unbound, draws, at, missing, prediction, ())
+    if prediction is None:
+        return runner
+    if estimates := _estimates(runner, [k for k in handler.unobserved_deltas if k in draws]):
+        new_parameters = runner.new_parameters
+        runner, handler = _explore(unbound, draws, at, missing, prediction, estimates)
+        runner = replace(runner, new_parameters=new_parameters)
+    return replace(runner, fresh=_fresh(runner, handler.conditioned, draws))
+
+
+def _estimates(runner: Runner, deltas: list[str]) -> list[str]:
+    """The `Delta` sites that hold a fitted estimate, for which a posterior's draws stand in.
+
+    A model of `pyro.contrib.gp` swaps its priors for such sites when it predicts. Their values come
+    from parameters, or from an auxiliary site. Any other `Delta` is a deterministic site.
+    """
+
+    def is_estimate(name: str) -> bool:
+        sites = runner.parents[name] - {PARAMETERS}
+        is_auxiliary = all(k in runner.sites and runner.sites[k].auxiliary for k in sites)
+        return bool(runner.parents[name]) and is_auxiliary
+
+    return [name for name in deltas if is_estimate(name)]
+
+
+def _fresh(runner: Runner, conditioned: set[str], drawn: Container[str]) -> frozenset[str]:
+    """A conditioned site is a known parameter, and not data, if other sites depend on it."""
+    others = [k for k in names_of(runner.sites, "latent", "observed") if k not in conditioned]
+    needed = ancestors(runner.parents, others) if conditioned else set()
+    known = {name for name in conditioned if name in needed or name in drawn}
+    return frozenset(k for k in runner.names("observed") if not runner.sites[k].given) - known
+
+
+def _explore(
+    unbound: Runner,
+    draws: Mapping[str, Tensor],
+    at: Placement | None,
+    missing: Missing,
+    prediction: Prediction | None,
+    estimates: Container[str],
+) -> tuple[Runner, Explore]:
+    """Try each way to run the model, on all the rows of its plates and then on a minibatch."""
+    fn, args, kwargs = unbound.fn, unbound.args, unbound.kwargs
     failure: Exception | None = None
     new_parameters: list[str] = []
     for all_rows in (True, False):
         for placed, placement in placements(fn, [*args, *kwargs.values()], draws, at):
-            runner = Runner(
-                fn=placed,
-                args=args,
-                kwargs=kwargs,
-                placement=placement,
-                memory_limit=memory_limit,
-                all_rows=all_rows,
-            )
-            handler = SubstituteFirst(
-                draws, placement, missing=missing, redraw_observed=prediction is not None
-            )
+            runner = replace(unbound, fn=placed, placement=placement, all_rows=all_rows)
+            handler = Explore(draws, placement, missing, prediction, estimates)
             handler.new_parameters = new_parameters  # a failed attempt may have made them
             try:
-                return _explored(runner, handler, redraw)
+                return _described(runner, handler), handler
             except Exception as error:
                 if is_out_of_memory(error):
                     raise does_not_fit(placement.device, error) from error.with_traceback(None)
@@ -172,21 +219,16 @@ def bind(
     ) from failure
 
 
-def _explored(runner: Runner, handler: Substitute, redraw: Collection[str]) -> Runner:
+def _described(runner: Runner, handler: Explore) -> Runner:
     widened: _Widened = {}
-    nodes: dict[str, Node] = sample_nodes(runner._trace(handler(runner.fn), widened))
-    for name in handler.latent:
-        nodes[name]["is_observed"] = False
-    sites = {name: describe(node, redrawn=matches(name, redraw)) for name, node in nodes.items()}
+    nodes = sample_nodes(runner._trace(handler(runner.fn), widened))
+    sites = {name: describe(node, **handler.roles[name]) for name, node in nodes.items()}
     _check_one_row_is_not_stretched(runner, sites, widened)
+    random = names_of(sites, "latent", "observed")
     return replace(
         runner,
         sites=sites,
-        data={
-            name: torch.as_tensor(nodes[name]["value"])
-            for name, site in sites.items()
-            if site.kind == "observed"
-        },
+        explored={name: torch.as_tensor(nodes[name]["value"]) for name in random},
         subsampled=subsampled_plates(nodes),
         parameters=tuple(handler.parameters),
         new_parameters=tuple(handler.new_parameters),

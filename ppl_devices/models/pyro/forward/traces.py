@@ -60,8 +60,8 @@ def subsampled_plates(nodes: dict[str, Node]) -> dict[str, tuple[int, int]]:
     }
 
 
-def describe(node: Node, **roles: Any) -> Site:
-    fn, kind = node["fn"], kind_of(node)
+def describe(node: Node, kind: Kind | None = None, **roles: Any) -> Site:
+    fn, kind = node["fn"], kind or kind_of(node)
     masks = [node["mask"], *(distribution_mask(layer) for layer in layers(fn)[:-1])]
     try:
         point_shape = tuple(log_prob(node).shape) if has_density(node) else ()
@@ -83,5 +83,14 @@ def describe(node: Node, **roles: Any) -> Site:
         reparameterised=kind == "deterministic" and has_density(node),
         masked=any(isinstance(mask, Tensor) for mask in masks),
         switched_off=any(mask is False for mask in masks),
+        discrete=_is_discrete(fn),
+        auxiliary=bool(node["infer"].get("is_auxiliary")),
         **roles,
     )
+
+
+def _is_discrete(fn: Any) -> bool:
+    try:
+        return bool(fn.support.is_discrete)
+    except (NotImplementedError, AttributeError):
+        return False
