@@ -15,6 +15,7 @@ from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.memory import checked_memory_limit
 from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import Placement, dtype_name, has_float64, resolve_placement
+from ppl_devices.core.threads import one_at_a_time
 from ppl_devices.guards import linalg
 from ppl_devices.guards.chunked import Chunker
 from ppl_devices.guards.guarded import guarded
@@ -116,6 +117,7 @@ class DevicePolicy:
         """
         return as_tensor(data, self._placement)
 
+    @one_at_a_time
     def audit(
         self, obj: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> AuditReport:
@@ -128,6 +130,7 @@ class DevicePolicy:
 
         return audit(obj, self._placement, args, kwargs)
 
+    @one_at_a_time
     def fit(
         self,
         model: Callable[..., Any],
@@ -192,6 +195,7 @@ class DevicePolicy:
             shard_sites=shard_sites,
         )
 
+    @one_at_a_time
     def sample(
         self,
         model: Callable[..., Any],
@@ -259,6 +263,7 @@ class DevicePolicy:
             sharding=checked_sharding(shard_chains, shard_sites),
         )
 
+    @one_at_a_time
     def resume(
         self,
         run: Any,
@@ -302,6 +307,7 @@ class DevicePolicy:
         device = self.device if has_float64(self.device) else None  # Draws may be float64.
         return to_arviz(obj, **{"device": device, "memory_limit": self.memory_limit, **options})
 
+    @one_at_a_time
     def predict(
         self,
         model: Callable[..., Any],
@@ -355,6 +361,7 @@ class DevicePolicy:
             group_by_chain=group_by_chain,
         )
 
+    @one_at_a_time
     def save(self, obj: Any, path: str | PathLike[str]) -> None:
         """Write `obj` to one file that opens on any device. If that fails, `path` is as it was.
 
@@ -367,6 +374,7 @@ class DevicePolicy:
 
         save(obj, path)
 
+    @one_at_a_time
     def load(self, path: str | PathLike[str], into: Any = None) -> Any:
         """Read a checkpoint onto this policy's device. No code in the file is run.
 
@@ -387,6 +395,7 @@ class DevicePolicy:
 
         return sparse_matrix(matrix, None if self.dtype is None else dtype_name(self.dtype))
 
+    @one_at_a_time
     def find_map(
         self,
         model: Any,
@@ -485,6 +494,7 @@ class DevicePolicy:
         """
         return guarded(fn, Chunker(dim, split, out_dim, max_elements, self._options()), "chunked")
 
+    @one_at_a_time
     def compare(
         self,
         fn: Callable[..., Any],
@@ -500,6 +510,7 @@ class DevicePolicy:
 
         return compare(fn, self._placement, args, kwargs)
 
+    @one_at_a_time
     def profile(
         self,
         model: Callable[..., Any],

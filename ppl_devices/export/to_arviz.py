@@ -11,6 +11,7 @@ from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quo
 from ppl_devices.core.memory import checked_memory_limit
 from ppl_devices.core.placement import resolve_placement
 from ppl_devices.core.random import next_seed
+from ppl_devices.core.threads import one_at_a_time
 from ppl_devices.export._axes import SAMPLE_DIMS, name_axes
 from ppl_devices.export._groups import collect, with_integers
 from ppl_devices.models.sites import checked_patterns
@@ -19,6 +20,7 @@ from ppl_devices.posterior.read import check_type, read
 from ppl_devices.posterior.source import Posterior
 
 
+@one_at_a_time
 def to_arviz(
     obj: Any,
     *,

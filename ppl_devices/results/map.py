@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ppl_devices.compiler.engine import Engine
 from ppl_devices.core.errors import InvalidValueError, quoted
+from ppl_devices.core.threads import one_at_a_time
 from ppl_devices.results.held import Held  # Pickles of version 0.1.0 look for it here.
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ class MapResult:
             f"{self.evaluations} evaluations, engine={self.engine})"
         )
 
+    @one_at_a_time
     def standard_errors(self, name: str, index: Any = None) -> Tensor:
         """Marginal standard errors of `values[name][index]`, by the Laplace approximation.
 

@@ -101,7 +101,7 @@ def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, saved: Tensor)
 
 
 def _set_gradient_aside(parameter: Tensor, undo: ExitStack) -> None:
-    if not is_lazy(parameter):
+    if not is_lazy(parameter) and parameter.is_leaf:
         undo.callback(setattr, parameter, "grad", parameter.grad)
         parameter.grad = None
 
@@ -125,7 +125,9 @@ def _scratch_store() -> Iterator[None]:
     """Undo additions to the parameter store, and removals from it."""
     store = pyro.get_param_store()
     before = dict(store.named_parameters())
-    with store.scope(store.get_state()) as after:
+    with store.scope(store.get_state()) as after, ExitStack() as undo:
+        for parameter in before.values():
+            _set_gradient_aside(parameter, undo)
         yield
     # A moved SVI finishes moving a parameter, and its constraint's bounds, when it first uses it.
     kept = [name for name in before if after["params"].get(name) is before[name]]
