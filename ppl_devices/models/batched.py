@@ -9,11 +9,9 @@ import pyro
 import torch
 from torch import Tensor
 
-from ppl_devices.compiler.backends.cpp.program import Program
-from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace.algebra import simplify_algebra
-from ppl_devices.compiler.trace.batch import batched, map_over_rows
+from ppl_devices.compiler.trace.batch import map_over_rows
 from ppl_devices.compiler.trace.functionalize import trace_guarded
 from ppl_devices.compiler.trace.record import Function, Trace, failed_guard, record_guarded
 from ppl_devices.compiler.trace.recorder import Guard
@@ -136,33 +134,9 @@ class BatchedModel:
                 self._go_eager(error)
                 raise error
 
-    def evaluate_with(self, program: Program) -> bool:
-        """Take compiled code in place of the graph, if it gives the model's values."""
-        if matches := self.matches(program, program.rows):
-            self.use(program, program.rows)
-        return matches
-
-    def evaluate_as_one_graph(self, points: Tensor) -> bool:
-        if (function := self.as_one_graph(points)) is not None:
-            self.use(function, len(points))
-        return function is not None
-
-    def distrust_graph(self) -> None:
+    def distrust_graph(self, error: UntraceableError | None = None) -> None:
         if self.graph is not None:
-            self._go_eager(UntraceableError(_UNFAITHFUL))
-
-    def as_one_graph(self, points: Tensor) -> Function | None:
-        """The density for as many rows as `points` has, in operations on all of them at once."""
-        if self.graph is None:
-            return None
-        try:
-            evaluate = replay(batched(replay(self.graph), [points]))
-            if not self.matches(evaluate, len(points)):
-                raise UntraceableError(_UNFAITHFUL)
-        except UntraceableError as error:
-            self._go_eager(error)
-            return None
-        return evaluate
+            self._go_eager(error or UntraceableError(_UNFAITHFUL))
 
     def confirms(self, points: Tensor, log_density: Tensor) -> bool:
         """Whether the model itself has these log densities. If not, it runs eagerly from now on.

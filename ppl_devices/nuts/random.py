@@ -10,8 +10,6 @@ import math
 import torch
 from torch import Tensor
 
-from ppl_devices.core.placement import has_float64
-
 
 class Stream(enum.IntEnum):
     """The substreams of a chain's key."""
@@ -59,6 +57,10 @@ def uniform(keys: Tensor, size: int, dtype: torch.dtype) -> Tensor:
 
 
 def normal(keys: Tensor, size: int, dtype: torch.dtype) -> Tensor:
-    """`size` standard normal numbers for each key, on a new last axis."""
-    widest = torch.float64 if has_float64(keys.device) else torch.float32
-    return uniform(keys, size, widest).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2)).to(dtype)
+    """`size` standard normal numbers for each key, on a new last axis, by Box and Muller's method.
+
+    Each takes its radius and its angle from the two halves of one entry of the key's stream.
+    """
+    bits = fold(keys[..., None], torch.arange(size, device=keys.device))
+    radius = _shift_right(bits, 33).to(dtype).add_(0.5).mul_(2.0**-31).log_().mul_(-2).sqrt_()
+    return radius.mul_(bits.bitwise_and_(2**31 - 1).to(dtype).mul_(2 * math.pi * 2.0**-31).cos_())

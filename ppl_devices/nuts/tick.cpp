@@ -1,198 +1,261 @@
-// The tick of _tick.py for the CPU, where a branch costs less than the work that it avoids. Both
-// take the same tensors and random numbers, and a test holds them to the same draws.
+// The tick of tick.py for the CPU and for CUDA, where a branch costs less than the work that it
+// avoids. Both forms take the same tensors and random numbers, and must give the same draws.
 //
-// _native.py puts before this text the type `real`, the constants, and `struct Chain`: one chain's
-// part of each tensor of the Tree and the Workspace, under its name there.
+// It is the epilogue of the density's graph (see routines.hpp). Lane k owns elements k, k + LANES...
+// of every vector and has its own copy of every scalar, so only sums need a barrier. native.py puts
+// the type `Real` and the constants before this text.
 
-extern "C" double exp(double) noexcept;
-extern "C" double log1p(double) noexcept;
-extern "C" double pow(double, double) noexcept;
-extern "C" double sqrt(double) noexcept;
-extern "C" double fabs(double) noexcept;
+typedef unsigned long long u64;
+typedef Wide<Real> Total;
 
-#define INFINITE __builtin_inf()
-#define EACH(i) _Pragma("omp simd") for (i64 i = 0; i < n; ++i)
+#define EVERY(i) for (int i = LANE; i < DIMENSION; i += LANES)
+#define EACH(i) SIMD EVERY(i)
 
-typedef void RunStage(const i64* table, i64 scratch, i64 row, i64 row_bytes, i64 count);
+// These three are those of random.py.
+inline u64 fold(u64 key, u64 counter) {
+    u64 bits = key + (counter + 1) * 0x9E3779B97F4A7C15ULL;
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ULL;
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EBULL;
+    return bits ^ bits >> 31;
+}
+inline Real uniform(u64 bits) {
+    constexpr int DIGITS = sizeof(Real) == 8 ? 52 : 23;
+    return (Real(i64(bits >> (64 - DIGITS))) + Real(0.5)) * Real(1. / (1LL << DIGITS));
+}
+inline Real normal(u64 bits) {
+    const Total radius = (Real(int(bits >> 33)) + Real(0.5)) * Real(0x1p-31);
+    const Total turns = Real(int(bits & 0x7FFFFFFF)) * Real(0x1p-31);
+    return sqrt(-2 * log(radius)) * cos_of_turns(turns);
+}
 
-struct Run {
-    i64 chains, dimension, rank, slots;
-    const i64* tensors;  // for each field of Chain, an address and the bytes between chains
-    // The compiled density: a row of memory for each chain, and its input and outputs in the first.
-    i64 rows, row_bytes, position, log_density, gradient;
-    RunStage* run_stage;
-    const i64* table;
+// A GPU's compiler is slow, and would otherwise write each call of these out in full.
+OUT_OF_LINE Total exp_of(Total x) { return exp(x); }
+OUT_OF_LINE Total log_of(Total x) { return log(x); }
+
+inline Total log_add(Total a, Total b) {
+    const Total larger = a > b ? a : b;
+    return fabs(a - b) > 40 ? larger : larger + log_of(1 + exp_of(-fabs(a - b)));
+}
+
+struct Point {
+    Real *position, *gradient, log_density, energy;
+};
+struct End {
+    Real *position, *gradient, *momentum;
 };
 
-namespace {
+struct Epilogue {
+    // One chain's part of the Tree, of the Workspace, and of the density's memory.
+    Real *position, *half_momentum, *last_momentum, step, *momentum_sum, first_energy;
+    End far;
+    Point chosen, candidate;
+    Real log_weight, subtree_log_weight, acceptance_sum;
+    Real log_step, log_step_average, error_sum, updates;
+    i64 leaf, slot, steps;
+    bool turned;
 
-struct Walker : Chain {
-    const i64 n, rank, slots;
-    real* const input;
-    const real& log_density;
-    const real* const raw_gradient;
+    const Real *scale, *directions, *stretches;
+    const i64* plan;
+    const bool* adapting;
+    Real target_accept, step_centre;
+    i64 last_leaf, key, first_iteration, last_slot, rank;
+    Real *stack_momentum, *stack_sum_before, *stack_momentum_before;
+    Real *positions, *gradients, *numbers, *rejected;
 
-    Walker(const Run& run, i64 chain)
-        : n(run.dimension), rank(run.rank), slots(run.slots),
-          input((real*)(run.position + chain * run.row_bytes)),
-          log_density(*(real*)(run.log_density + chain * run.row_bytes)),
-          raw_gradient((real*)(run.gradient + chain * run.row_bytes)) {
-        i64* fields = (i64*)static_cast<Chain*>(this);
-        for (i64 k = 0; k < i64(sizeof(Chain) / sizeof(i64)); ++k)
-            fields[k] = run.tensors[2 * k] + chain * run.tensors[2 * k + 1];
+    Real *gradient, *momentum, *spare, *input;
+    const Real *log_density, *raw_gradient;
+    const bool* guard_failed;
+
+    const i64* arguments;  // for each tensor, its address and the bytes between chains
+    i64 chain;
+
+    // In the order of their tensors in native.py. Only the first list changes.
+    template <class Visit> void visit_changing(Visit visit) {
+        visit(position, half_momentum, last_momentum, step, far.position, far.gradient, far.momentum,
+              momentum_sum, leaf, first_energy, chosen.position, chosen.gradient, chosen.log_density,
+              chosen.energy, log_weight, candidate.position, candidate.gradient,
+              candidate.log_density, candidate.energy, subtree_log_weight, turned, acceptance_sum,
+              log_step, log_step_average, error_sum, updates, slot, steps);
+    }
+    template <class Visit> void visit_fixed(Visit visit) {
+        visit(key, first_iteration, scale, directions, stretches, plan, last_leaf, target_accept,
+              step_centre, adapting, stack_momentum, stack_sum_before, stack_momentum_before,
+              positions, gradients, numbers, rejected, last_slot, rank, gradient, momentum, spare,
+              input, log_density, raw_gradient, guard_failed);
+    }
+    template <class T> static void load(T*& vector, i64 address) { vector = (T*)address; }
+    template <class T> static void load(T& scalar, i64 address) { scalar = *(T*)address; }
+    template <class T> static void store(T*&, i64) {}
+    template <class T> static void store(T& scalar, i64 address) { *(T*)address = scalar; }
+
+    void begin(const i64* table, i64 row) {
+        arguments = table, chain = row;
+        const auto load_all = [&](auto&... x) { ((load(x, table[0] + row * table[1]), table += 2), ...); };
+        visit_changing(load_all), visit_fixed(load_all);
+        while (rank > 0 && stretches[rank - 1] == 1) --rank;
+        copy(input, position);
     }
 
-    bool has_finished() const { return *slot == slots - 1; }
-
-    void copy(real* to, const real* from) const { __builtin_memcpy(to, from, n * sizeof(real)); }
-
-    __attribute__((noinline)) double dot(const real* a, const real* b) const {
-        double total = 0;
-#pragma omp simd reduction(+ : total)
-        for (i64 i = 0; i < n; ++i) total += a[i] * b[i];
-        return total;
+    void end() {
+        const i64* table = arguments;
+        if (LANE == 0)
+            visit_changing([&](auto&... x) { ((store(x, table[0] + chain * table[1]), table += 2), ...); });
     }
 
-    // The directions are orthogonal, so they can be taken one at a time.
-    void stretch(real* vector) const {
-        for (i64 k = 0; k < rank; ++k) {
-            if (metric_stretch[k] == 1) continue;
-            const real* direction = metric_directions + k * n;
-            const real along = dot(direction, vector) * (metric_stretch[k] - 1);
-            EACH(i) vector[i] += along * direction[i];
+    bool is_busy() const { return slot < last_slot; }
+
+    static void copy(Real* to, const Real* from) { EACH(i) to[i] = from[i]; }
+
+    static void exchange(Real* a, Real* b) {
+        EACH(i) {
+            const Real first = a[i];
+            a[i] = b[i], b[i] = first;
+        }
+    }
+
+    static Total kinetic_energy(const Real* vector) {
+        Total squares = 0;
+        SIMD_SUM(squares) EVERY(i) squares += vector[i] * vector[i];
+        Total totals[] = {squares};
+        reduce_lanes<Sum>(totals);
+        return totals[0] / 2;
+    }
+
+    // The directions are orthogonal, so they can be taken a few at a time.
+    void stretch(Real* vector) const {
+        for (int k = 0; k < rank; k += 4) {
+            const Real* along[4];
+            Real extra[4];
+            for (int m = 0; m < 4; ++m) {
+                along[m] = directions + i64(k + m < rank ? k + m : k) * DIMENSION;
+                extra[m] = k + m < rank ? stretches[k + m] - 1 : 0;
+            }
+            const Real *p = along[0], *q = along[1], *r = along[2], *s = along[3];
+            Total a = 0, b = 0, c = 0, d = 0;
+            SIMD_SUM(a, b, c, d) EVERY(i) {
+                const Real x = vector[i];
+                a += p[i] * x, b += q[i] * x, c += r[i] * x, d += s[i] * x;
+            }
+            Total dots[] = {a, b, c, d};
+            reduce_lanes<Sum>(dots);
+            for (int m = 0; m < 4; ++m) extra[m] *= dots[m];
+            const Real e = extra[0], f = extra[1], g = extra[2], h = extra[3];
+            EACH(i) vector[i] += (e * p[i] + f * q[i]) + (g * r[i] + h * s[i]);
         }
     }
 
     // Returns whether the new subtree has turned within itself; see _turning.py.
     bool find_turns(i64 row, i64 lowest) {
         for (i64 r = lowest; r < row; ++r) {
-            const real *first = stack_momentum + r * n, *before = stack_momentum_before + r * n;
-            EACH(i) spare[i] = momentum_sum[i] - stack_sum_before[r * n + i];
-            const double last = dot(spare, momentum);
-            if (last <= 0 || dot(spare, first) <= 0) {
-                if (r > 0) return true;
-                *turned = true;
+            const Real* first = stack_momentum + r * DIMENSION;
+            const Real* sum_before = stack_sum_before + r * DIMENSION;
+            const Real* before = stack_momentum_before + r * DIMENSION;
+            Total a = 0, b = 0, c = 0, d = 0;
+            SIMD_SUM(a, b, c, d) EVERY(i) {
+                const Real span = momentum_sum[i] - sum_before[i], widened = span + before[i];
+                a += span * momentum[i], b += span * first[i];
+                c += widened * momentum[i], d += widened * before[i];
             }
-            if (r == lowest) continue;
-            EACH(i) spare[i] += before[i];
-            if (dot(spare, before) <= 0 || dot(spare, momentum) <= 0) {
-                if (r > 1) return true;
-                *turned = true;
-            }
+            Total dots[] = {a, b, c, d};
+            reduce_lanes<Sum>(dots);
+            const bool whole = dots[0] <= 0 || dots[1] <= 0;
+            const bool wide = r > lowest && (dots[2] <= 0 || dots[3] <= 0);
+            if ((whole && r > 0) || (wide && r > 1)) return true;
+            turned |= whole || wide;
         }
         return false;
     }
 
-    void update_step_size(real acceptance) {
-        const real count = *step_size_updates += 1;
-        *step_size_error_sum += *target_accept - acceptance;
-        *step_size_log_step =
-            *step_centre - *step_size_error_sum * sqrt(count) / (SHRINKAGE * (count + STABILISER));
-        *step_size_log_step_average +=
-            pow(count, -FORGETTING) * (*step_size_log_step - *step_size_log_step_average);
+    void update_step_size(Real acceptance) {
+        updates += 1, error_sum += target_accept - acceptance;
+        const Total log_updates = log_of(updates);
+        log_step = step_centre - error_sum * exp_of(log_updates / 2) / Real(SHRINKAGE * (updates + STABILISER));
+        log_step_average += exp_of(Real(-FORGETTING) * log_updates) * (log_step - log_step_average);
     }
 
     void keep_draw(bool diverged, bool at_limit) {
-        const real acceptance = *acceptance_sum / *leaf;
-        if (adapting[*slot]) update_step_size(acceptance);
-        const real summary[] = {
-            *chosen_log_density, *chosen_energy, real(fabs(*step)), real(*leaf), acceptance,
-            real(diverged), real(at_limit && !*turned), *step_size_log_step,
-            *step_size_log_step_average, *step_size_error_sum, *step_size_updates};
-        static_assert(sizeof summary == NUMBERS_PER_DRAW * sizeof(real));
-        __builtin_memcpy(numbers + *slot * NUMBERS_PER_DRAW, summary, sizeof summary);
-        copy(positions + *slot * n, chosen_position);
-        copy(gradients + *slot * n, chosen_gradient);
+        const Real acceptance = acceptance_sum / leaf;
+        if (adapting[slot]) update_step_size(acceptance);
+        const Real summary[] = {chosen.log_density, chosen.energy, Real(fabs(step)), Real(leaf),
+                                acceptance, Real(diverged), Real(at_limit && !turned), log_step,
+                                log_step_average, error_sum, updates};
+        static_assert(sizeof summary == NUMBERS_PER_DRAW * sizeof(Real));
+        if (LANE == 0)
+            for (int k = 0; k < NUMBERS_PER_DRAW; ++k) numbers[slot * NUMBERS_PER_DRAW + k] = summary[k];
+        copy(positions + slot * DIMENSION, chosen.position);
+        copy(gradients + slot * DIMENSION, chosen.gradient);
+        if (HAS_GUARDS) EACH(i) rejected[slot * DIMENSION + i] = *guard_failed ? position[i] : NOT_A_NUMBER;
     }
 
     void begin_draw() {
-        const real* fresh = momenta + ++*slot * n;
-        copy(position, chosen_position), copy(far_position, chosen_position);
-        copy(gradient, chosen_gradient), copy(far_gradient, chosen_gradient);
-        copy(momentum, fresh), copy(far_momentum, fresh);
-        copy(momentum_sum, fresh), copy(stack_momentum, fresh);
-        *first_energy = *chosen_energy = 0.5 * dot(fresh, fresh) - *chosen_log_density;
-        *step = exp(*step_size_log_step);
-        *leaf = *log_weight = *acceptance_sum = *turned = 0;
+        const u64 stream = fold(fold(key, MOMENTUM_STREAM), first_iteration + ++slot);
+        EACH(i) momentum[i] = normal(fold(stream, i));
+        EACH(i) {
+            far.position[i] = position[i] = chosen.position[i];
+            far.gradient[i] = gradient[i] = chosen.gradient[i];
+            far.momentum[i] = momentum_sum[i] = stack_momentum[i] = momentum[i];
+        }
+        first_energy = chosen.energy = kinetic_energy(momentum) - chosen.log_density;
+        step = exp_of(log_step);
+        leaf = log_weight = acceptance_sum = turned = 0;
     }
 
-    void exchange(real* a, real* b) const { copy(spare, a), copy(a, b), copy(b, spare); }
-
-    static double log_add(double a, double b) { return (a > b ? a : b) + log1p(exp(-fabs(a - b))); }
-
-    void tick(const real* noise) {
-        real half_step = 0.5 * *step;
-        EACH(i) gradient[i] = metric_scale[i] * raw_gradient[i];
+    // Finishes the leapfrog step with the density that was just computed, and begins the next.
+    void run() {
+        const u64 noise = fold(fold(key, TICK_STREAM), steps++);
+        EACH(i) gradient[i] = scale[i] * raw_gradient[i];
         stretch(gradient);
-        EACH(i) momentum[i] = half_momentum[i] + half_step * gradient[i];
-        const real energy = 0.5 * dot(momentum, momentum) - log_density;
-        const real gain = *first_energy - energy;
+        const Real last_half = step / 2;
+        EACH(i) momentum[i] = half_momentum[i] + last_half * gradient[i];
+        const Real energy = kinetic_energy(momentum) - *log_density, gain = first_energy - energy;
         const bool sound = gain > -LARGEST_ENERGY_ERROR && gain < INFINITE;
 
         bool valid = sound;
         if (sound) {
-            *acceptance_sum += gain < 0 ? exp(gain) : 1;
-            *subtree_log_weight = log_add(*subtree_log_weight, gain);
-            if (noise[0] < exp(gain - *subtree_log_weight)) {
-                copy(candidate_position, position), copy(candidate_gradient, gradient);
-                *candidate_log_density = log_density, *candidate_energy = energy;
+            acceptance_sum += gain < 0 ? exp_of(gain) : 1;
+            subtree_log_weight = log_add(subtree_log_weight, gain);
+            if (uniform(fold(noise, 0)) < exp_of(gain - subtree_log_weight)) {
+                copy(candidate.position, position), copy(candidate.gradient, gradient);
+                candidate.log_density = *log_density, candidate.energy = energy;
             }
-            const i64 row = plan[2 * *leaf];
-            if (*leaf % 2 == 0) {  // No span begins at an odd leaf.
-                copy(stack_momentum + row * n, momentum);
-                copy(stack_sum_before + row * n, momentum_sum);
-                copy(stack_momentum_before + row * n, last_momentum);
+            const i64 row = plan[2 * leaf];
+            if (leaf % 2 == 0) {  // No span begins at an odd leaf.
+                copy(stack_momentum + row * DIMENSION, momentum);
+                copy(stack_sum_before + row * DIMENSION, momentum_sum);
+                copy(stack_momentum_before + row * DIMENSION, last_momentum);
             }
             EACH(i) momentum_sum[i] += momentum[i];
-            valid = !find_turns(row, plan[2 * *leaf + 1]);
+            valid = !find_turns(row, plan[2 * leaf + 1]);
         }
-        const bool doubled = valid && (*leaf & (*leaf + 1)) == 0;
-        if (doubled && noise[1] < exp(*subtree_log_weight - *log_weight)) {
-            copy(chosen_position, candidate_position), copy(chosen_gradient, candidate_gradient);
-            *chosen_log_density = *candidate_log_density, *chosen_energy = *candidate_energy;
+        const bool doubled = valid && (leaf & (leaf + 1)) == 0;
+        if (doubled && uniform(fold(noise, 1)) < exp_of(subtree_log_weight - log_weight)) {
+            copy(chosen.position, candidate.position), copy(chosen.gradient, candidate.gradient);
+            chosen.log_density = candidate.log_density, chosen.energy = candidate.energy;
         }
-        const bool at_limit = doubled && *leaf >= *last_leaf;
-        const bool done = !valid || (doubled && *turned) || at_limit, heads = noise[2] < 0.5;
+        const bool at_limit = doubled && leaf >= last_leaf, heads = uniform(fold(noise, 2)) < Real(0.5);
+        const bool done = !valid || (doubled && turned) || at_limit;
         if (done) {
-            keep_draw(!sound, at_limit);
+            if (first_energy == first_energy) keep_draw(!sound, at_limit);  // not a resting tree's
             begin_draw();
         } else if (doubled) {
-            *log_weight = log_add(*log_weight, *subtree_log_weight);
+            log_weight = log_add(log_weight, subtree_log_weight);
             if (heads) {
-                exchange(position, far_position), exchange(gradient, far_gradient);
-                exchange(momentum, far_momentum), copy(stack_momentum, far_momentum);
+                exchange(position, far.position), exchange(gradient, far.gradient);
+                exchange(momentum, far.momentum), copy(stack_momentum, far.momentum);
             }
         }
         if (done || doubled) {
-            *subtree_log_weight = -INFINITE;
-            if (heads) *step = -*step;
+            subtree_log_weight = -INFINITE;
+            if (heads) step = -step;
         }
 
-        ++*leaf;
-        const real whole_step = *step;
-        half_step = 0.5 * whole_step;
-        copy(last_momentum, momentum);
-        EACH(i) spare[i] = half_momentum[i] = momentum[i] + half_step * gradient[i];
+        ++leaf;
+        const Real whole = step, half = step / 2;
+        EACH(i) {
+            last_momentum[i] = momentum[i];
+            spare[i] = half_momentum[i] = momentum[i] + half * gradient[i];
+        }
         stretch(spare);
-        EACH(i) input[i] = position[i] += whole_step * metric_scale[i] * spare[i];
+        EACH(i) input[i] = position[i] += whole * scale[i] * spare[i];
     }
 };
-
-}  // namespace
-
-// Makes `ticks` ticks of `count` chains, one chain after another. With no table the density has
-// been run already, and `ticks` is 1. Returns how many of the chains have draws left to make.
-extern "C" i64 advance(const Run* run, const real* noise, i64 ticks, i64 scratch, i64 first,
-                       i64 count) {
-    i64 unfinished = 0;
-    for (i64 chain = first; chain < first + count; ++chain) {
-        Walker walker(*run, chain);
-        for (i64 t = 0; t < ticks && !walker.has_finished(); ++t) {
-            if (run->table)
-                run->run_stage(run->table, scratch, run->rows + chain * run->row_bytes, 0, 1);
-            walker.tick(noise + (t * run->chains + chain) * UNIFORMS_PER_TICK);
-        }
-        unfinished += !walker.has_finished();
-    }
-    return unfinished;
-}

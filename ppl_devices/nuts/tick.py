@@ -69,27 +69,46 @@ class Summary(NamedTuple):
     at_depth_limit: Tensor
 
 
+NUMBERS_PER_DRAW = len(Summary._fields) + len(StepSizeState._fields)
+
+
+class Noise(NamedTuple):
+    uniforms: Tensor  # (chain, UNIFORMS_PER_TICK)
+    momenta: Tensor  # (chain, slot, dimension): what each draw starts with
+
+
 class Workspace(NamedTuple):
     """What a tick reads, or changes in place. A chain that has filled its slots runs on into the
     last one, which nobody reads."""
 
+    steps: Tensor  # the counter of the next tick's random numbers
+    key: Tensor
+    first_iteration: Tensor  # that of slot 0, which with `key` gives each draw's momentum
     metric: Metric
     plan: Tensor
     last_leaf: Tensor
     target_accept: Tensor
     step_centre: Tensor
     adapting: Tensor  # (slot,)
-    momenta: Tensor  # (chain, slot, dimension): what each draw starts with
     stack: Checkpoints
     positions: Tensor  # (chain, slot, dimension)
     gradients: Tensor
     numbers: Tensor  # (chain, slot, field of Summary and then of StepSizeState)
+    # Where a draw ended because a guard of the density's graph failed, and NaN for other draws.
+    rejected: Tensor  # (chain, slot, dimension), with no slots if there are no guards
 
 
-def tick(tree: Tree, work: Workspace, log_density: Tensor, gradient: Tensor, noise: Tensor) -> Tree:
+def tick(
+    tree: Tree,
+    work: Workspace,
+    noise: Noise,
+    log_density: Tensor,
+    gradient: Tensor,
+    guard_failed: Tensor | None = None,
+) -> Tree:
     """Finish the leapfrog step with the density at `tree.position`, and begin the next."""
     chain = torch.arange(len(log_density), device=log_density.device)
-    leaf_noise, subtree_noise, direction_noise = noise.unbind(1)
+    leaf_noise, subtree_noise, direction_noise = noise.uniforms.unbind(1)
 
     gradient = whiten_gradient(work.metric, gradient)
     momentum = tree.half_momentum + (0.5 * tree.step)[:, None] * gradient
@@ -140,9 +159,11 @@ def tick(tree: Tree, work: Workspace, log_density: Tensor, gradient: Tensor, noi
     work.positions[chain, tree.slot] = chosen.position
     work.gradients[chain, tree.slot] = chosen.gradient
     work.numbers[chain, tree.slot] = torch.stack([*summary, *step_size], dim=1)
-    slot = (tree.slot + done).clamp(max=work.momenta.shape[1] - 1)
+    if guard_failed is not None and work.rejected.shape[1]:
+        work.rejected[chain, tree.slot] = tree.position.where(guard_failed[:, None], math.nan)
+    slot = (tree.slot + done).clamp(max=work.positions.shape[1] - 1)
 
-    start = End(chosen.position, chosen.gradient, work.momenta[chain, slot])
+    start = End(chosen.position, chosen.gradient, noise.momenta[chain, slot])
     start_energy = _kinetic_energy(start.momentum) - chosen.log_density
     heads = direction_noise < 0.5
     reverse = doubled & heads

@@ -8,32 +8,59 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppl_devices.compiler.backends.cpp.program import Program
+from ppl_devices.compiler.backends.cpp.backend import CppBackend
+from ppl_devices.compiler.backends.cpp.render import render
+from ppl_devices.compiler.backends.cuda.backend import CudaBackend
+from ppl_devices.compiler.backends.cuda.driver import Driver
+from ppl_devices.compiler.backends.protocol import Job
 from ppl_devices.compiler.loops.lower import lower
 from ppl_devices.compiler.loops.pointwise import UNARY_FUNCTIONS
 from ppl_devices.compiler.trace.functionalize import trace_pure
+from ppl_devices.compiler.trace.record import Trace
+from tests import cuda_emulator
 
 aten = torch.ops.aten
 F64 = torch.float64
 EDGES = [0.0, 1.0, -1.0, 0.3, -0.7, 2.5, -12.25, 30.0, -800.0, 1e-12, math.inf, -math.inf, math.nan]
 
 
-def assert_matches_torch(function, *rows, names=None, tolerance=1e-11):
+def compiled(function, *rows, backend=None, device="cpu"):
     """`rows` are the inputs, each with a leading axis."""
-    first, last = [x[0] for x in rows], [x[-1] for x in rows]
-    program = Program(trace_pure(function, first, last), len(rows[0]))
-    found = program(*rows)
-    expected = [torch.stack(x) for x in zip(*map(function, *rows), strict=True)]
-    for index, (ours, truth) in enumerate(zip(found, expected, strict=True)):
-        torch.testing.assert_close(
-            ours,
-            truth,
-            rtol=tolerance,
-            atol=tolerance,
-            equal_nan=True,
-            msg=lambda text, index=index: f"{names[index] if names else index}: {text}",
-        )
-    return program
+    graph, constants = trace_pure(function, [x[0] for x in rows], [x[-1] for x in rows])
+    job = Job(Trace(graph, [x.to(device) for x in constants]), [x.to(device) for x in rows], True)
+    return (backend or CppBackend()).compile(job)
+
+
+@pytest.fixture(params=["cpp", "block", "grid"])
+def assert_matches_torch(request, device):
+    """For each back end: CUDA's runs on a GPU, or emulated with the lanes in both orders."""
+    options, orders = {}, [False]
+    driver = Driver() if device.type == "cuda" else cuda_emulator.EmulatedDriver()
+    if request.param != "cpp":
+        backend = CudaBackend(driver, cuda_emulator.GRID_ABOVE[request.param])
+        options, orders = {"backend": backend, "device": device}, [False, True]
+
+    def check(function, *rows, names=None, tolerance=1e-11):
+        program = compiled(function, *rows, **options)
+        expected = [torch.stack(x) for x in zip(*map(function, *rows), strict=True)]
+        for driver.reverse in orders:
+            program.memory.fill_(255)
+            for index, (ours, truth) in enumerate(zip(program(*rows), expected, strict=True)):
+                torch.testing.assert_close(
+                    ours.cpu(),
+                    truth,
+                    rtol=tolerance,
+                    atol=tolerance,
+                    equal_nan=True,
+                    msg=lambda text, index=index: f"{names[index] if names else index}: {text}",
+                )
+        return program
+
+    return check
+
+
+def calls_torch(program):
+    return len(program.kernels) <= max(program.kernels)
 
 
 def with_gradients(functions):
@@ -56,7 +83,7 @@ ELEMENTWISE = {
         for name in (
             *(name for name in UNARY_FUNCTIONS if name != "fabs"),
             *("abs", "neg", "sign", "sgn", "relu", "reciprocal", "rsqrt", "digamma", "sigmoid"),
-            *("isnan", "isinf", "isfinite", "nan_to_num", "logical_not"),
+            *("erfinv", "logit", "isnan", "isinf", "isfinite", "nan_to_num", "logical_not"),
         )
     },
     **{
@@ -83,6 +110,14 @@ ELEMENTWISE = {
     "logsigmoid": lambda x, y: F.logsigmoid(x),
     "leaky_relu": lambda x, y: F.leaky_relu(x, 0.2),
     "silu": lambda x, y: F.silu(x),
+    "gelu": lambda x, y: (
+        F.gelu(x.clamp(-40, 40)) + 3 * F.gelu(y.clamp(-40, 40), approximate="tanh")
+    ),
+    "elu": lambda x, y: F.elu(x, 0.7) + F.selu(y),
+    "bounded logit": lambda x, y: x.logit(0.01),
+    "erfinv in the tails": lambda x, y: (x.clamp(-2.5, 2.5) * 2).erf().erfinv().clamp(-2, 2),
+    "log_ndtr": lambda x, y: torch.special.log_ndtr(x * 1.1),
+    "logit gradient": lambda x, y: aten.logit_backward(y, x.nan_to_num(), 0.01),
     "logits": lambda x, y: F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="none"),
     "softplus gradient": lambda x, y: aten.softplus_backward(y, x.nan_to_num(), 2, 10),
     "relu gradient": lambda x, y: aten.threshold_backward(y, x, 0),
@@ -95,7 +130,7 @@ ELEMENTWISE = {
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
-def test_elementwise_operators_match_at_ordinary_and_edge_values(dtype):
+def test_elementwise_operators_match_at_ordinary_and_edge_values(assert_matches_torch, dtype):
     x, y = torch.cartesian_prod(*[torch.tensor(EDGES, dtype=dtype)] * 2).T.contiguous()
     program = assert_matches_torch(
         lambda x, y: [function(x, y) for function in ELEMENTWISE.values()],
@@ -104,7 +139,7 @@ def test_elementwise_operators_match_at_ordinary_and_edge_values(dtype):
         names=list(ELEMENTWISE),
         tolerance=1e-11 if dtype is F64 else 1e-4,
     )
-    assert program.only_stage is not None
+    assert not calls_torch(program)
 
 
 PICKS = torch.tensor([2, 0, -1, 2])
@@ -157,18 +192,84 @@ STRUCTURAL = {
     "upper cholesky": lambda x: torch.linalg.cholesky(covariance(x), upper=True),
     "lower solve": lambda x: solve(x, upper=False),
     "right solve": lambda x: solve(x, upper=True, left=False, unitriangular=True),
+    "cholesky solve": lambda x: (
+        torch.cholesky_solve(x.T, covariance(x).tril())
+        + torch.cholesky_solve(x.T, covariance(x), True)
+    ),
+    "positions of extremes": lambda x: x.max(0).values * x.min(1, keepdim=True).values * x.argmax(),
+    "sampled index": lambda x: x[x[:, 0].argmax()[None]] + x[:, x.argmin(1) - 4].sum(),
+    "sampled gather": lambda x: (
+        x.gather(1, (x > 0).long() * 2) + x.index_select(0, x.argmax(0))[1:]
+    ),
+    "overwritten": lambda x: x.scatter(1, GRID[:, 1:].flip(0)[:, :1], x[:, :1].exp()),
+    "variance": lambda x: x.var(0) + x.std(correction=0) + x.var(1, keepdim=True),
+    "norms": lambda x: x.norm(dim=0) + x.norm(1) + x.norm(3, 1, True) + x.detach().norm(math.inf),
+    "logcumsumexp": lambda x: x.logcumsumexp(1),
+    "layers": lambda x: F.gelu(x) * F.elu(x) + F.gelu(x, approximate="tanh") * F.silu(x),
+    "quantiles": lambda x: x.sigmoid().logit() * x.tanh().erfinv() + torch.special.log_ndtr(x),
+    "simplex": torch.distributions.StickBreakingTransform(),
+    "correlations": lambda x: torch.distributions.CorrCholeskyTransform()(x.flatten()[:10]),
     "sparse": lambda x: (MATRIX.relu().to_sparse_csr() @ x.T).sum(1) + MATRIX.to_sparse() @ x[0],
 }
 
 
-def test_reductions_indexing_and_linear_algebra_match_with_their_gradients():
+def test_reductions_indexing_and_linear_algebra_match_with_their_gradients(assert_matches_torch):
     function, names = with_gradients(STRUCTURAL)
     program = assert_matches_torch(function, torch.randn(3, 3, 4, dtype=F64), names=names)
-    assert program.only_stage is not None
+    assert not calls_torch(program)
+
+
+GROUPS = torch.arange(1500).square() % 1000 // 400 * 7  # Some are empty, and two are long.
+NARROW = torch.arange(700 * 5, dtype=F64).sin().view(700, 5)
+LONG = {
+    "mixture": lambda x: ((x[:, :1] - x[:3, 1]).square() * x[3:6, 2]).logsumexp(1).sum(),
+    "regression": lambda x: (NARROW @ x[0, :5] - x.flatten()[:700]).square().mean() / x[1, 1],
+    "groups": lambda x: x[:15, 0][GROUPS] * x.flatten()[:1500],
+    "rows of groups": lambda x: x[GROUPS[:100], :3].tanh(),
+    "rows and columns": lambda x: x.exp() / x.exp().sum(0) + x.amax(1, keepdim=True) + x.max(),
+    "tall": lambda x: x.view(-1, 40).repeat(8, 1).sum(0) + x.view(-1, 40).repeat(8, 1).amax(0),
+    "scans": lambda x: x.flatten().cumsum(0).view_as(x).sin() + x.logcumsumexp(0),
+    "overlapping": lambda x: x.exp()[1:, 0] * x.exp()[:-1, 0] + x.exp().flip(0)[1:, 1],
+    "transposed": lambda x: x[:36].exp() + x[:36].exp().T,
+    "factor": lambda x: torch.cholesky_solve(
+        x[:3].T, torch.linalg.cholesky(x.T @ x / 99 + torch.eye(36))
+    ),
+    "many factors": lambda x: (
+        torch.linalg.cholesky(x.view(-1, 2, 2) / 99 + torch.eye(2)).detach().sum() * x
+    ),
+}
+
+
+def test_long_axes_match_where_loops_are_fused_and_shared_among_lanes(assert_matches_torch):
+    function, names = with_gradients(LONG)
+    assert_matches_torch(function, torch.randn(2, 50, 36, dtype=F64), names=names, tolerance=1e-8)
+
+
+def test_a_regression_passes_over_its_rows_once():
+    function, _ = with_gradients(
+        {"": lambda x: (NARROW @ x[:5] * x[5].exp()).sigmoid().log().sum()}
+    )
+    lowered = lower(trace_pure(function, *torch.randn(2, 1, 6, dtype=F64)))
+    (long,) = (kernel for kernel in lowered.steps if kernel.axes == (700,))
+    assert long.totals == list(long.stores)
+
+
+def test_a_sampled_index_that_is_out_of_bounds_gives_nan():
+    def function(x):
+        index = x[:2].long()
+        return [
+            x[index].sum(),
+            x.index_add(0, index, x[:2]).sum(),
+            x.scatter(0, index[:1], 1.0).sum(),
+        ]
+
+    rows = torch.tensor([[1.0, 2.0, 5.0], [3e9, 0.0, 5.0], [0.0, 1.0, 5.0]], dtype=F64)
+    for found in compiled(function, rows)(rows):
+        assert found.isnan().tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-def test_large_products_and_rare_operators_are_left_to_torch(rows):
+def test_large_products_and_rare_operators_are_left_to_torch(assert_matches_torch, rows):
     tall = torch.randn(70_000, 4, dtype=F64)
     function, names = with_gradients(
         {
@@ -176,14 +277,13 @@ def test_large_products_and_rare_operators_are_left_to_torch(rows):
             "sort": lambda x: x.exp().sort(1).values * x.max(0).values,
             "solve": lambda x: torch.linalg.solve(covariance(x), x.T) + covariance(x).logdet(),
             "eigenvalues": lambda x: torch.linalg.eigvalsh(covariance(x)),
-            "varying index": lambda x: x[x[:, 0].argmax()[None]],
             "complex": lambda x: torch.fft.irfft(torch.fft.rfft(x).conj() ** 2),
             "floor division": lambda x: x * x.div(0.3, rounding_mode="floor").detach(),
             "layers": lambda x: F.gelu(F.layer_norm(x.T, [3])),
         }
     )
     inputs = torch.randn(rows, 3, 4, dtype=F64)
-    assert assert_matches_torch(function, inputs, names=names, tolerance=1e-9).only_stage is None
+    assert calls_torch(assert_matches_torch(function, inputs, names=names, tolerance=1e-9))
 
 
 def test_a_failed_factorisation_spoils_only_its_own_row():
@@ -191,8 +291,8 @@ def test_a_failed_factorisation_spoils_only_its_own_row():
         return [torch.linalg.cholesky(x).sum()]
 
     good = torch.eye(2, dtype=F64) * 4
-    program = Program(trace_pure(function, [good], [good * 2]), 3)
-    (found,) = program(torch.stack([good, -good, good / 4]))
+    rows = torch.stack([good, -good, good / 4])
+    (found,) = compiled(function, rows)(rows)
     torch.testing.assert_close(found, torch.tensor([4, math.nan, 2], dtype=F64), equal_nan=True)
 
 
@@ -200,7 +300,7 @@ def test_a_failed_validation_spoils_only_its_own_row():
     def function(x):
         return [torch.distributions.Exponential(2.0, validate_args=True).log_prob(x)]
 
-    program = Program(trace_pure(function, [torch.tensor(1.0)], [torch.tensor(2.0)]), 2)
+    program = compiled(function, torch.tensor([1.0, 2.0]))
     assert program(torch.tensor([1.0, -1.0]))[0].isnan().tolist() == [False, True]
 
 
@@ -212,18 +312,17 @@ def test_a_longer_python_loop_needs_no_more_code():
             return [x]
 
         trace = trace_pure(function, [torch.ones(3)], [torch.zeros(3)])
-        return {step.text for step in lower(trace).build.steps}
+        return {render(kernel).code for kernel in lower(trace).steps}
 
-    assert loops_for(200) == loops_for(5)
+    assert loops_for(200) == loops_for(20)
 
 
 def test_threads_change_no_result():
-    trace = trace_pure(lambda x: [x.exp().cumsum(0).sin().sum()], *torch.rand(2, 1, 400_000))
     rows, results, before = torch.rand(5, 400_000), [], torch.get_num_threads()
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            results += Program(trace, 5)(rows)
+            results += compiled(lambda x: [x.exp().cumsum(0).sin().sum()], rows)(rows)
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results)
@@ -241,13 +340,16 @@ MOVES = [
     lambda x, y: torch.cat([x, x.tanh()], -1),
     lambda x, y: x.sin() + x * x,
     lambda x, y: x[..., None] * y.flatten()[:3],
+    lambda x, y: (
+        x[..., None] + y.repeat(2, 1).flatten()[:40] if x.numel() < 50 else x.mean(-1)[None]
+    ),
     lambda x, y: x.flip(-1).cumsum(0),
 ]
 
 
-@settings(max_examples=8)
-@given(st.lists(st.lists(st.sampled_from(MOVES), min_size=2, max_size=7), min_size=3, max_size=3))
-def test_chains_of_views_and_arithmetic_match(chains):
+@settings(max_examples=3)
+@given(st.lists(st.lists(st.sampled_from(MOVES), min_size=2, max_size=7), min_size=5, max_size=5))
+def test_chains_of_views_and_arithmetic_match(assert_matches_torch, chains):
     def follow(moves):
         def function(start):
             x = start

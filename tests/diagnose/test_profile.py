@@ -11,9 +11,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from ppl_devices.compiler.backends.cpp.program import Program
 
 from ppl_devices import DevicePolicy, PplDevicesError
-from ppl_devices.compiler.backends.cpp.program import Program
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.core import placement
 from ppl_devices.core.available import Room

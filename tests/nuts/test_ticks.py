@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-
 from ppl_devices.compiler.backends.cpp.program import Program
+
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.trace.functionalize import trace_pure
 from ppl_devices.nuts.block import BlockRun, new_workspace, trial_run

@@ -1,7 +1,7 @@
-"""Compiled libraries on disk, shared between processes.
+"""Compiled code on disk, shared between processes.
 
-An entry is named by a digest of everything that its code depends on, and then by a digest of its
-own bytes. It appears through a rename and never changes, so readers and writers need no lock.
+An entry is named by three digests: of everything that its code depends on, of the compiler, and of
+its own bytes. It appears through a rename and never changes, so readers and writers need no lock.
 """
 
 import contextlib
@@ -26,26 +26,32 @@ def cache_key(description: str) -> str:
     return _digest(f"{sys.platform} {_processor()}\n{description}".encode())
 
 
-def find(key: str) -> Path | None:
-    """An entry that is whole. Loading a truncated library would crash the process."""
+def find(key: str, compiler: str | None) -> Path | None:
+    """An entry that is whole, since loading a truncated library would crash the process.
+
+    Where there is no `compiler`, one that any compiler built will do.
+    """
+    pattern = f"{key}-{'*' if compiler is None else _digest(compiler.encode())}-*"
     with contextlib.suppress(OSError):
-        for path in sorted(cache_directory().glob(f"{key}-*.so")):
+        for path in sorted(cache_directory().glob(pattern)):
             with contextlib.suppress(OSError):
-                if path.stem == f"{key}-{_digest(path.read_bytes())}":
+                if path.stem.endswith(_digest(path.read_bytes())):
                     return path
                 path.unlink()
     return None
 
 
-def store(key: str, library: bytes) -> Path | None:
-    """Keep `library` if the disk allows."""
+def store(key: str, compiler: str, code: bytes, suffix: str) -> Path | None:
+    """Keep `code` if the disk allows."""
     directory = cache_directory()
     with contextlib.suppress(OSError):
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=directory) as scratch:
             draft = Path(scratch) / "draft"
-            draft.write_bytes(library)
-            return draft.replace(directory / f"{key}-{_digest(library)}.so")
+            draft.write_bytes(code)
+            return draft.replace(
+                directory / f"{key}-{_digest(compiler.encode())}-{_digest(code)}{suffix}"
+            )
     return None
 
 

@@ -1,4 +1,4 @@
-"""Compiling a graph for an accelerator, with Inductor, which has its own cache on disk."""
+"""Inductor, for accelerators on which our own kernels cannot run. It has its own cache on disk."""
 
 import contextlib
 import copy
@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ppl_devices.compiler.backends.graph import GraphExecutable
+from ppl_devices.compiler.backends.protocol import Job
 from ppl_devices.compiler.errors import CompileError, NoCompilerError
 from ppl_devices.compiler.trace.record import Function, Trace
 from ppl_devices.core.errors import first_line
@@ -33,11 +35,27 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def require_inductor(device: torch.device) -> None:
-    if device.type not in ("cuda", "xpu"):
-        raise NoCompilerError(f"there is no compiler for {device.type} devices")
+class InductorBackend:
+    def serves(self, device: torch.device) -> bool:
+        return device.type in ("cuda", "xpu")
+
+    def describe(self, device: torch.device) -> str:
+        _require_triton(device)
+        return f"Inductor, with Triton {importlib.import_module('triton').__version__}"
+
+    def seconds(self, trace: Trace) -> float:
+        return 30 + 0.025 * len(trace.operations)
+
+    def compile(self, job: Job) -> GraphExecutable:
+        _require_triton(job.device)
+        return GraphExecutable(job, compile_with_inductor)
+
+
+def _require_triton(device: torch.device) -> None:
     if importlib.util.find_spec("triton") is None:
-        raise NoCompilerError("Triton, which Inductor needs, is not installed")
+        raise NoCompilerError(
+            "Inductor needs Triton: install torch with its dependencies, on Linux"
+        )
     if device.type != "cuda":
         return
     if not ("CC" in os.environ or shutil.which("gcc") or shutil.which("clang")):

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ppl_devices.compiler.loops._rules import Result, Rule
 from ppl_devices.compiler.loops.builder import Builder, TorchCall
-from ppl_devices.compiler.loops.loops import SUM
+from ppl_devices.compiler.loops.kernel import SUM, Routine
 from ppl_devices.compiler.loops.pointwise import formula
-from ppl_devices.compiler.loops.values import Address, NoRule, Value
+from ppl_devices.compiler.loops.values import NoRule, Value
 
 aten = torch.ops.aten
 
@@ -52,25 +52,33 @@ def _long_axis_last(build: Builder, matrix: Tensor) -> Tensor:
 
 def _blas_product(build: Builder, left: Tensor, right: Tensor) -> Tensor:
     target = build.buffer((*left.shape[:-1], right.shape[-1]), left.dtype)
-    if left.dim() == 2 and len(left) == 1 and build.is_constant(right):
-        vector, matrix = left[0], right
+    if build.rows == 1:
+        call = TorchCall(_multiply_one_row, [left, right], [target], writes_rows=True)
+    elif left.dim() == 2 and len(left) == 1 and build.is_constant(right):
+        call = TorchCall(_multiply_vectors, [left[0], right], [target.view(-1)], writes_rows=True)
     elif right.dim() == 2 and right.shape[1] == 1 and build.is_constant(left):
-        vector, matrix = right[:, 0], left.T
+        operands = [right[:, 0], left.T]
+        call = TorchCall(_multiply_vectors, operands, [target.view(-1)], writes_rows=True)
     else:
-        build.steps.append(TorchCall(lambda a, b: [a @ b], [left, right], [target]))
-        return target
-
-    def multiply(vectors: Tensor, products: Tensor) -> None:
-        torch.mm(vectors, matrix, out=products)
-
-    build.steps.append(TorchCall(multiply, [vector], [target.view(-1)], writes_rows=True))
+        call = TorchCall(lambda a, b: [a @ b], [left, right], [target])
+    build.statements.append(call)
     return target
+
+
+def _multiply_one_row(left: Tensor, right: Tensor, product: Tensor) -> None:
+    torch.matmul(left[0], right[0], out=product[0])
+
+
+def _multiply_vectors(vectors: Tensor, matrix: Tensor, products: Tensor) -> None:
+    torch.mm(vectors, matrix[0], out=products)
 
 
 def _added_product(
     build: Builder, result: Result, offset: Value, left: Value, right: Value, beta: Any, alpha: Any
 ) -> Value:
     template = "{0} * {1} + {2} * {3}" if beta else "{0} * {1}"
+    if alpha == beta == 1:
+        template = "{0} + {2}"
     product = _product(build, result, left, right)
     return formula(build, template, [product, alpha, offset, beta], result.dtype)
 
@@ -81,7 +89,8 @@ def _cholesky(build: Builder, _: Any, matrix: Value, upper: bool, check: bool) -
         raise NoRule
     factor = build.copy(build.stored(matrix).mT if upper else matrix)
     info = build.buffer(matrix.shape[:-2], torch.int32)
-    build.in_order(f"{{0}} = cholesky(&{{1}}, {size})", [info, factor[..., 0, 0]])
+    routine = Routine("cholesky", (size,), 2, size, size**3 // 3 + 1)
+    build.call("routine", routine, [info, factor[..., 0, 0]])
     return [factor.mT if upper else factor, info]
 
 
@@ -97,23 +106,18 @@ def _solve_triangular(
     if not left:
         triangle, known, upper = triangle.mT, known.mT, not upper
     solution = build.copy(known)
-    numbers = (*triangle.stride()[-2:], size, count, int(upper), int(unit))
-    build.in_order(
-        f"solve_triangular(&{{0}}, &{{1}}, {', '.join(map(str, numbers))})",
-        [solution[..., 0, 0], triangle[..., 0, 0]],
-    )
+    parameters = (*triangle.stride()[-2:], size, count, upper, unit)
+    routine = Routine("solve_triangular", parameters, 1, size * count, size * size * count)
+    build.call("routine", routine, [solution[..., 0, 0], triangle[..., 0, 0]])
     return solution if left else solution.mT
 
 
-def sparse_product(build: Builder, result: Result, *operands: Value) -> Value:
-    """The rule for `_sparse.py`'s operator: three CSR arrays and a dense vector or matrix."""
-    target = build.buffer(result.shape, result.dtype)
-    if target.numel():
-        build.in_order(
-            f"csr_product(&{{0}}, {{1}}, {{2}}, {{3}}, {{4}}, {len(target)}, {target[0].numel()})",
-            [target.view(-1)[0], *(Address(build.contiguous(x)) for x in operands)],
-        )
-    return target
+def _cholesky_solve(
+    build: Builder, result: Result, known: Value, factor: Value, upper: bool
+) -> Value:
+    lower = build.stored(factor).mT if upper else build.stored(factor)
+    half = _solve_triangular(build, result, lower, known, upper=False, left=True, unit=False)
+    return _solve_triangular(build, result, lower.mT, half, upper=True, left=True, unit=False)
 
 
 RULES: dict[Any, Rule] = {
@@ -123,4 +127,5 @@ RULES: dict[Any, Rule] = {
     **dict.fromkeys((aten.addmv.default, aten.addmm.default, aten.baddbmm.default), _added_product),
     aten.linalg_cholesky_ex.default: _cholesky,
     aten.linalg_solve_triangular.default: _solve_triangular,
+    aten.cholesky_solve.default: _cholesky_solve,
 }

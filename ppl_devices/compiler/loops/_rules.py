@@ -1,18 +1,28 @@
-"""Operators that reduce, gather, scatter or rearrange.
+"""Operators that reduce, scan or rearrange.
 
 A rule takes the builder, a `Result`, and all the operator's arguments in the order of its schema.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ppl_devices.compiler.loops import loops
 from ppl_devices.compiler.loops.builder import Builder
+from ppl_devices.compiler.loops.kernel import (
+    ALL,
+    ANY,
+    MAXIMUM,
+    MINIMUM,
+    PRODUCT,
+    SUM,
+    Reduction,
+    Routine,
+)
 from ppl_devices.compiler.loops.pointwise import formula, pointwise, where
-from ppl_devices.compiler.loops.values import Address, NoRule, Value
+from ppl_devices.compiler.loops.values import NoRule, Value
 from ppl_devices.core.placement import CPU
 
 aten = torch.ops.aten
@@ -35,11 +45,11 @@ def _dims(value: Value, dims: int | Sequence[int] | None) -> list[int]:
     return [dim % rank for dim in listed] if rank else []
 
 
-def _reduction(how: loops.Reduction) -> Rule:
+def _reduction(how: Reduction) -> Rule:
     def rule(build: Builder, result: Result, value: Value, dims: Any = None, *_: Any) -> Value:
-        if how in (loops.MAXIMUM, loops.MINIMUM) and not result.dtype.is_floating_point:
+        if how in (MAXIMUM, MINIMUM) and not result.dtype.is_floating_point:
             raise NoRule
-        if how in (loops.ANY, loops.ALL) and dims == []:
+        if how in (ANY, ALL) and dims == []:
             raise NoRule  # To these two it means no axis, and to the others every axis.
         dims = _dims(value, None if isinstance(dims, torch.dtype) else dims)
         return build.reduce(build.cast(value, result.dtype), dims, how).view(result.shape)
@@ -47,7 +57,7 @@ def _reduction(how: loops.Reduction) -> Rule:
     return rule
 
 
-_sum = _reduction(loops.SUM)
+_sum = _reduction(SUM)
 
 
 def _mean(build: Builder, result: Result, value: Value, *options: Any) -> Value:
@@ -61,7 +71,7 @@ def _shifted(build: Builder, value: Value, dims: list[int]) -> tuple[Tensor, Ten
     if not value.dtype.is_floating_point:
         raise NoRule
     value = build.stored(value)
-    largest = build.reduce(value, dims, loops.MAXIMUM)
+    largest = build.reduce(value, dims, MAXIMUM)
     return value, build.stored(
         formula(build, "fabs({0}) == INFINITE ? 0 : {0}", [largest], value.dtype)
     )
@@ -71,7 +81,7 @@ def _logsumexp(build: Builder, result: Result, value: Value, dims: Any, _: bool)
     dims = _dims(value, dims)
     value, shift = _shifted(build, value, dims)
     terms = formula(build, "exp$({0} - {1})", [value, shift], result.dtype)
-    total = build.reduce(terms, dims, loops.SUM)
+    total = build.reduce(terms, dims, SUM)
     return build.reshape(
         formula(build, "log$({0}) + {1}", [total, shift], result.dtype), result.shape
     )
@@ -80,9 +90,9 @@ def _logsumexp(build: Builder, result: Result, value: Value, dims: Any, _: bool)
 def _softmax(build: Builder, result: Result, value: Value, dim: int, _: bool) -> Value:
     dims, dtype = _dims(value, dim), result.dtype
     value = build.stored(value)
-    shift = build.reduce(value, dims, loops.MAXIMUM)
+    shift = build.reduce(value, dims, MAXIMUM)
     terms = build.stored(formula(build, "exp$({0} - {1})", [value, shift], dtype))
-    total = build.reduce(terms, dims, loops.SUM)
+    total = build.reduce(terms, dims, SUM)
     if result.op is aten._softmax.default:
         return formula(build, "{0} / {1}", [terms, total], dtype)
     log_total = pointwise(build, "log", [total], dtype)
@@ -97,16 +107,60 @@ def _softmax_backward(
         summed, template = formula(build, "{0} * {1}", operands, result.dtype), "{1} * ({0} - {2})"
     else:
         summed, template = operands[0], "{0} - exp$({1}) * {2}"
-    total = build.reduce(summed, _dims(output, dim), loops.SUM)
+    total = build.reduce(summed, _dims(output, dim), SUM)
     return formula(build, template, [*operands, total], result.dtype)
 
 
-def _running(sign: str) -> Rule:
-    def rule(build: Builder, result: Result, value: Value, dim: int, _: Any) -> Value:
+def _extreme_at(how: Reduction, *, with_values: bool) -> Rule:
+    """`max.dim`, `argmax` and their opposites. The position is that of the first NaN, if any."""
+
+    def rule(build: Builder, _: Result, value: Value, dim: int | None, keep: bool) -> Any:
+        dtype, dims = value.dtype, _dims(value, dim)
+        if dtype is torch.int64:
+            raise NoRule  # A double does not hold every one of them.
+        value = build.stored(value if dtype.is_floating_point else build.cast(value, torch.float64))
+        sizes = [size if axis in dims else 1 for axis, size in enumerate(value.shape)]
+        numbers = torch.arange(math.prod(sizes), dtype=torch.float64, device=CPU).view(sizes)
+        extreme = build.reduce(value, dims, how)
+        template = "({0} == {1}) | ({0} != {0}) ? {2} : INFINITE"
+        found = build.apply(template, [value, extreme, numbers], torch.float64)
+        shape = [size for axis, size in enumerate(extreme.shape) if keep or axis not in dims]
+        position = build.cast(build.reduce(found, dims, MINIMUM).view(shape), torch.int64)
+        return [build.cast(extreme.view(shape), dtype), position] if with_values else position
+
+    return rule
+
+
+def _variance(
+    build: Builder, result: Result, value: Value, dims: Any, correction: float | None, _: bool
+) -> Value:
+    value, dims, dtype = build.stored(value), _dims(value, dims), result.dtype
+    count = math.prod(value.shape[dim] for dim in dims)
+    mean = formula(build, "{0} / {1}", [build.reduce(value, dims, SUM), count], dtype)
+    squares = formula(build, "({0} - {1}) * ({0} - {1})", [value, mean], dtype)
+    freedom = max(0, count - (1 if correction is None else correction))
+    template = "sqrt$({0} / {1})" if result.op is aten.std.correction else "{0} / {1}"
+    return formula(build, template, [_sum(build, result, squares, dims), freedom], dtype)
+
+
+def _norm(build: Builder, result: Result, value: Value, order: float, dims: Any, *_: Any) -> Value:
+    size = formula(build, "fabs$({0})", [value], result.dtype)
+    if math.isinf(order):
+        return _reduction(MAXIMUM if order > 0 else MINIMUM)(build, result, size, dims)
+    if order == 0:
+        raise NoRule
+    total = _sum(build, result, pointwise(build, "pow", [size, order], result.dtype), dims)
+    return pointwise(build, "pow", [total, 1 / order], result.dtype)
+
+
+def _scan(combine: str) -> Rule:
+    """`combine` names a function object of routines.hpp."""
+
+    def rule(build: Builder, result: Result, value: Value, dim: int, *_: Any) -> Value:
         target = build.copy(build.cast(value, result.dtype))
-        if target.dim() and target.numel():
-            along = target.movedim(dim, -1)
-            build.in_order(f"{{0}} {sign}= {{1}}", [along[..., 1:], along[..., :-1]])
+        if target.dim() and (length := target.shape[dim]):
+            routine = Routine("scan", (combine, length, target.stride(dim)), 1, length, length)
+            build.call("scan", routine, [target.select(dim, 0)])
         return target
 
     return rule
@@ -172,75 +226,28 @@ def _triangle(build: Builder, result: Result, value: Value, diagonal: int) -> Va
     return where(build, result.dtype, mask, value, 0)
 
 
-def _positions(build: Builder, value: Value, picks: Any, options: Sequence[Any]) -> Tensor:
-    """Where the operator `picks` reads. Torch works it out, and checks the bounds as it does."""
-    for option in options:
-        for item in option if isinstance(option, list) else [option]:
-            if isinstance(item, Value) and not build.is_constant(item):
-                raise NoRule
-    numbered = torch.arange(value.shape.numel(), device=CPU).view(value.shape)
-    return picks(numbered, *options).contiguous()
-
-
-def _gather(build: Builder, result: Result, value: Value, *options: Any) -> Value:
-    if result.op is aten.gather.default:
-        options = options[:2]
-    positions = _positions(build, value, result.op, options)
-    return build.apply("{0}[{1}]", [Address(build.contiguous(value)), positions], result.dtype)
-
-
-def _scatter(build: Builder, old: Value, positions: Tensor, value: Any, *, add: bool) -> Value:
-    if add and old.dtype is torch.bool:
-        raise NoRule
-    value = build.cast(value, old.dtype)
-    if len(value.shape) > positions.dim():
-        value = build.reshape(value, value.shape[len(value.shape) - positions.dim() :])
-    value, target = build.expand(value, positions.shape), build.copy(old)
-    build.in_order(
-        "{0}[{1}] += {2}" if add else "{0}[{1}] = {2}", [Address(target), positions, value]
-    )
-    return target
-
-
-def _index_put(
-    build: Builder, _: Result, old: Value, indices: Any, value: Value, add: bool
-) -> Value:
-    positions = _positions(build, old, aten.index.Tensor, [list(indices)])
-    return _scatter(build, old, positions, value, add=add)
-
-
-def _index_add(
-    build: Builder, result: Result, old: Value, dim: int, index: Value, value: Value, alpha: float
-) -> Value:
-    positions = _positions(build, old, aten.index_select.default, [dim, index])
-    scaled = formula(build, "{0} * {1}", [value, alpha], result.dtype)
-    return _scatter(build, old, positions, scaled, add=True)
-
-
-def _scatter_along(
-    build: Builder, result: Result, old: Value, dim: int, index: Value, value: Any
-) -> Value:
-    if isinstance(value, Value) and value.shape != index.shape:
-        raise NoRule
-    positions = _positions(build, old, aten.gather.default, [dim, index])
-    return _scatter(build, old, positions, value, add=result.op is aten.scatter_add.default)
-
-
 RULES: dict[Any, Rule] = {
     **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _sum),
     **dict.fromkeys((aten.mean.default, aten.mean.dim), _mean),
-    **dict.fromkeys((aten.prod.default, aten.prod.dim_int), _reduction(loops.PRODUCT)),
-    **dict.fromkeys((aten.max.default, aten.amax.default), _reduction(loops.MAXIMUM)),
-    **dict.fromkeys((aten.min.default, aten.amin.default), _reduction(loops.MINIMUM)),
-    **dict.fromkeys((aten.any.default, aten.any.dim, aten.any.dims), _reduction(loops.ANY)),
-    **dict.fromkeys((aten.all.default, aten.all.dim, aten.all.dims), _reduction(loops.ALL)),
+    **dict.fromkeys((aten.prod.default, aten.prod.dim_int), _reduction(PRODUCT)),
+    **dict.fromkeys((aten.max.default, aten.amax.default), _reduction(MAXIMUM)),
+    **dict.fromkeys((aten.min.default, aten.amin.default), _reduction(MINIMUM)),
+    **dict.fromkeys((aten.any.default, aten.any.dim, aten.any.dims), _reduction(ANY)),
+    **dict.fromkeys((aten.all.default, aten.all.dim, aten.all.dims), _reduction(ALL)),
     aten.logsumexp.default: _logsumexp,
     aten._softmax.default: _softmax,
     aten._log_softmax.default: _softmax,
     aten._softmax_backward_data.default: _softmax_backward,
     aten._log_softmax_backward_data.default: _softmax_backward,
-    aten.cumsum.default: _running("+"),
-    aten.cumprod.default: _running("*"),
+    aten.max.dim: _extreme_at(MAXIMUM, with_values=True),
+    aten.min.dim: _extreme_at(MINIMUM, with_values=True),
+    aten.argmax.default: _extreme_at(MAXIMUM, with_values=False),
+    aten.argmin.default: _extreme_at(MINIMUM, with_values=False),
+    **dict.fromkeys((aten.var.correction, aten.std.correction), _variance),
+    aten.linalg_vector_norm.default: _norm,
+    aten.cumsum.default: _scan(SUM.name),
+    aten.cumprod.default: _scan(PRODUCT.name),
+    aten.logcumsumexp.default: _scan("LogSum"),
     aten.cat.default: _join,
     aten.stack.default: _join,
     aten.select_backward.default: _padding(aten.select.int),
@@ -253,11 +260,4 @@ RULES: dict[Any, Rule] = {
     aten.constant_pad_nd.default: _constant_pad,
     aten.tril.default: _triangle,
     aten.triu.default: _triangle,
-    **dict.fromkeys((aten.index.Tensor, aten.index_select.default, aten.gather.default), _gather),
-    **dict.fromkeys((aten.flip.default, aten.roll.default, aten.repeat.default), _gather),
-    aten.index_put.default: _index_put,
-    aten.index_add.default: _index_add,
-    **dict.fromkeys(
-        (aten.scatter_add.default, aten.scatter.src, aten.scatter.value), _scatter_along
-    ),
 }

@@ -1,28 +1,23 @@
-"""Collecting the steps of a program: loops in C++, and calls back to torch."""
+"""Collecting the statements of a program: loops of our own, and calls back to torch."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_devices.compiler.loops.loops import (
-    Loop,
-    Reduction,
-    assigning_loop,
-    ordered_loop,
-    reducing_loop,
-)
+from ppl_devices.compiler.loops.kernel import Reduction, Routine
 from ppl_devices.compiler.loops.values import (
     C_TYPES,
     Address,
     Formula,
     NoRule,
     Value,
+    buffer_id,
+    leaves,
     places,
-    storage_of,
     viewed,
 )
 from ppl_devices.core.placement import CPU
@@ -30,11 +25,49 @@ from ppl_devices.core.placement import CPU
 _LONGEST_FORMULA = 24
 
 
+class Assignment(NamedTuple):
+    """`target` has the shape of `value`. It is broadcast along the axes that are reduced.
+
+    Attributes:
+        bounds: for a sum by segment; see `Kernel`.
+    """
+
+    target: Tensor
+    value: Value
+    reduction: Reduction | None = None
+    bounds: Tensor | None = None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        read = [x.tensor if isinstance(x, Address) else x for x in leaves(self.value)]
+        return read if self.bounds is None else [*read, self.bounds]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [self.target]
+
+
+class RoutineCall(NamedTuple):
+    """One call for each element of `operands`, which all have one shape, with pointers to them."""
+
+    kind: Literal["scan", "routine"]
+    routine: Routine
+    operands: list[Tensor]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return self.operands
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return self.operands[: self.routine.written]
+
+
 class TorchCall(NamedTuple):
     """A step that torch runs, for all rows at once.
 
     `function` maps one row's inputs to its outputs or, if `writes_rows`, takes the inputs and then
-    the outputs of all rows.
+    the outputs of all rows. A constant then has a leading axis of length 1.
     """
 
     function: Callable[..., Any]
@@ -42,28 +75,31 @@ class TorchCall(NamedTuple):
     outputs: list[Tensor]
     writes_rows: bool = False
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        return self.inputs + self.outputs
+
+Statement = Assignment | RoutineCall | TorchCall
 
 
 class Builder:
-    """Buffers are written only while they are being made, so a formula may wait for its reader."""
+    """Buffers are written only while they are being made, so a formula may wait for its reader.
 
-    def __init__(self) -> None:
-        self.steps: list[Loop | TorchCall] = []
-        self.buffers: dict[int, Tensor] = {}  # by storage; any other tensor is a constant
+    Attributes:
+        rows: how many rows the program will run for at once.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self.statements: list[Statement] = []
+        self.buffers: dict[int, Tensor] = {}  # by id
         self.copies: dict[Any, Tensor] = {}  # constants that rules have made, for reuse
 
     def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Never touched: it stands for a place that is chosen later."""
         size = math.prod(shape)
-        flat = torch.empty(max(1, size), dtype=dtype, device=CPU)
-        self.buffers[storage_of(flat)] = flat
+        flat = torch.empty(max(1, size), dtype=dtype, device="meta")
+        self.buffers[buffer_id(flat)] = flat
         return (flat if size else flat[:0]).view(tuple(shape))
 
     def is_constant(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and storage_of(value) not in self.buffers
+        return isinstance(value, Tensor) and not value.is_meta
 
     def cast(self, value: Value | float, dtype: torch.dtype) -> Value:
         """Python numbers become data too, so that other numbers need no other code."""
@@ -126,28 +162,24 @@ class Builder:
             return
         if target.dtype in C_TYPES:
             value = self.expand(self.cast(value, target.dtype), target.shape)
-            self.steps.append(assigning_loop(target, value))
+            self.statements.append(Assignment(target, value))
         elif isinstance(value, Tensor) and not self.is_constant(value):
-            self.steps.append(TorchCall(lambda x: [x], [value.expand(target.shape)], [target]))
+            self.statements.append(TorchCall(lambda x: [x], [value.expand(target.shape)], [target]))
         else:
             raise NoRule
 
-    def in_order(self, statement: str, operands: list[Value | Address]) -> None:
-        """Run a C++ statement for each element of operands of one shape."""
-        formula = Formula(statement, operands, torch.bool)
-        if formula.shape.numel():
-            self.steps.append(ordered_loop(formula))
+    def call(
+        self, kind: Literal["scan", "routine"], routine: Routine, operands: list[Tensor]
+    ) -> None:
+        if operands[0].numel():
+            self.statements.append(RoutineCall(kind, routine, operands))
 
     def reduce(self, value: Value, dims: Sequence[int], how: Reduction) -> Tensor:
         """The reduced axes are kept, with length 1."""
         shape = [1 if dim in dims else size for dim, size in enumerate(value.shape)]
         target = self.buffer(shape, value.dtype)
-        start = self.stored(self.cast(how.start, value.dtype))
-        if not value.shape.numel():
-            self.assign(target, start)
-            return target
-        loop, in_place = reducing_loop(target.expand(value.shape), value, how, start)
-        if in_place:
-            self.assign(target, start)
-        self.steps.append(loop)
+        if value.shape.numel():
+            self.statements.append(Assignment(target.expand(value.shape), value, how))
+        else:
+            self.assign(target, how.start)
         return target

@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ppl_devices.compiler.loops import _algebra, _rules
+from ppl_devices.compiler.loops import _algebra, _indexing, _rules
+from ppl_devices.compiler.loops._emit import emit
+from ppl_devices.compiler.loops._fusion import fuse
 from ppl_devices.compiler.loops.builder import Builder, TorchCall
+from ppl_devices.compiler.loops.kernel import Kernel
 from ppl_devices.compiler.loops.pointwise import pointwise
-from ppl_devices.compiler.loops.values import C_TYPES, Formula, NoRule, Value, viewed
+from ppl_devices.compiler.loops.values import C_TYPES, Formula, NoRule, Value, buffer_id, viewed
 from ppl_devices.compiler.trace.record import Trace
 from ppl_devices.core.torch_private import schema_of
 
 aten = torch.ops.aten
 
-_RULES = _rules.RULES | _algebra.RULES
+_RULES = _rules.RULES | _indexing.RULES | _algebra.RULES
 _VIEWS = frozenset(
     {aten.select, aten.slice, aten.permute, aten.transpose, aten.t, aten.diagonal, aten.unfold}
 )
@@ -25,14 +28,18 @@ _SPLITS = frozenset({aten.split, aten.split_with_sizes, aten.unbind})
 
 
 class Lowered(NamedTuple):
-    build: Builder
+    """The steps for one row, and what their buffers are, by id."""
+
+    steps: list[Kernel | TorchCall]
     inputs: list[Tensor]
     outputs: list[Tensor]
+    buffers: dict[int, Tensor]
+    constants: dict[int, Tensor]
 
 
-def lower(trace: Trace) -> Lowered:
-    """`trace` must be pure and simplified, with dense constants on the CPU."""
-    build, placeholders = Builder(), trace.placeholders
+def lower(trace: Trace, rows: int = 1) -> Lowered:
+    """`trace` must be pure and simplified, with dense constants."""
+    build, placeholders = Builder(rows), trace.placeholders
     count = len(placeholders) - len(trace.constants)
     inputs = [build.buffer(node.meta["shape"], node.meta["dtype"]) for node in placeholders[:count]]
     constants = [constant.resolve_conj().resolve_neg() for constant in trace.constants]
@@ -48,7 +55,10 @@ def lower(trace: Trace) -> Lowered:
             build.stored(value) if isinstance(value, Formula) and _is_shared(node) else value
         )
     results: Any = trace.graph.output_node().args[0]
-    return Lowered(build, inputs, [build.copy(values[node]) for node in results])
+    outputs = [build.copy(values[node]) for node in results]
+    read = (tensor for statement in build.statements for tensor in statement.inputs)
+    known = {buffer_id(tensor): tensor for tensor in read if build.is_constant(tensor)}
+    return Lowered(emit(fuse(build.statements), outputs), inputs, outputs, build.buffers, known)
 
 
 def _is_shared(node: fx.Node) -> bool:
@@ -92,7 +102,7 @@ def _by_rule(build: Builder, node: fx.Node, args: Sequence[Any]) -> Any:
     if op in _RULES:
         return _RULES[op](build, result, *args)
     if op.name() == "ppl_devices::csr_product":
-        return _algebra.sparse_product(build, result, *args)
+        return _indexing.sparse_product(build, result, *args)
     if op.namespace != "aten" or "shape" not in meta:
         raise NoRule
     return build.expand(pointwise(build, packet.__name__, args, result.dtype), result.shape)
@@ -113,5 +123,5 @@ def _by_torch(build: Builder, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
 
     inputs: list[Value] = [values[source] for source in sources]
     outputs = [build.buffer(part.meta["shape"], part.meta["dtype"]) for part in wanted.values()]
-    build.steps.append(TorchCall(call, [build.stored(value) for value in inputs], outputs))
+    build.statements.append(TorchCall(call, [build.stored(value) for value in inputs], outputs))
     return outputs[0] if is_single else dict(zip(wanted, outputs, strict=True))

@@ -1,9 +1,11 @@
 """Elementwise operators as C++ expressions.
 
-`{n}` is the operator's nth argument. `$` becomes `f` in single precision, as in `expf`.
+`{n}` is the operator's nth argument. `$` becomes `f` in single precision, as in `expf`, `0.5f`
+and the type `realf`.
 """
 
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 
 from ppl_devices.compiler.loops.builder import Builder
-from ppl_devices.compiler.loops.values import Formula, NoRule, Value
+from ppl_devices.compiler.loops.values import Formula, NoRule, Value, places
 from ppl_devices.core.placement import CPU
 
 UNARY_FUNCTIONS = (
@@ -20,9 +22,11 @@ UNARY_FUNCTIONS = (
     *("atanh", "floor", "ceil", "trunc", "fabs"),
 )
 BINARY_FUNCTIONS = ("pow", "atan2", "fmod", "hypot")
+# These have no form in vector instructions.
+SCALAR_FUNCTIONS = ("lgamma", "digamma", "fmod", "inverse_erf", "log_ndtr")
 
-_LARGER = "{0} > {1} || {0} != {0} ? {0} : {1}"
-_SMALLER = "{0} < {1} || {0} != {0} ? {0} : {1}"
+_LARGER = "({0} > {1}) | ({0} != {0}) ? {0} : {1}"
+_SMALLER = "({0} < {1}) | ({0} != {0}) ? {0} : {1}"
 _LOG_SIGMOID = "(({0} < 0 ? {0} : 0) - log1p$(exp$(-fabs$({0}))))"
 
 # Arguments are first cast to the type of the result.
@@ -52,8 +56,8 @@ _OF_REALS = {
     "addcdiv": "{0} + {3} * {1} / {2}",
     "lerp": "{2} < 0.5f ? {0} + {2} * ({1} - {0}) : {1} - ({1} - {0}) * (1 - {2})",
     "digamma": "digamma({0})",
-    "xlogy": "{0} == 0 && {1} == {1} ? 0 : {0} * log$({1})",
-    "special_xlog1py": "{0} == 0 && {1} == {1} ? 0 : {0} * log1p$({1})",
+    "xlogy": "either<real$>(({0} == 0) & ({1} == {1}), 0, {0} * log$({1}))",
+    "special_xlog1py": "either<real$>(({0} == 0) & ({1} == {1}), 0, {0} * log1p$({1}))",
     "logaddexp": "({0} > {1} ? {0} : {1}) + log1p$(exp$({0} == {1} ? 0 : -fabs$({0} - {1})))",
     "sigmoid": "1 / (1 + exp$(-{0}))",
     "sigmoid_backward": "{0} * (1 - {1}) * {1}",
@@ -66,6 +70,10 @@ _OF_REALS = {
     "leaky_relu": "{0} > 0 ? {0} : {0} * {1}",
     "leaky_relu_backward": "{1} > 0 ? {0} : {0} * {2}",
     "silu": "{0} / (1 + exp$(-{0}))",
+    "silu_backward": "{0} / (1 + exp$(-{1})) * (1 + {1} / (1 + exp$({1})))",
+    "elu": "{2} * either({0} > 0, {0}, {1} * expm1$({0} * {3}))",
+    "erfinv": "inverse_erf({0})",
+    "special_log_ndtr": "log_ndtr({0})",
 }
 _OF_FLAGS = {
     **dict.fromkeys(("logical_and", "bitwise_and", "mul"), "{0} & {1}"),
@@ -84,6 +92,16 @@ _POWERS = {
     -1: "1 / {0}",
     -2: "1 / ({0} * {0})",
 }
+# By the kind of approximation. The constants are sqrt(1/2), sqrt(2/pi) and 1/sqrt(2 pi).
+_GELU_WEIGHT = {
+    "none": "(1 + erf$({0} * 0.7071067811865476$)) / 2",
+    "tanh": "(1 + tanh$(0.7978845608028654$ * ({0} + 0.044715$ * {0} * {0} * {0}))) / 2",
+}
+_GELU_SLOPE = {
+    "none": "0.3989422804014327$ * exp$(-{0} * {0} / 2)",
+    "tanh": "2 * {1} * (1 - {1}) * 0.7978845608028654$ * (1 + 0.134145$ * {0} * {0})",
+}
+_FEWEST_SHARERS = 16
 _UNSCALED = {"add": "{0} + {1}", "sub": "{0} - {1}", "rsub": "{1} - {0}"}
 
 
@@ -95,7 +113,24 @@ def pointwise(build: Builder, name: str, args: Sequence[Any], dtype: torch.dtype
         common = torch.result_type(*map(_stand_in, args))
         operands = [build.cast(arg, common) for arg in args]
         return build.apply(f"{{0}} {_COMPARISONS[name]} {{1}}", operands, dtype)
-    return formula(build, _template(name, args, dtype), args, dtype)
+    template = _template(name, args, dtype)
+    if template == _OF_REALS["div"] and _shares_divisor(*args[:2]):
+        inverse = formula(build, _OF_REALS["reciprocal"], args[1:2], dtype)
+        template, args = _OF_NUMBERS["mul"], [args[0], inverse]
+    return formula(build, template, args, dtype)
+
+
+def _shares_divisor(dividend: Any, divisor: Any) -> bool:
+    """Whether many elements have one divisor. To multiply by its inverse is then far quicker."""
+    if not isinstance(dividend, Value):
+        return False
+    distinct = 1
+    if isinstance(divisor, Value):
+        strides = zip(*(place.stride() for place in places(divisor)), strict=True)
+        distinct = math.prod(
+            n for n, along in zip(divisor.shape, strides, strict=True) if any(along)
+        )
+    return dividend.shape.numel() >= _FEWEST_SHARERS * distinct
 
 
 def formula(build: Builder, template: str, args: Sequence[Any], dtype: torch.dtype) -> Value:
@@ -159,6 +194,37 @@ def _nan_to_num(build: Builder, dtype: torch.dtype, value: Value, *given: float 
     return formula(build, template, [value, *numbers], dtype)
 
 
+def _logit(build: Builder, dtype: torch.dtype, value: Value, margin: float | None) -> Value:
+    if margin is not None:
+        value = _clamp(build, dtype, value, margin, 1 - margin)
+    return formula(build, "log$({0} / (1 - {0}))", [value], dtype)
+
+
+def _logit_backward(
+    build: Builder, dtype: torch.dtype, gradient: Value, value: Value, margin: float | None
+) -> Value:
+    least, outside = (0, math.nan) if margin is None else (margin, 0)
+    template = "({1} < {2}) | ({1} > 1 - {2}) ? {3} : {0} / ({1} * (1 - {1}))"
+    return formula(build, template, [gradient, value, least, outside], dtype)
+
+
+def _gelu(build: Builder, dtype: torch.dtype, value: Value, kind: str) -> Value:
+    return formula(build, "{0} * " + _GELU_WEIGHT[kind], [value], dtype)
+
+
+def _gelu_backward(
+    build: Builder, dtype: torch.dtype, gradient: Value, value: Value, kind: str
+) -> Value:
+    operands = [value, formula(build, _GELU_WEIGHT[kind], [value], dtype), gradient]
+    return formula(build, "{2} * ({1} + {0} * " + _GELU_SLOPE[kind] + ")", operands, dtype)
+
+
+def _elu_backward(build: Builder, dtype: torch.dtype, *args: Any) -> Value:
+    is_result = args[4]  # The arguments are: gradient, alpha, scale, input scale, this, value.
+    negative = "{3} * ({5} + {1} * {2})" if is_result else "{3} * {1} * {2} * exp$({5} * {3})"
+    return formula(build, "{0} * either({5} > 0, {2}, " + negative + ")", args, dtype)
+
+
 def _overwrite(build: Builder, dtype: torch.dtype, old: Value, new: Any = 0, *_: Any) -> Value:
     return build.expand(build.cast(new, dtype), old.shape)
 
@@ -168,6 +234,11 @@ _SPECIAL: dict[str, Callable[..., Value]] = {
     "masked_fill": lambda build, dtype, x, mask, fill: where(build, dtype, mask, fill, x),
     "clamp": _clamp,
     "nan_to_num": _nan_to_num,
+    "logit": _logit,
+    "logit_backward": _logit_backward,
+    "gelu": _gelu,
+    "gelu_backward": _gelu_backward,
+    "elu_backward": _elu_backward,
     "isnan": lambda build, dtype, x: build.apply("{0} != {0}", [x], dtype),
     "isinf": lambda build, dtype, x: build.apply("fabs({0}) == INFINITE", [x], dtype),
     "_to_copy": lambda build, dtype, x, *_: build.cast(x, dtype),

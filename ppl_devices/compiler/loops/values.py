@@ -1,7 +1,7 @@
 """What a node of a graph becomes: a place in memory, or a formula that is yet to be computed.
 
-A place is an ordinary tensor, of which only the storage and the strides count, so torch works out
-every view for us.
+A place is a tensor on the meta device, which has strides but no address, so torch works out every
+view for us. Any other tensor is a constant.
 """
 
 from collections.abc import Callable, Iterator
@@ -53,14 +53,19 @@ def viewed(value: Value, view: Callable[[Tensor], Tensor]) -> Value:
     return Formula(value.template, operands, value.dtype)
 
 
-def places(value: Value | Address) -> Iterator[Tensor]:
-    """The tensors that a value reads element by element."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Formula):
+def leaves(value: Value | Address) -> Iterator[Tensor | Address]:
+    if isinstance(value, Formula):
         for operand in value.operands:
-            yield from places(operand)
+            yield from leaves(operand)
+    else:
+        yield value
 
 
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def places(value: Value) -> list[Tensor]:
+    """The tensors that a value reads element by element."""
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def buffer_id(tensor: Tensor) -> int:
+    """The same for all views of one buffer or constant, as long as one of them lives."""
+    return id(tensor.untyped_storage())

@@ -27,7 +27,8 @@ from ppl_devices.nuts.block import Block
 from ppl_devices.nuts.chains import Advance
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.nuts.state import ChainState, on_host
-from ppl_devices.nuts.stepper import Stepper, eager_stepper
+from ppl_devices.nuts.stepper import EagerStepper, Stepper
+from ppl_devices.nuts.tick import Workspace
 from ppl_devices.ranks.collectives import Ranks
 from ppl_devices.ranks.serve import Leader, serve
 
@@ -184,6 +185,8 @@ def _joined(parts: Sequence[Any]) -> Any:
 class SiteShards(_Shards):
     """Rank 0 runs all of the chains, and every rank adds its share of each log density."""
 
+    _fuses_ticks = False
+
     def __init__(
         self,
         model: BatchedModel,
@@ -203,9 +206,10 @@ class SiteShards(_Shards):
             terms[name] = sum(each.get(name, 0.0) for each in (terms, *others))
         return terms
 
-    def _new_stepper(self, state: ChainState) -> tuple[Stepper, Engine]:
-        engine = self._slowest(self.leader.gather("engine", state.position[0]))
-        return eager_stepper(self.model, self._work), engine
+    def _new_stepper(
+        self, state: ChainState, settings: Settings, work: Workspace
+    ) -> tuple[Stepper, Engine]:
+        return EagerStepper(self.model, work), self._slowest(self.leader.gather("engine"))
 
     def _on_prepare(self, *arguments: Any) -> None:
         Runner.prepare(self, *arguments)
@@ -218,9 +222,8 @@ class SiteShards(_Shards):
                 raise
             return {"": math.nan}  # An error on one rank would end the call on all.
 
-    def _on_engine(self, point: Tensor) -> tuple[str, str | None]:
-        engine = self._ticks.density_alone(point.to(self.device).repeat(self._chains, 1))
-        return engine.kind, engine.reason
+    def _on_engine(self) -> tuple[str, str | None]:
+        return self._ticks.engine.kind, self._ticks.engine.reason
 
     def _on_density(self, points: Tensor) -> Tensor:
         value, gradient = self._batched(points)

@@ -1,11 +1,13 @@
 """Running the model and the ticks in this process. A sharded run overrides the same methods."""
 
+import contextlib
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ppl_devices.compiler.engine import Engine
+from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.core.options import RunOptions
 from ppl_devices.inference.sampling.engine import TickEngine
 from ppl_devices.models.batched import BatchedModel, Model
@@ -13,7 +15,8 @@ from ppl_devices.nuts.block import BlockRun, block_length, new_workspace
 from ppl_devices.nuts.chains import Advance
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.nuts.state import ChainState
-from ppl_devices.nuts.stepper import Stepper
+from ppl_devices.nuts.stepper import EagerStepper, Stepper
+from ppl_devices.nuts.tick import Workspace
 
 
 class Runner:
@@ -31,6 +34,7 @@ class Runner:
 
     engine: Engine
     survives_ctrl_c = True
+    _fuses_ticks = True  # with the density, which must then be the whole model's
 
     def __init__(
         self, model: BatchedModel, options: RunOptions, chains: int, why_moved: str | None
@@ -49,21 +53,29 @@ class Runner:
             iterations: the length of run for which to choose.
             began_as: the kind of engine to keep, unless the policy insists on another.
         """
-        model, compile = self._batched, self.options.compile
-        why_not = "the policy has compile=False"
+        model, compile, why_not = self._batched, self.options.compile, None
         if compile == "auto" and began_as is not None:
             compile = began_as == "compiled"
             why_not = "the run began uncompiled, and keeps its engine unless compile=True"
-        model.trace(point.to(model.density.start.dtype).to(self.device))
+        point = point.to(model.density.start.dtype).to(self.device)
+        model.trace(point)
         if not is_trusted:
             self._distrust()
-        self._ticks = TickEngine(model, self._chains, compile, iterations, why_not)
+        self._ticks = TickEngine(
+            model,
+            point.repeat(self._chains, 1),
+            compile,
+            iterations,
+            why_not,
+            with_ticks=self._fuses_ticks,
+        )
 
     def begin(self, state: ChainState, settings: Settings) -> int:
         """Make the buffers and the ticks. Returns the most draws that a block can have."""
-        length = block_length(state.position, settings, self.device, self.options.memory_limit)
-        self._work = new_workspace(state, settings, length, self.device)
-        self._stepper, self.engine = self._new_stepper(state)
+        length = block_length(state.position, settings, self.options.memory_limit)
+        has_guards = bool(self._batched.guards)
+        work = new_workspace(state, settings, length, self.device, has_guards=has_guards)
+        self._stepper, self.engine = self._new_stepper(state, settings, work)
         return length
 
     def run_block(
@@ -81,16 +93,20 @@ class Runner:
         Args:
             watch: is told now and then how many of the draws all chains have made.
         """
-        run = BlockRun(state, self._work, draws, max_depth=max_depth, adapting=adapting)
-        interrupted = False
-        try:
-            run.run(self._stepper, watch, seconds)
-        except KeyboardInterrupt:
-            if run.finished == 0 or not self.survives_ctrl_c:
-                raise
-            interrupted = True
-        if (reason := self._batched.reason) is not None:
-            self.engine = Engine(kind="eager", device=self.device, reason=reason)
+        while True:
+            run = BlockRun(self._stepper, state, draws, max_depth=max_depth, adapting=adapting)
+            interrupted = False
+            try:
+                run.run(watch, seconds)
+            except KeyboardInterrupt:
+                if run.finished == 0 or not self.survives_ctrl_c:
+                    raise
+                interrupted = True
+            if self._confirms_rejections(run):
+                break
+            self._stepper = EagerStepper(self.model, self._stepper.work)
+        if self._batched.graph is None:
+            self.engine = self._ticks.engine
         run.finished = self._finished_by_all(run.finished)
         return Advance(*run.collect(), interrupted)
 
@@ -111,8 +127,19 @@ class Runner:
             return False
         return True
 
-    def _new_stepper(self, state: ChainState) -> tuple[Stepper, Engine]:
-        return self._ticks.stepper(state, self._work)
+    def _new_stepper(
+        self, state: ChainState, settings: Settings, work: Workspace
+    ) -> tuple[Stepper, Engine]:
+        return self._ticks.stepper(state, settings, work)
+
+    def _confirms_rejections(self, run: BlockRun) -> bool:
+        """Whether the model, too, has no density where its graph took another branch."""
+        if isinstance(self._stepper, EagerStepper):
+            return True  # It calls the model, which checks each point at once.
+        if self._batched.guards:
+            with contextlib.suppress(UntraceableError):
+                self._batched.check_guards(run.rejected())
+        return self._batched.graph is not None
 
     def _finished_by_all(self, finished: int) -> int:
         return finished

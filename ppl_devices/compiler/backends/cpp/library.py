@@ -26,10 +26,14 @@ _FLAGS = (
 _USUAL_COMPILERS = ("g++", "clang++", "c++")
 
 
-def load_library(source: str, libraries: Sequence[str] = ("-lm",)) -> ctypes.CDLL:
+def load_library(
+    source: str, libraries: Sequence[str] = ("-lm",), *, use_cache: bool = True
+) -> ctypes.CDLL:
     """Needs no compiler if any process on a machine like this one has built `source` before."""
-    key = cache.cache_key(f"{_FLAGS} {tuple(libraries)}\n{source}")
-    if (cached := cache.find(key)) is not None:
+    key, identity = cache.cache_key(f"{_FLAGS} {tuple(libraries)}\n{source}"), None
+    with contextlib.suppress(NoCompilerError):
+        identity = _identity(find_compiler())
+    if use_cache and (cached := cache.find(key, identity)) is not None:
         with contextlib.suppress(OSError):
             return _loaded(cached)
     compiler = find_compiler()
@@ -44,13 +48,21 @@ def load_library(source: str, libraries: Sequence[str] = ("-lm",)) -> ctypes.CDL
                 said = next((line for line in lines if "error" in line), "".join(lines[:1]))
                 ending = f"{compiler[0]} ended with status {outcome.returncode}"
                 raise CompileError(f"{ending}: {said}" if said else ending)
-            stored = cache.store(key, built.read_bytes())
+            code = built.read_bytes()
+            stored = cache.store(key, _identity(compiler), code, ".so") if use_cache else None
             # Either folder may be on a file system that forbids running code.
             with contextlib.suppress(OSError):
                 return _loaded(stored or built)
             return _loaded(built)
     except OSError as error:
         raise CompileError(str(error)) from error
+
+
+def _identity(command: list[str]) -> str:
+    """Changes with the compiler's options, and when it is replaced, without a call to it."""
+    program = Path(command[0]).resolve()
+    found = program.stat()
+    return f"{program} {found.st_size} {int(found.st_mtime)} {command[1:]}"
 
 
 def _loaded(path: Path) -> ctypes.CDLL:
@@ -66,7 +78,7 @@ def find_compiler() -> list[str]:
         raise NoCompilerError("compiling for the CPU is not supported on Windows")
     named = shlex.split(os.environ.get("CXX", ""))
     for command in [named] if named else [[name] for name in _USUAL_COMPILERS]:
-        if shutil.which(command[0]):
-            return command
+        if path := shutil.which(command[0]):
+            return [path, *command[1:]]
     tried = named[0] if named else ", ".join(_USUAL_COMPILERS)
     raise NoCompilerError(f"no C++ compiler was found (tried {tried}; set CXX to name one)")

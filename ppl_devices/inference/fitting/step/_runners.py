@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.compiler.backends.capture import capture
-from ppl_devices.compiler.backends.cpp.program import Program
-from ppl_devices.compiler.trace.record import Function, Trace
+from ppl_devices.compiler.backends.protocol import Executable
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.staging import copy_into
 
@@ -39,11 +38,10 @@ class Runner(Protocol):
 class NativeRunner:
     """For the CPU. Between two runs of the compiled step, Python only copies memory."""
 
-    def __init__(self, trace: Trace, group_count: int) -> None:
-        self._program = program = Program(trace)
-        self._loss, *new = (output[0] for output in program.outputs)
-        self.state = [tensor[0] for tensor in program.inputs[: len(new)]]
-        self._fed = [tensor[0] for tensor in program.inputs[len(new) :]]
+    def __init__(self, step: Executable, group_count: int) -> None:
+        self._step = step
+        self._loss, *new = step.outputs
+        self.state, self._fed = list(step.inputs[: len(new)]), step.inputs[len(new) :]
         self.previous = [torch.empty_like(value) for value in self.state[:group_count]]
         pairs = [*zip(self.previous, self.state, strict=False), *zip(self.state, new, strict=True)]
         self._commits = [(_memory(target), _memory(source)) for target, source in pairs]
@@ -52,7 +50,7 @@ class NativeRunner:
         pairs = zip(self._fed, feeds, strict=False)
         rows = [(_memory(held), _memory(feed), held.nbytes) for held, feed in pairs]
         batch_inputs = self._fed[len(feeds) :]
-        run, loss, commits = self._program.run, self._loss.numpy().item, self._commits
+        run, loss, commits = self._step.run, self._loss.numpy().item, self._commits
         losses: list[float] = []
         with contextlib.suppress(RuntimeError, IndexError):
             for step in range(len(feeds[0])):
@@ -82,17 +80,15 @@ class GraphRunner:
     After a bad step the later ones still run, but change nothing.
     """
 
-    def __init__(
-        self, step: Function, inputs: Sequence[Tensor], loss: Tensor, counts: tuple[int, int]
-    ) -> None:
-        group_count, state_count = counts
-        held = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
-        self.state, self._fed = state, fed = held[:state_count], held[state_count:]
+    def __init__(self, step: Executable, loss: Tensor, group_count: int, state_count: int) -> None:
+        self.state = state = list(step.inputs[:state_count])
+        self._fed = step.inputs[state_count:]
         self.previous = previous = [value.clone() for value in state[:group_count]]
         self._loss = last_loss = loss.clone()
 
         def advance() -> None:
-            loss, *new = step(*state, *fed)
+            step.run()
+            loss, *new = step.outputs
             last_loss.mul_(0).add_(loss)  # Once NaN, always NaN.
             is_kept = last_loss * 0 == 0
             for old, value in (*zip(previous, state, strict=False), *zip(state, new, strict=True)):

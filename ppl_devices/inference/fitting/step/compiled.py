@@ -1,5 +1,6 @@
 """A step as a graph, run in the fastest way that gives stock SVI's results."""
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -7,17 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.compiler.backends.cpp.program import Program
-from ppl_devices.compiler.backends.inductor import compile_with_inductor, require_inductor
-from ppl_devices.compiler.backends.replay import replay
+from ppl_devices.compiler.backends.native import NativeExecutable
+from ppl_devices.compiler.backends.protocol import Executable, Job
+from ppl_devices.compiler.build import build
 from ppl_devices.compiler.engine import Engine, joined_reasons
-from ppl_devices.compiler.errors import (
-    CompileError,
-    UntraceableError,
-)
-from ppl_devices.compiler.fallback import Compile, reason_to_replay
-from ppl_devices.compiler.payoff import compiling_pays
-from ppl_devices.compiler.trace.record import Function, Trace
+from ppl_devices.core.options import Compile
+from ppl_devices.core.placement import CPU
 from ppl_devices.inference.fitting.step._noise import NoiseLayout, NoiseStream
 from ppl_devices.inference.fitting.step._runners import Batches, GraphRunner, NativeRunner, Runner
 from ppl_devices.inference.fitting.step.graph import (
@@ -50,9 +46,9 @@ class CompiledStep:
     ) -> None:
         self.state, self._device = state, example.loss.device
         self._layout = NoiseLayout(example.recording.draws)
-        given = example, state, self._layout
-        choice = _Choice(*given) if sharing is None else _SharedChoice(*given, sharing)
-        self._runner, self.engine = choice.best(compile, calls)
+        self._runner, self.engine = _best_runner(
+            example, state, self._layout, sharing, compile, calls
+        )
         self.noise = NoiseStream(self._layout, self._device, memory_limit)
         self._rates: list[Tensor] = []
 
@@ -83,93 +79,47 @@ class CompiledStep:
         return lambda: self._layout.replaying(rows)
 
 
-class _Choice:
-    def __init__(self, example: Example, state: State, layout: NoiseLayout) -> None:
-        self._example, self._state, self._device = example, state, example.loss.device
-        self._feeds = example.feeds(layout)
-        self._trace, self._inputs = self._graph(layout)
+def _best_runner(
+    example: Example,
+    state: State,
+    layout: NoiseLayout,
+    sharing: Sharing | None,
+    compile: Compile,
+    calls: int,
+) -> tuple[Runner, Engine]:
+    feeds, runners = example.feeds(layout), list[Runner]()
+    if sharing is None:
+        inputs = [*example.before, *(feed[0] for feed in feeds), *example.batch]
+        job = Job(step_graph(example, state, layout), inputs)
+    else:  # Only the gradient is compiled.
+        given = example, state, layout
+        job = Job(share_graph(*given, sharing.order), share_inputs(*given))
 
-    def best(self, compile: Compile, calls: int) -> tuple[Runner, Engine]:
-        runner, why_not = None, None
-        if compile is False:
-            why_not = "the policy has compile=False"
-        elif compile == "auto" and not compiling_pays(self._trace, self._device, calls):
-            why_not = "compiling would take longer than it would save in a fit so short"
-        else:
-            try:
-                runner = self._compiled()
-            except Exception as error:
-                why_not = reason_to_replay(error, "The step")
-        if runner is None:
-            runner = self._graph_runner(replay(self._trace))
-            if not self._is_right(runner):
-                raise UntraceableError("its graph does not give stock SVI's results")
-        reasons = [why_not, self._finish(runner)]
-        return runner, Engine(
-            kind="traced" if why_not else "compiled",
-            device=self._device,
-            reason=joined_reasons(*reasons),
-        )
-
-    def _graph(self, layout: NoiseLayout) -> tuple[Trace, list[Tensor]]:
-        example = self._example
-        inputs = [*example.before, *(feed[0] for feed in self._feeds), *example.batch]
-        return step_graph(example, self._state, layout), inputs
-
-    def _finish(self, runner: Runner) -> str | None:
-        """Gives what keeps the runner from being faster, if anything does."""
-        is_captured = isinstance(runner, GraphRunner) and runner.capture(self._is_right)
-        if self._device.type == "cuda" and not is_captured:
-            return "its step could not be kept as a CUDA graph"
-        return None
-
-    def _native_runner(self) -> Runner:
-        return NativeRunner(self._trace, self._state.group_count)
-
-    def _compiled(self) -> Runner:
-        runner: Runner
-        if self._device.type == "cpu":
-            runner = self._native_runner()
-        else:
-            require_inductor(self._device)
-            runner = self._graph_runner(compile_with_inductor(self._trace, self._inputs))
-        if not self._is_right(runner):
-            raise CompileError("the compiled step does not give stock SVI's results")
-        return runner
-
-    def _graph_runner(self, step: Function) -> GraphRunner:
-        counts = self._state.group_count, len(self._example.before)
-        return GraphRunner(step, self._inputs, self._example.loss, counts)
-
-    def _is_right(self, runner: Runner) -> bool:
-        example = self._example
+    def is_right(runner: Runner) -> bool:
         with torch.no_grad():
             for held, value in zip(runner.state, example.before, strict=True):
                 held.copy_(value)
-            losses = runner.run(self._feeds, [example.batch])
-        return bool(losses) and repeats(example, self._state, losses[0], runner.state)
+            losses = runner.run(feeds, [example.batch])
+        return bool(losses) and repeats(example, state, losses[0], runner.state)
 
+    def check(step: Executable) -> bool:
+        if sharing is not None:
+            runners[:] = [SharedRunner(step, example, state, layout, sharing)]
+        elif isinstance(step, NativeExecutable) and step.device == CPU:
+            runners[:] = [NativeRunner(step, state.group_count)]
+        else:
+            runners[:] = [GraphRunner(step, example.loss, state.group_count, len(example.before))]
+        return is_right(runners[0])
 
-class _SharedChoice(_Choice):
-    """Chooses for the gradient alone."""
-
-    def __init__(
-        self, example: Example, state: State, layout: NoiseLayout, sharing: Sharing
-    ) -> None:
-        self._layout, self._sharing = layout, sharing
-        super().__init__(example, state, layout)
-
-    def _graph(self, layout: NoiseLayout) -> tuple[Trace, list[Tensor]]:
-        given = self._example, self._state, layout
-        return share_graph(*given, self._sharing.order), share_inputs(*given)
-
-    def _finish(self, runner: Runner) -> None:
-        assert isinstance(runner, SharedRunner)
+    _, engine = build(job, compile, calls=calls, check=check, subject="step")
+    (runner,) = runners
+    if isinstance(runner, SharedRunner):
         runner.join()
-
-    def _native_runner(self) -> Runner:
-        program = Program(self._trace)
-        return self._graph_runner(lambda *inputs: [rows[0] for rows in program(*inputs)])
-
-    def _graph_runner(self, step: Function) -> GraphRunner:
-        return SharedRunner(step, self._example, self._state, self._layout, self._sharing)
+    elif (
+        job.device.type == "cuda"
+        and isinstance(runner, GraphRunner)
+        and not runner.capture(is_right)
+    ):
+        reason = joined_reasons(engine.reason, "its step could not be kept as a CUDA graph")
+        engine = dataclasses.replace(engine, reason=reason)
+    return runner, engine

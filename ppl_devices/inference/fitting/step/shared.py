@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ppl_devices.compiler.backends.graph import FunctionExecutable
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.trace.record import Function
 from ppl_devices.inference.fitting.step._noise import NoiseLayout
@@ -68,7 +69,9 @@ class SharedRunner(GraphRunner):
                 raise _Escape from error
 
         inputs = [*example.before, *(feed[0] for feed in example.feeds(layout)), *example.batch]
-        super().__init__(step, inputs, example.loss, (state.group_count, len(example.before)))
+        super().__init__(
+            FunctionExecutable(step, inputs), example.loss, state.group_count, len(example.before)
+        )
 
     def join(self) -> None:
         self._sum = self._ranks.sum

@@ -1,0 +1,19 @@
+// The CPU as a thread block of one lane. cuda/prelude.cuh defines the same names.
+
+typedef long long i64;
+typedef double real;
+template <class T> using Wide = double;  // the type in which T is summed
+
+constexpr int LANES = 1, LANE = 0;
+#define SYNC() ((void)0)
+#define SIMD _Pragma("omp simd")
+#define PRAGMA(text) _Pragma(#text)
+#define SIMD_SUM(...) PRAGMA(omp simd reduction(+ : __VA_ARGS__))
+#define UNALIASED __restrict__
+#define OUT_OF_LINE static
+#define ALWAYS_INLINE static inline
+#define INFINITE __builtin_inf()
+#define NOT_A_NUMBER __builtin_nan("")
+
+template <class Combine, class T, int COUNT> inline void reduce_lanes(T (&)[COUNT]) {}
+inline double cos_of_turns(double turns) { return cos(6.283185307179586 * turns); }
