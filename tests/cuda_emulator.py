@@ -8,6 +8,7 @@ with the lanes in one order or the other. This cannot show speed, CUDA graphs or
 
 import contextlib
 import ctypes
+import itertools
 import threading
 
 from ppl_devices.compiler.backends.cpp.library import load_library
@@ -86,7 +87,7 @@ static bool run_block(int flip) {
 }
 
 extern "C" int emulate(void (*function)(Launch), const Launch* launch, int rows, int blocks,
-                       int lanes, int shared, int reverse) {
+                       int lanes, int shared, int reverse, int alternate) {
     static char stacks[LANES][1 << 16];
     for (int k = 0; k < LANES; ++k) {
         if (waiting[k] == FOR_LAUNCH) continue;
@@ -101,8 +102,8 @@ extern "C" int emulate(void (*function)(Launch), const Launch* launch, int rows,
         const int block = reverse ? rows * blocks - 1 - n : n;
         blockIdx = {unsigned(block % rows), unsigned(block / rows)};
         memset(scratch, 0xFF, shared + 1);  // NaN, and a byte past the end that must stay
-        if (lanes != LANES || !run_block(reverse ? LANES - 1 : 0) || scratch[shared] != char(0xFF))
-            return 0;
+        const int flip = reverse ^ (alternate & blockIdx.x) ? LANES - 1 : 0;
+        if (lanes != LANES || !run_block(flip) || scratch[shared] != char(0xFF)) return 0;
     }
     return 1;
 }
@@ -114,12 +115,13 @@ class EmulatedDriver(Driver):
     """Stands in for NVRTC and the CUDA driver.
 
     Attributes:
-        reverse: whether lanes and blocks run from the last to the first.
+        reverse: whether lanes and blocks run from the last to the first. By default that
+            changes from each row to the next, and from each launch of a kernel to its next.
         sources: those that it has loaded.
         launches: how many there have been.
     """
 
-    def __init__(self, card=CARDS["H100"], reverse=False):
+    def __init__(self, card=CARDS["H100"], reverse=None):
         self._card, self.reverse, self.sources, self.launches = card, reverse, [], 0
 
     def serves(self, device):
@@ -138,18 +140,21 @@ class EmulatedDriver(Driver):
         assert max(shared.values()) <= self._card.shared_per_block
         self.sources.append(binary.decode())
         library = load_library(_BEFORE + self.sources[-1] + _AFTER)
-        return [(library.emulate, getattr(library, name)) for name in shared]
+        return [
+            (library.emulate, getattr(library, name), itertools.cycle([0, 1])) for name in shared
+        ]
 
     def launch(self, function, grid, lanes, shared, argument, device):
-        emulate, kernel = function
+        emulate, kernel, turns = function
+        order = (next(turns), 1) if self.reverse is None else (int(self.reverse), 0)
         with _ONE_AT_A_TIME:
             self.launches += 1
-            if not emulate(kernel, ctypes.byref(argument), *grid, lanes, shared, int(self.reverse)):
+            if not emulate(kernel, ctypes.byref(argument), *grid, lanes, shared, *order):
                 raise RuntimeError("the lanes of a block parted ways, or overran shared memory")
 
 
 @contextlib.contextmanager
-def installed(mode="auto", *, reverse=False, driver=None):
+def installed(mode="auto", *, reverse=None, driver=None):
     """Gives the driver. `mode` can force a "block" for each row, or a "grid" for each kernel."""
     simdevice.install()
     driver = driver or EmulatedDriver(reverse=reverse)

@@ -8,18 +8,14 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
-import shlex
 import shutil
-import subprocess
 import sys
-import tempfile
 import textwrap
 from collections.abc import Iterator
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
 from ppl_devices.compiler.backends.cache import cache_directory
-from ppl_devices.compiler.backends.cpp.library import find_compiler, load_library
 from ppl_devices.compiler.errors import NoCompilerError
 from ppl_devices.core.errors import first_line
 from ppl_devices.diagnose.table import aligned
@@ -147,7 +143,7 @@ def _facts(device: torch.device) -> Iterator[str]:
 def _compiler_rows(devices: list[torch.device], missing: list[str]) -> Iterator[tuple[str, str]]:
     for device in devices:
         try:
-            found = _native() if device.type == "cpu" else _inductor(device)
+            found = _compiler_for(device)
             yield str(device), f"ready: {found}"
         except Exception as error:
             yield str(device), "not available"
@@ -156,43 +152,22 @@ def _compiler_rows(devices: list[torch.device], missing: list[str]) -> Iterator[
     yield "cache", str(cache_directory())
 
 
-def _native() -> str:
-    """A trial build of what every model is compiled with."""
-    from ppl_devices.compiler.backends.cpp.source import libraries, source_for
+def _compiler_for(device: torch.device) -> str:
+    from ppl_devices.compiler.build import backends_for
 
-    command = find_compiler()
-    with _empty_cache():
-        load_library(source_for([]), libraries())
-    said = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace")
-    path = shlex.join([shutil.which(command[0]) or command[0], *command[1:]])
-    return ", ".join([path, *said.stdout.splitlines()[:1]])
-
-
-@contextlib.contextmanager
-def _empty_cache() -> Iterator[None]:
-    """An earlier build would hide a compiler that has broken since."""
-    name = "PPL_DEVICES_CACHE_DIR"
-    before = os.environ.get(name)
-    with tempfile.TemporaryDirectory() as os.environ[name]:
+    failure: Exception = NoCompilerError(f"there is no compiler for {device.type} devices")
+    for backend in backends_for(device):
         try:
-            yield
-        finally:
-            del os.environ[name]
-            os.environ.update({} if before is None else {name: before})
-
-
-def _inductor(device: torch.device) -> str:
-    from ppl_devices.compiler.backends.inductor import require_inductor
-
-    require_inductor(device)
-    return f"Inductor, with Triton {import_module('triton').__version__}"
+            return backend.describe(device)
+        except Exception as error:
+            failure = error
+    raise failure
 
 
 def _remedy(device: torch.device, error: Exception) -> str:
-    """Inductor's other errors hold their own."""
+    """An accelerator's errors hold their own."""
     if device.type != "cpu":
-        is_absent = "not installed" in str(error)
-        return "Install torch again with its dependencies, on Linux. " if is_absent else ""
+        return ""
     if not isinstance(error, NoCompilerError):
         return "Set CXX to a compiler that builds C++17, such as g++. "
     return _GETTING_A_COMPILER.get(sys.platform, "Install g++, as with apt install g++.") + " "

@@ -26,6 +26,12 @@ def test_only_the_same_source_is_served_without_a_compiler(monkeypatch):
         answer(2)
 
 
+def test_a_compiler_is_not_served_what_another_built(monkeypatch):
+    for number in (7, 8):
+        monkeypatch.setenv("CXX", f"c++ -DNUMBER={number}")
+        assert answer("NUMBER") == number
+
+
 def test_another_processor_does_not_share_an_entry(monkeypatch):
     answer(1)
     monkeypatch.setenv("CXX", "absent-compiler")
@@ -48,7 +54,7 @@ def test_compilers_that_race_leave_only_whole_entries(cache):
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(answer, [4, 5] * 3)) == [4, 5] * 3
     assert {path.suffix for path in cache.iterdir()} == {".so"}
-    assert all(_cache.find(path.name.partition("-")[0]) for path in cache.iterdir())
+    assert all(_cache.find(path.name.partition("-")[0], None) for path in cache.iterdir())
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(monkeypatch):

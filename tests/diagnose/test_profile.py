@@ -11,13 +11,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from ppl_devices.compiler.backends.cpp.program import Program
 
 from ppl_devices import DevicePolicy, PplDevicesError
+from ppl_devices.compiler.backends.cpp.backend import CppBackend, CppExecutable
+from ppl_devices.compiler.backends.graph import GraphExecutable
+from ppl_devices.compiler.backends.inductor import InductorBackend
 from ppl_devices.compiler.backends.replay import replay
+from ppl_devices.compiler.build import preferring
 from ppl_devices.core import placement
 from ppl_devices.core.available import Room
-from ppl_devices.diagnose.profiling import _bench, _engines, _measure, profile
+from ppl_devices.diagnose.profiling import _bench, _measure, profile
 from ppl_devices.diagnose.profiling._advice import recommendation
 from ppl_devices.diagnose.profiling.report import Timing
 from tests.rounds import changed, global_state
@@ -125,15 +128,16 @@ def test_the_native_code_takes_as_many_gradients_as_are_counted(monkeypatch, clo
         counted.append(sum(seen))
         return 1e-6
 
-    class Counting(Program):
-        def __init__(self, *args):
-            super().__init__(*args)
-            run = self.run_stage
-            self.run_stage = lambda *given: (seen.append(given[-1]), run(*given))
+    class Counting(CppExecutable):
+        def launch(self, number, launch, work):
+            seen.append(launch.rows * launch.repeats)
+            return super().launch(number, launch, work)
 
-    monkeypatch.setattr(_engines, "Program", Counting)
+    backend = CppBackend()
+    backend.compile = Counting
     monkeypatch.setattr(_bench, "seconds_for", seconds_for)
-    report = DevicePolicy("cpu").profile(normal, (Y,), chains=3)
+    with preferring(backend):
+        report = DevicePolicy("cpu").profile(normal, (Y,), chains=3)
     assert counted[-1] == 7 * 3 and report.timings[-1].seconds == 1e-6 / 3
     assert {t.device for t in report.timings} == {CPU} and "no move to weigh" in repr(report)
 
@@ -185,14 +189,17 @@ def test_without_a_working_compiler_the_graph_is_timed(tmp_path, monkeypatch, cx
     [(0, 60, "compiled", ""), (1, 60, "traced", "model's values"), (0, 5, "traced", "seconds=")],
 )
 def test_an_accelerators_code_is_timed_if_it_is_right_and_there_is_time_to_build_it(
-    device, clock, monkeypatch, offset, seconds, kind, note
+    sim, device, clock, offset, seconds, kind, note
 ):
-    def compile_with_inductor(trace, inputs):
-        return lambda points: [each + offset for each in replay(trace)(points)]
+    def translate(trace, examples):
+        return lambda points: [
+            x + offset if x.is_floating_point() else x for x in replay(trace)(points)
+        ]
 
-    monkeypatch.setattr(_engines, "require_inductor", lambda device: None)
-    monkeypatch.setattr(_engines, "compile_with_inductor", compile_with_inductor)
-    report = DevicePolicy(device).profile(normal, (Y,), chains=2, seconds=seconds)
+    backend = InductorBackend()
+    backend.serves, backend.compile = device.__eq__, lambda job: GraphExecutable(job, translate)
+    with preferring(backend):
+        report = DevicePolicy(device).profile(normal, (Y,), chains=2, seconds=seconds)
     assert report.timings[-1].kind == kind and note in "".join(report.notes)
 
 

@@ -2,18 +2,19 @@
 
 import pytest
 import torch
-from ppl_devices.compiler.backends.cpp.program import Program
 
-from ppl_devices.compiler.backends.replay import replay
+from ppl_devices.compiler.backends.cpp.backend import CppBackend
+from ppl_devices.compiler.backends.graph import replayed
+from ppl_devices.compiler.backends.protocol import Job
 from ppl_devices.compiler.trace.functionalize import trace_pure
-from ppl_devices.nuts.block import BlockRun, new_workspace, trial_run
+from ppl_devices.nuts.block import BlockRun, new_workspace
 from ppl_devices.nuts.chains import Advance, advance
 from ppl_devices.nuts.metric import strongest_directions
-from ppl_devices.nuts.native import native_stepper
+from ppl_devices.nuts.native import NativeStepper, tick_epilogue
 from ppl_devices.nuts.random import chain_keys
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.nuts.state import start_chains
-from ppl_devices.nuts.stepper import eager_stepper, graph_stepper, trace_tick
+from ppl_devices.nuts.stepper import EagerStepper, GraphStepper
 from tests.support import CPU
 
 F64 = torch.float64
@@ -31,17 +32,16 @@ def walled(x):
 
 def native(density, state, work):
     trace = trace_pure(density, [state.position[0]], [state.position[1]])
-    return native_stepper(Program(trace, len(state.key)), work)
+    epilogue = tick_epilogue(state.position, has_guards=False)
+    return NativeStepper(CppBackend().compile(Job(trace, [state.position], True, epilogue)), work)
 
 
 def eager(density, state, work):
-    return eager_stepper(density, work)
+    return EagerStepper(density, work)
 
 
 def traced(density, state, work):
-    example = trial_run(state, work)
-    trace, _ = trace_tick(density, example.tree, example.noise(1)[0], work)
-    return graph_stepper(replay(trace), work)
+    return GraphStepper(density, work, replayed)
 
 
 def run(make_stepper, density, state, settings, draws, length, device=CPU):
@@ -49,8 +49,8 @@ def run(make_stepper, density, state, settings, draws, length, device=CPU):
     stepper, blocks = make_stepper(density, state, work), []
 
     def run_block(state, count, **options):
-        block = BlockRun(state, work, count, **options)
-        block.run(stepper, lambda finished: None)
+        block = BlockRun(stepper, state, count, **options)
+        block.run(lambda finished: None)
         return Advance(*block.collect())
 
     while state.iteration[0] < settings.warmup + draws:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.compiler.fallback import Compile
 from ppl_devices.core.autograd import without_autocast
 from ppl_devices.core.calls import is_pymc_model
 from ppl_devices.core.checks import is_number, whole_number
 from ppl_devices.core.errors import InvalidValueError, PplDevicesWarning, UnsupportedTypeError
+from ppl_devices.core.options import Compile
 from ppl_devices.core.placement import CPU, Placement, has_float64
 from ppl_devices.diagnose.profiling._advice import recommendation
 from ppl_devices.diagnose.profiling._bench import Bench, Limits

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning
-from ppl_devices.compiler.loops import pointwise
-from ppl_devices.inference.sampling import engine
-from ppl_devices.nuts.stepper import Stepper
+from ppl_devices.compiler.backends.cpp.backend import CppBackend
+from ppl_devices.compiler.build import preferring
+from ppl_devices.compiler.trace.record import Trace
 from tests.inference.sampling.support import (
     COMPILED,
     TRACED,
@@ -56,16 +56,41 @@ def test_a_compiler_that_fails_gives_a_warning_and_the_graph(empty_cache, monkey
         assert sample(COMPILED, normal_mean, Y, **BRIEF).engine.kind == "traced"
 
 
-def test_a_wrongly_compiled_density_is_not_used(monkeypatch):
-    monkeypatch.setitem(pointwise._POWERS, 2, "{0} * {0} * 1.01")
-    with pytest.warns(PplDevicesWarning, match="does not give the model's values"):
+class Miscompiling(CppBackend):
+    def __init__(self, change):
+        self.change = change
+
+    def compile(self, job):
+        return super().compile(self.change(job))
+
+
+def test_a_wrongly_compiled_density_gives_way_to_the_next_back_end():
+    def with_other_data(job):
+        return job._replace(
+            trace=Trace(
+                job.trace.graph,
+                [x + 0.01 if x.is_floating_point() else x for x in job.trace.constants],
+            )
+        )
+
+    with (
+        preferring(Miscompiling(with_other_data)),
+        pytest.warns(PplDevicesWarning, match="does not give the model's values"),
+    ):
         run = sample(COMPILED, normal_mean, Y, **BRIEF)
-    assert_same_draws(run, sample(TRACED, normal_mean, Y, **BRIEF))
+    assert "compiling failed" in run.engine.reason
+    assert_same_draws(run, sample(COMPILED, normal_mean, Y, **BRIEF))
 
 
-def test_a_wrongly_compiled_tick_is_not_used(monkeypatch):
-    monkeypatch.setattr(engine, "native_stepper", lambda *_: Stepper(lambda tree, _: tree))
-    with pytest.warns(PplDevicesWarning, match="plain tick"):
+def test_a_wrongly_compiled_tick_is_not_used():
+    def with_longer_steps(job):
+        source = job.epilogue.source.replace("whole * scale[i]", "1.01 * whole * scale[i]")
+        return job._replace(epilogue=job.epilogue._replace(source=source))
+
+    with (
+        preferring(Miscompiling(with_longer_steps)),
+        pytest.warns(PplDevicesWarning, match="plain tick"),
+    ):
         assert sample(COMPILED, normal_mean, Y, **BRIEF).engine.kind == "traced"
 
 

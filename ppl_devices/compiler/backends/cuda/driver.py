@@ -45,15 +45,17 @@ class Driver:
         return "NVRTC {}.{}".format(*_call("nvrtc", "nvrtcVersion"))
 
     def compile(self, source: str, card: Card) -> bytes:
-        """Machine code for the card. This needs no GPU."""
+        return self.run_nvrtc(source, card)[0]
+
+    def run_nvrtc(self, source: str, card: Card, *extra: str) -> tuple[bytes, str]:
+        """Machine code for the card, and the compiler's log. This needs no GPU."""
         (program,) = _call("nvrtc", "nvrtcCreateProgram", source.encode(), b"kernels.cu", 0, [], [])
-        options = [text.encode() for text in (*OPTIONS, f"-arch=sm_{card.architecture}")]
+        options = [text.encode() for text in (*OPTIONS, *extra, f"-arch=sm_{card.architecture}")]
         try:
             _call("nvrtc", "nvrtcCompileProgram", program, len(options), options)
-            return _fetch(program, "CUBIN")
+            return _fetch(program, "CUBIN"), _log(program)
         except CompileError as error:
-            log = _fetch(program, "ProgramLog").decode(errors="replace").strip("\0")
-            raise CompileError(f"{error}: {log}") from None
+            raise CompileError(f"{error}: {_log(program)}") from None
         finally:
             _call("nvrtc", "nvrtcDestroyProgram", program)
 
@@ -115,6 +117,10 @@ def _call(library: str, name: str, *arguments: Any) -> list[Any]:
     if status != 0:
         raise CompileError(f"{name} gave {status.name}")
     return results
+
+
+def _log(program: Any) -> str:
+    return _fetch(program, "ProgramLog").decode(errors="replace").rstrip("\0")
 
 
 def _fetch(program: Any, what: str) -> bytes:
