@@ -12,6 +12,13 @@ from ppl_devices.compiler.errors import CompileError, NoCompilerError
 
 # Not --use_fast_math: NaN, infinity and rounding must mean what they do in torch.
 OPTIONS = ("-std=c++17", "-default-device", "-w")
+_ATTRIBUTES = (
+    "COMPUTE_CAPABILITY_MAJOR",
+    "COMPUTE_CAPABILITY_MINOR",
+    "MULTIPROCESSOR_COUNT",
+    "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+    "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+)
 
 
 class Card(NamedTuple):
@@ -33,13 +40,11 @@ class Driver:
         return device.type == "cuda" and torch.version.hip is None
 
     def card(self, device: torch.device) -> Card:
-        found = torch.cuda.get_device_properties(device)
-        return Card(
-            10 * found.major + found.minor,
-            found.multi_processor_count,
-            found.shared_memory_per_block_optin,
-            found.shared_memory_per_multiprocessor,
-        )
+        _call("driver", "cuInit", 0)
+        (handle,), names = _call("driver", "cuDeviceGet", device.index), _bindings("driver")
+        asked = (getattr(names.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{x}") for x in _ATTRIBUTES)
+        major, minor, *rest = (_call("driver", "cuDeviceGetAttribute", x, handle)[0] for x in asked)
+        return Card(10 * major + minor, *rest)
 
     def version(self) -> str:
         return "NVRTC {}.{}".format(*_call("nvrtc", "nvrtcVersion"))
