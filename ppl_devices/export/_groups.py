@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.core.errors import InvalidValueError
+from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.random import derived_seed
 from ppl_devices.models.forward import BoundModel, Prediction
 from ppl_devices.models.sites import Sites, check_named, check_sizes, matches, names_of
@@ -120,7 +120,12 @@ def _from_model(
     flat = {k: v.flatten(0, 1) for k, v in source.draws.items() if k in model.sites}
     offset = None if "lp" in source.stats else source.lp_offset
     result = model.evaluate(
-        flat, count, likelihood=likelihood, prior=prior, joint=offset is not None
+        flat,
+        count,
+        deterministic=source.dropped is None,
+        likelihood=likelihood,
+        prior=prior,
+        joint=offset is not None,
     )
     groups = {
         "posterior": posterior | by_chain(result.deterministic),
@@ -138,10 +143,13 @@ def _from_model(
     )
     if likelihood:
         groups["log_likelihood"] = by_chain(result.log_likelihood)
-        warn_of_likelihood(result.log_likelihood, result.likelihood_left_out, model.sites)
+        why = f"; the run's sites= did not keep {quoted(source.dropped)}" if source.dropped else ""
+        left_out = {name: reason + why for name, reason in result.likelihood_left_out.items()}
+        warn_of_likelihood(result.log_likelihood, left_out, sites)
     warn_left_out("The log prior of", result.prior_left_out, "az.psense sees the others only.")
 
     def drawn(names: Collection[str], kept: tuple[str, ...], seed: int) -> Group:
+        source.check_latents_were_kept()
         bound = model.rebind(flat, Prediction(given=kept))
         names = [name for name in names if not bound.sites[name].given]
         return by_chain(bound.forward(flat, count, names, seed, model.model).gather(_TOO_LARGE))

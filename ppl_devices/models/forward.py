@@ -117,6 +117,13 @@ class BoundModel(Protocol):
         """
 
     def evaluate(
-        self, draws: Draws, count: int, *, likelihood: bool, prior: bool, joint: bool
+        self,
+        draws: Draws,
+        count: int,
+        *,
+        deterministic: bool,
+        likelihood: bool,
+        prior: bool,
+        joint: bool,
     ) -> Evaluation:
         """The pointwise log likelihood and all else that the draws determine, in one pass."""

@@ -94,15 +94,18 @@ def fitted_guide(
         args, kwargs = tuple(call.args or ()), call.kwargs or {}
         return bind(fn, args, kwargs, {}, missing="draw", at=at, memory_limit=limit)
 
-    # A guide may need what a prediction lacks, such as the observations.
-    has_fitted_data = bool(request.prediction and (held.args or held.kwargs))
-    is_on_fitted_data = has_fitted_data and follows_the_model(fn)
+    has_data = bool(held.args or held.kwargs)
+    is_on_fitted_data = bool(request.prediction) and has_data and follows_the_model(fn)
     try:
         runner = bound(held if is_on_fitted_data else request.call(held))
-    except (ModelRunError, InvalidValueError):
-        if is_on_fitted_data or not has_fitted_data:
+    except (ModelRunError, InvalidValueError) as error:
+        if is_on_fitted_data or not request.prediction:
             raise
-        runner, is_on_fitted_data = bound(held), True
+        # A guide may need the observations, which a prediction lacks, or take no arguments at all.
+        try:
+            runner, is_on_fitted_data = bound(held), True
+        except (ModelRunError, InvalidValueError):
+            raise error from error.__cause__
     if runner.new_parameters:
         raise InvalidValueError(
             f"The guide {name_of(fn)} has not been fitted: {quoted(runner.new_parameters)} is not "

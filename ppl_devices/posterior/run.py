@@ -2,7 +2,7 @@
 
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.posterior.source import Call, Posterior, Request
-from ppl_devices.results.sample import SampleResult, with_depth_limit
+from ppl_devices.results.sample import NoState, SampleResult, with_depth_limit
 
 
 def read(run: SampleResult, request: Request) -> Posterior:
@@ -16,10 +16,12 @@ def read(run: SampleResult, request: Request) -> Posterior:
     stats = {name: run.stats[name] for name in recorded if name in run.stats}
     if "n_steps" in stats:
         stats = with_depth_limit(stats, run.state.settings)
+    has_selection = not isinstance(run.state, NoState) and run.state.sites is not None
     # Deterministic sites are among the draws, so they survive a run that has lost its model.
     posterior = Posterior(
         draws=dict(run.samples),
         stats=stats,
+        dropped=run.dropped_latents() if has_selection else None,
         attrs={"sampler": sampler, "tuning_steps": warmup, "engine": str(run.engine)},
     )
     return request.with_model(posterior, Call(*(run._call.get() or ())))

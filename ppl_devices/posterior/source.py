@@ -43,6 +43,8 @@ class Posterior:
     lp_offset: Tensor | float | None = 0.0
     # For a Hamiltonian sampler that kept no energy: the number of its unconstrained coordinates.
     momenta: int = 0
+    # For a run that kept only the sites that its caller chose: the latent sites that it dropped.
+    dropped: Sequence[str] | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
     dims: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the caller's come first
     coords: Mapping[str, Any] = field(default_factory=dict)
@@ -57,6 +59,15 @@ class Posterior:
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
     scope: ExitStack = field(default_factory=ExitStack)
+
+    def check_latents_were_kept(self) -> None:
+        """A prediction would take those that were not from the prior."""
+        sites = self.sites
+        if lost := [k for k in self.dropped or () if k in sites and not sites[k].redrawn]:
+            raise InvalidValueError(
+                f"The run has no draws of {quoted(lost)}, which its sites= did not keep. Sample "
+                "again and keep it, or draw it from the model with policy.predict(..., redraw=)."
+            )
 
     def __enter__(self) -> Self:
         return self

@@ -95,3 +95,19 @@ def test_draws_at_the_depth_limit_are_marked_also_in_an_old_run():
     assert recorded.dtype == bool and recorded.any()
     del run.stats["reached_max_treedepth"]
     assert (to_arviz(run).sample_stats["reached_max_treedepth"] >= recorded).all()
+
+
+@pytest.mark.filterwarnings("ignore::ppl_devices.PplDevicesWarning")
+def test_what_a_run_did_not_keep_neither_comes_back_nor_comes_from_the_prior():
+    options = {"chains": 1, "warmup": 0, "draws": 3, "max_depth": 1, "progress": False}
+    data = regression_data()
+    run = DevicePolicy("cpu", compile=False).sample(regression, data, sites="beta", **options)
+
+    with pytest.warns(PplDevicesWarning, match='likelihood of "y".*did not keep "sigma"'):
+        assert list(to_arviz(run).posterior.data_vars) == ["beta"]
+    with pytest.raises(PplDevicesError, match='"sigma", which its sites= did not keep'):
+        to_arviz(run, posterior_predictive=True)
+    with pytest.raises(PplDevicesError, match='"sigma", which its sites= did not keep'):
+        HOST.predict(regression, run, data)
+    found = HOST.predict(regression, run, data, redraw="sigma")
+    assert_close(found["mean"], run.samples["beta"] @ data[0].T)

@@ -72,6 +72,7 @@ def predict(
         assert posterior.model is not None  # We have passed one.
         check_named("redraw", prediction.redraw, posterior.sites, "latent")
         check_named("given", prediction.given, posterior.sites, "observed")
+        posterior.check_latents_were_kept()
         shape, flat = _flattened(posterior, draws)
         fixed = fixed_by(flat, posterior.sites)
         if not fixed and flat.keys() - posterior.sites.keys():

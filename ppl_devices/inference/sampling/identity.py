@@ -18,7 +18,7 @@ from ppl_devices.models.density import Density
 from ppl_devices.models.errors import ModelError
 from ppl_devices.models.model import as_model
 from ppl_devices.nuts.state import ChainState, on_host, reevaluated
-from ppl_devices.results.sample import Fingerprint, ModelCall, SampleResult
+from ppl_devices.results.sample import Fingerprint, ModelCall, SampleResult, with_depth_limit
 
 CHECKED_CHAINS = 4
 
@@ -73,9 +73,7 @@ def segment_after(run: SampleResult, runner: Runner, draws: int) -> Segment:
 
     if state.chains.position.dtype is not placement.dtype:
         chains = reevaluated(chains, on_host(model, placement.device))
-    # The first release did not record this statistic. A full tree is the nearest sign of it.
-    is_full = run.stats["n_steps"] == 2**state.settings.max_depth - 1
-    earlier = Draws(run.samples, {"reached_max_treedepth": is_full} | run.stats)
+    earlier = Draws(run.samples, with_depth_limit(run.stats, state.settings))
     groups = None if state.groups is None else state.groups.to(CPU)
     state = state._replace(chains=chains, groups=groups, fingerprint=outcome)
     return Segment(state, draws, earlier)

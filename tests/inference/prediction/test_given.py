@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyro import poutine
-from pyro.infer import Predictive
+from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.infer.reparam import HaarReparam, LocScaleReparam, TransformReparam
 from pyro.nn import PyroSample
 from pyro.ops.indexing import Vindex
@@ -268,6 +268,23 @@ def test_a_gaussian_process_uses_the_draws_of_its_hyperparameters(guide, policy)
     found = policy.predict(curve, draws, (new,), sites="_RETURN")["_RETURN"][0]
     assert process.mode == "model"
     assert_close(found, Predictive(curve, draws, return_sites=["_RETURN"])(new)["_RETURN"], 1e-4)
+
+
+def test_a_gaussian_process_predicts_from_a_guide_that_takes_no_arguments():
+    x = torch.linspace(0, 3, 8)
+    process = gp.models.GPRegression(x, x.sin(), gp.kernels.RBF(1))
+    process.kernel.lengthscale = PyroSample(dist.LogNormal(0.0, 1.0))
+    process.kernel.autoguide("lengthscale", dist.Normal)
+    svi = SVI(process.model, process.guide, pyro.optim.Adam({}), Trace_ELBO())
+    svi.step()
+
+    def curve(t):
+        pyro.deterministic("mean", process(t)[0])
+
+    found = HOST.predict(curve, svi, (x[:2],), sites=["kernel.lengthscale", "mean"], draws=3)
+    draws = {"kernel.lengthscale": found["kernel.lengthscale"][0]}
+    assert len(draws["kernel.lengthscale"].unique()) == 3
+    assert_close(found["mean"][0], Predictive(curve, draws)(x[:2])["mean"], 1e-4)
 
 
 def test_a_delta_of_the_arguments_or_of_a_latent_is_computed_again():

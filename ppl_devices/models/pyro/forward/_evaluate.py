@@ -61,7 +61,14 @@ def enumerate_sites(runner: Runner, draw: Draws, names: Collection[str]) -> Enum
 
 
 def evaluate(
-    runner: Runner, draws: Draws, count: int, *, likelihood: bool, prior: bool, joint: bool
+    runner: Runner,
+    draws: Draws,
+    count: int,
+    *,
+    deterministic: bool,
+    likelihood: bool,
+    prior: bool,
+    joint: bool,
 ) -> Evaluation:
     """Deterministic sites that `draws` lacks, pointwise log densities and the log joint.
 
@@ -76,7 +83,8 @@ def evaluate(
     clusters = {cluster.name: cluster for cluster in chosen.clusters if cluster.observed}
     unknown = [name for name in missing if name not in needed.summed]
 
-    keys = [("deterministic", name) for name in runner.names("deterministic") if name not in draws]
+    derived = runner.names("deterministic") if deterministic else []
+    keys = [("deterministic", name) for name in derived if name not in draws]
     left_out: dict[Key, str] = {}
     for name, cluster in clusters.items() if likelihood else ():
         if cluster.obstacle is None:

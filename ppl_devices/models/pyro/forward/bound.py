@@ -65,11 +65,24 @@ class _Bound:
         )
 
     def evaluate(
-        self, draws: Draws, count: int, *, likelihood: bool, prior: bool, joint: bool
+        self,
+        draws: Draws,
+        count: int,
+        *,
+        deterministic: bool,
+        likelihood: bool,
+        prior: bool,
+        joint: bool,
     ) -> Evaluation:
         with without_autocast():
             return evaluate(
-                self._runner, draws, count, likelihood=likelihood, prior=prior, joint=joint
+                self._runner,
+                draws,
+                count,
+                deterministic=deterministic,
+                likelihood=likelihood,
+                prior=prior,
+                joint=joint,
             )
 
     def _on_host(self, fitted: Model | None, draws: Draws) -> Runner | None:
