@@ -114,6 +114,9 @@ class PythonState:
                     }
         return f", at {max(scores, key=lambda line: sum(scores[line]))}" if scores else ""
 
+    def path_of(self, tensor: Tensor | None) -> str:
+        return next((path for path, each in self.tensors.items() if each is tensor), "")
+
     def warn_if_cut_short(self) -> None:
         """Call this once a graph has taken the place of the code."""
         if self.cut_short_at is not None:

@@ -220,10 +220,10 @@ def placement_of(model: object) -> Placement | None:
     return model._wrap_at if type(model) is Wrapped else None
 
 
-def writes_to_copies(wrapped: Wrapped) -> bool:
-    """A wrap carries such writes back to the tensors captured, except while it is recorded."""
+def written_captures(wrapped: Wrapped) -> list[torch.Tensor | None]:
+    """Those whose copies it has written. A wrap carries that back, except while it is recorded."""
     copies = (copy for copy, _ in list(wrapped._wrap_copies._held.values()))
-    return any(version_of(copy.data) and not copy.data.requires_grad for copy in copies)
+    return [x.source() for x in copies if version_of(x.data) and not x.data.requires_grad]
 
 
 def _after_move(earlier: Placement, placement: Placement) -> Placement:

@@ -5,6 +5,7 @@ The function is called once and has its usual effects, whether or not a graph co
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -39,9 +40,10 @@ class Recording(NamedTuple):
         noise: the value that each piece had.
         written: the tensors, other than inputs, that outlive the run and were changed in place.
         written_inputs: the positions of the inputs that were.
+        write_lines: by storage, the line of the first write.
         refusal: why the graph is not faithful, if it is not.
         made: the storages of all that depended on the inputs or the noise.
-        generator_states: a hash of the generator's state before each draw.
+        generator_states: a hash of the generator's state before each draw, with the draw's line.
     """
 
     trace: Trace
@@ -51,9 +53,10 @@ class Recording(NamedTuple):
     noise: list[Tensor]
     written: list[Tensor]
     written_inputs: list[int]
-    refusal: str | None
+    write_lines: weakref.WeakKeyDictionary[UntypedStorage, str | None]
+    refusal: UntraceableError | None
     made: weakref.WeakSet[UntypedStorage]
-    generator_states: list[int]
+    generator_states: list[tuple[int, str | None]]
 
 
 def record_live(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Recording:
@@ -71,11 +74,13 @@ def record_live(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tenso
 def difference(earlier: Recording, later: Recording) -> str | None:
     """Why one graph cannot stand for both runs, if it cannot."""
     states = earlier.generator_states + later.generator_states
-    if len(set(states)) < len(states):
-        return "it sets the seed of torch's generator"
-    for constant in later.trace.constants:
+    counts = Counter(state for state, _ in states)
+    if lines := [line for state, line in states if counts[state] > 1]:
+        return str(UntraceableError("it sets the seed of torch's generator for a draw", lines[0]))
+    for node, constant in later.trace.constants_by_node.items():
         if constant.layout is torch.strided and constant.untyped_storage() in earlier.made:
-            return "it keeps a tensor from one step for the next"
+            what = "it keeps a tensor from one step for the next"
+            return str(UntraceableError(what, _line_of_use(node)))
     if guard := failed_guard(earlier.guards, later.guards):
         return guard.reason
     node = first_difference(earlier.trace, later.trace)
@@ -91,11 +96,11 @@ class _LiveRecorder(Recorder):
         self._device = inputs[0].device
         self._last_input = self._last_placeholder
         self._draws: dict[fx.Node, tuple[Draw, Tensor]] = {}
-        self._states: list[int] = []
+        self._states: list[tuple[int, str | None]] = []
         self._written: list[Tensor] = []
-        self._written_storages: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._write_lines = weakref.WeakKeyDictionary[UntypedStorage, str | None]()
         self._inputs = inputs
-        self._homes = [(tensor, tensor.untyped_storage()) for tensor in inputs]
+        self._homes = [(x, x.untyped_storage(), self.node_of(x)) for x in inputs]
 
     def draw(self, draw: Draw, device: torch.device) -> Tensor:
         if device.type != self._device.type:
@@ -103,7 +108,7 @@ class _LiveRecorder(Recorder):
         state = _generator_state(device)
         noise = draw.make(device)
         if state != _generator_state(device):
-            self._states.append(state)
+            self._states.append((state, self.line()))
         with self.graph.inserting_after(self._last_input):
             node = self.graph.placeholder(f"noise_{len(self._draws)}")
         if self._last_placeholder is self._last_input:
@@ -114,8 +119,11 @@ class _LiveRecorder(Recorder):
         return noise
 
     def recording(self, outputs: Sequence[Tensor]) -> Recording:
-        if any(tensor.untyped_storage() is not home for tensor, home in self._homes):
-            self.refusal = self.refusal or UntraceableError("it assigns to a tensor's .data")
+        for tensor, home, node in self._homes:
+            if self.refusal is None and tensor.untyped_storage() is not home:
+                self.refusal = UntraceableError(
+                    "it assigns to a tensor's .data", _line_of_use(node)
+                )
         homes = (tensor.untyped_storage() for tensor in self._inputs)
         drawn = [_shortened(node, *each) for node, each in self._draws.items()]
         return Recording(
@@ -125,8 +133,9 @@ class _LiveRecorder(Recorder):
             draws=[draw for draw, _ in drawn],
             noise=[noise for _, noise in drawn],
             written=self._written,
-            written_inputs=[i for i, home in enumerate(homes) if home in self._written_storages],
-            refusal=None if self.refusal is None else str(self.refusal),
+            written_inputs=[i for i, home in enumerate(homes) if home in self._write_lines],
+            write_lines=self._write_lines,
+            refusal=self.refusal,
             made=self.varying,
             generator_states=self._states,
         )
@@ -158,17 +167,22 @@ class _LiveRecorder(Recorder):
         return record(op, (value, weight, bias, None, None, training, momentum, epsilon), {})
 
     def _constant(self, tensor: Tensor, snapshot: Tensor | None = None) -> fx.Node:
+        node = super()._constant(tensor, snapshot)
         if tensor.layout is torch.strided and snapshot is None:
-            self._homes.append((tensor, tensor.untyped_storage()))
-        return super()._constant(tensor, snapshot)
+            self._homes.append((tensor, tensor.untyped_storage(), node))
+        return node
 
     def _before_write(self, written: Tensor) -> None:
         if written.layout is torch.strided:
             storage = written.untyped_storage()
-            self._written_storages.add(storage)
+            self._write_lines.setdefault(storage, self.line())
             held = (self.constants[index] for index, _ in self._unwritten.get(id(storage), []))
             self._written += [each for each in held if each.untyped_storage() is storage]
         super()._before_write(written)
+
+
+def _line_of_use(node: fx.Node) -> str | None:
+    return next((user.meta.get("line") for user in node.users), None)
 
 
 def _generator_state(device: torch.device) -> int:

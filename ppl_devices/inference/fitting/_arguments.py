@@ -2,8 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -14,11 +13,11 @@ from torch import Tensor
 
 from ppl_devices.core.calls import checked_arguments, is_pymc_model, require_values
 from ppl_devices.core.checks import whole_number
-from ppl_devices.core.errors import InvalidValueError, PplDevicesError, UnsupportedTypeError
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import Placement
-from ppl_devices.core.torch_private import tree_leaves
 from ppl_devices.inference.fitting._batches import Call
 from ppl_devices.inference.fitting._loop import Patience
+from ppl_devices.inference.fitting.step.losses import without_value
 
 
 def checked_call(
@@ -62,11 +61,16 @@ def checked_call(
     return call
 
 
-def checked_patience(patience: object, min_delta: object, steps: int) -> Patience:
+def checked_patience(patience: object, min_delta: object, steps: int, loss: object) -> Patience:
     if not isinstance(min_delta, Real) or not 0 <= float(min_delta) < math.inf:
         raise InvalidValueError(f"min_delta must be a number, 0 or more; found {min_delta!r}.")
     if patience is None and min_delta:
         raise InvalidValueError("min_delta is for early stopping. Give patience= as well.")
+    if patience is not None and without_value(loss) is not None:
+        raise InvalidValueError(
+            "patience compares losses, and TraceTailAdaptive_ELBO gives only a gradient. Leave "
+            "patience out, or use another loss."
+        )
     window = steps if patience is None else whole_number("patience", patience, 1)
     return Patience(window, float(min_delta))
 
@@ -88,22 +92,3 @@ def _takes(model: Any, first: Sequence[Any], call: Call) -> bool:
     except (TypeError, ValueError):
         return False
     return True
-
-
-@contextmanager
-def explaining_arrays(call: Call, losses: Sequence[float]) -> Iterator[None]:
-    """Says what to do if the first step fails on NumPy or pandas arguments."""
-    try:
-        yield
-    except (TypeError, RuntimeError) as error:
-        kinds = (type(leaf) for leaf in tree_leaves([call.args, dict(call.kwargs)]))
-        arrays = [k.__name__ for k in kinds if k is np.ndarray or k.__module__.startswith("pandas")]
-        is_of_arrays = any(
-            word in str(error).lower() for word in ("numpy", *map(str.lower, arrays))
-        )
-        if losses or not arrays or not is_of_arrays or isinstance(error, PplDevicesError):
-            raise
-        raise UnsupportedTypeError(
-            f"The model or the guide failed on an argument of type {arrays[0]} ({error}). "
-            "Arguments are passed as they are: make tensors of them with policy.tensor(...)."
-        ) from error

@@ -16,24 +16,28 @@ Site = dict[str, Any]
 class BadStep(Exception):
     """Says what is not finite, where, and whether the update before it was undone."""
 
-    def __init__(self, what: str, site: str | None, stepped_back: bool = False) -> None:
+    def __init__(
+        self, what: str, site: str | None, stepped_back: bool = False, advice: str = ""
+    ) -> None:
         super().__init__(what)
-        self.what, self.site, self.stepped_back = what, site, stepped_back
+        self.what, self.site, self.stepped_back, self.advice = what, site, stepped_back, advice
 
     def for_caller(self, result: FitResult) -> NonFiniteLossError:
         step, site = len(result.losses), self.site
         where = "though no one site is to blame" if site is None else f'at the site "{site}"'
+        kept = "The parameters are as they were before this step."
         if self.stepped_back:
             kept = f"The update of step {step - 1} led there, and has been undone."
             remedy = "Lower the learning rate, use ClippedAdam, or constrain the parameter"
+        elif site is None:
+            remedy = "Check what the loss itself computes: fit needs a finite number from it"
         else:
-            kept = "The parameters are as they were before this step."
             remedy = (
                 "Check that site's data, and that its distribution suits every value it may get"
             )
         error = NonFiniteLossError(
-            f"{self.what} in step {step} (counting from 0), {where}. {kept} {remedy}. The fit so "
-            "far is in the parameter store, and is this error's .result."
+            f"{self.what} in step {step} (counting from 0), {where}. {kept} {remedy}."
+            f"{self.advice} The fit so far is in the parameter store, and is this error's .result."
         )
         error.step, error.site, error.result = step, site, result
         return error

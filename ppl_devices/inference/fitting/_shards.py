@@ -158,10 +158,12 @@ class Shards:
 
     def _bad_step(self, rank: int, own: Exception | None) -> BadStep:
         """That of `rank`, whose parameters all then have, since it may have undone an update."""
-        told = (own.what, own.site, own.stepped_back) if isinstance(own, BadStep) else None
-        what, site, stepped_back = self._ranks.gather(told)[rank]
+        told = (
+            (own.what, own.site, own.stepped_back, own.advice) if isinstance(own, BadStep) else None
+        )
+        what, *rest = self._ranks.gather(told)[rank]
         self._align(rank)
-        return BadStep(f"{what} on rank {rank}", site, stepped_back)
+        return BadStep(f"{what} on rank {rank}", *rest)
 
     def _start_alike(self, names: list[str]) -> bool:
         """Give new parameters rank 0's values. Says whether any rank had others."""

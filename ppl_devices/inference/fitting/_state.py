@@ -1,16 +1,18 @@
 """The state of a fit, and stock SVI's step on it, taken so that a bad one changes nothing."""
 
 import contextlib
+import functools
 import math
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from numbers import Real
 from typing import NamedTuple
 
 import pyro
 import torch
 from pyro.distributions import constraints
-from pyro.infer import SVI
+from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.util import zero_grads
 from pyro.optim.clipped_adam import ClippedAdam
 from pyro.poutine.messenger import Messenger
@@ -28,9 +30,13 @@ from ppl_devices.core.random import (
     set_random_states,
 )
 from ppl_devices.core.undo import remember
+from ppl_devices.inference.fitting._autoguides import separate_from_priors, warning_of_other_rows
 from ppl_devices.inference.fitting._bad_step import BadStep, Site, bad_site, site_with_bad_gradient
 from ppl_devices.inference.fitting._batches import Batch, Call
 from ppl_devices.inference.fitting._buffers import drawn_buffers, running_statistics, writable
+from ppl_devices.inference.fitting.step.losses import without_value
+from ppl_devices.models.errors import without_values
+from ppl_devices.models.pyro.advice import explaining_arrays, masked_values
 from ppl_devices.transfer.move import move
 from ppl_devices.transfer.pyro_private import clip_arguments, stored_constraints, stored_tensors
 from ppl_devices.transfer.python_state import PythonState
@@ -95,6 +101,7 @@ class FitState:
         handler: makes a handler to go around every run of the loss.
 
     Attributes:
+        has_loss: false for a loss that gives only a gradient. Each of `losses` is then infinity.
         losses: those of the steps taken. Whatever is raised, the parameters match them.
         parameters: by name, all that a step has used.
         constraints: by name.
@@ -106,6 +113,9 @@ class FitState:
     def __init__(self, svi: SVI, arguments: Call, placement: Placement, handler: Handler) -> None:
         self.svi, self.placement, self.device = svi, placement, placement.device
         self._arguments, self._handler = arguments, handler
+        elbo = without_value(svi.loss)
+        self.has_loss = elbo is None
+        self._evaluate = svi.loss if elbo is None else functools.partial(Trace_ELBO.loss, elbo)
         self.losses = array("d")
         self.parameters: dict[str, Tensor] = {}
         self.constraints: dict[str, Constraint] = {}
@@ -156,13 +166,13 @@ class FitState:
         """The first half of `SVI.step`. Gives the loss, and the parameters that it used."""
         svi, seen = self.svi, _Parameters()
         try:
-            with seen, self._handler():
+            with seen, self._handler(), explaining_arrays():
                 loss = svi.loss_and_grads(svi.model, svi.guide, *call.args, **call.kwargs)
         finally:
             for name, constraint in seen.constraints.items():
                 self.constraints.setdefault(name, constraint)
             self.parameters.update(seen.used)
-        if isinstance(loss, tuple | list):
+        if not isinstance(loss, Real | Tensor):
             raise UnsupportedTypeError(f"loss must give one number; found a {type(loss).__name__}.")
         return loss, list({id(each): each for each in seen.used.values()}.values())
 
@@ -174,7 +184,8 @@ class FitState:
     ) -> Gradient:
         """`run`, which is `loss_and_grads` by default. Raises `BadStep` if that is not finite."""
         self._old_buffers = [(buffer, buffer.clone()) for buffer in self.buffers]
-        generators, sites = self.random_states(), _Sites()
+        generators, sites, known = self.random_states(), _Sites(), len(self.parameters)
+        rows = contextlib.nullcontext() if known else warning_of_other_rows(self.python_state)
 
         def again() -> Evaluation:
             set_random_states(generators)
@@ -182,19 +193,23 @@ class FitState:
 
         try:
             try:
-                with noise(), sites:
+                with noise(), sites, rows:
                     loss, parameters = run() if run else self.loss_and_grads(self.call(batch))
             except ValueError as error:
                 # Validation meets a NaN before the loss does.
-                if bad_site(sites.samples) is None and bad_site(again()[1]) is None:
+                if bad_site(sites.samples) is None and bad_site(found := again()[1]) is None:
+                    if advice := masked_values(found):
+                        raise InvalidValueError(f"{without_values(error)}.{advice}") from error
                     raise
                 raise self._bad_loss("The loss is not finite", sites.samples, again) from error
-            if not math.isfinite(loss := _number(loss)):
+            if not math.isfinite(loss := _number(loss)) and self.has_loss:
                 raise self._bad_loss(f"The loss is {loss}", sites.samples, again)
             self._check_gradients(parameters, again)
         except BaseException:
             self.discard_gradient()
             raise
+        if len(self.parameters) > known:
+            separate_from_priors(parameters, self.python_state())
         return Gradient(loss, parameters, sites.samples)
 
     def discard_gradient(self) -> None:
@@ -213,7 +228,7 @@ class FitState:
         svi, sites = self.svi, _Sites()
         try:
             with pyro.validation_enabled(False), noise(), sites, self._handler():
-                loss = svi.loss(svi.model, svi.guide, *call.args, **call.kwargs)
+                loss = self._evaluate(svi.model, svi.guide, *call.args, **call.kwargs)
         except Exception:  # The error that led here says more than this one would.
             return math.nan, sites.samples
         return _number(loss), sites.samples
@@ -307,8 +322,9 @@ class FitState:
             clips = clip_arguments(optim, parameter)
             clamps = optim.pt_optim_constructor is ClippedAdam or "clip_value" in clips
             if gradient.isnan().any() or not clamps or "clip_norm" in clips:
-                site = site_with_bad_gradient(again()[1], parameter)
-                raise BadStep(f'The gradient of "{name}" is not finite', site)
+                what, sites = f'The gradient of "{name}" is not finite', again()[1]
+                site = site_with_bad_gradient(sites, parameter)
+                raise BadStep(what, site, advice=masked_values(sites))
 
 
 def assign(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:

@@ -8,6 +8,7 @@ undoes them, which gives the graph that the first process had.
 """
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,23 +21,30 @@ from torch import Tensor
 from ppl_devices.checkpoint.generators import decode_states, encode_states
 from ppl_devices.compiler.engine import Engine, joined_reasons
 from ppl_devices.compiler.errors import UntraceableError
-from ppl_devices.compiler.trace.live import Recording, difference, record_live
+from ppl_devices.compiler.trace.live import Recording, difference
+from ppl_devices.compiler.trace.record import Function
+from ppl_devices.compiler.trace.recorder import Guard
 from ppl_devices.core.errors import first_line
 from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.options import RunOptions
 from ppl_devices.core.random import set_random_states
 from ppl_devices.inference.fitting._bad_step import BadStep
 from ppl_devices.inference.fitting._batches import Batch
-from ppl_devices.inference.fitting._state import FitState, Gradient, Handler
+from ppl_devices.inference.fitting._recording import (
+    RecordedStep,
+    as_refusal,
+    record_step,
+    require_faithful,
+)
+from ppl_devices.inference.fitting._state import FitState, Gradient
+from ppl_devices.inference.fitting.step._noise import StepNoise
 from ppl_devices.inference.fitting.step.compiled import CompiledStep
-from ppl_devices.inference.fitting.step.graph import Example
-from ppl_devices.inference.fitting.step.losses import LossAsTensor, widened
+from ppl_devices.inference.fitting.step.graph import Example, replayed
 from ppl_devices.inference.fitting.step.shared import Sharing
-from ppl_devices.inference.fitting.step.state import State, flat_state
+from ppl_devices.inference.fitting.step.state import flat_state
 from ppl_devices.ranks.collectives import Ranks
 from ppl_devices.transfer.python_state import PythonState
-from ppl_devices.transfer.search import is_library
-from ppl_devices.transfer.wrap import writes_to_copies
+from ppl_devices.transfer.wrap import written_captures
 
 _MOST_FORMS = 8
 _MOST_RECORDINGS = 4
@@ -54,6 +62,13 @@ class _Moment(NamedTuple):
     random: Mapping[str, Tensor]
 
 
+class _Guards(NamedTuple):
+    """The checks of a graph, and a function whose last outputs say which of them hold."""
+
+    guards: list[Guard]
+    gradient: Function
+
+
 @dataclass
 class _Specialization:
     """What is known of the steps whose batches have one form."""
@@ -64,15 +79,7 @@ class _Specialization:
     moments: list[_Moment] = field(default_factory=list)
     earlier: Recording | None = None
     compiled: CompiledStep | None = None
-
-
-class _Recorded(NamedTuple):
-    """A recorded step that waits for its update. Its example lacks the state after that."""
-
-    example: Example
-    flat: State
-    python: PythonState
-    moment: _Moment
+    guards: _Guards | None = None
 
 
 class Tracer:
@@ -87,8 +94,8 @@ class Tracer:
         self.refusal: str | None = None
         self._forms: dict[Hashable, _Specialization] = {}
         self._stored: dict[str, Any] = {}  # the forms of a checkpoint that have yet to come up
-        self._recorded: _Recorded | None = None
-        self._halted: Handler | None = None  # replays the noise of a step that a graph halted at
+        self._recorded: tuple[RecordedStep, _Moment] | None = None
+        self._halted: StepNoise | None = None  # that of a step that a graph halted at
         self._python: PythonState | None = None
         self._since = 0  # the step at which tracing began
         self._is_uniform = True  # whether one graph could have served every batch so far
@@ -97,7 +104,8 @@ class Tracer:
 
     def compiled_for(self, batch: Batch) -> CompiledStep | None:
         if batch.change is not None:
-            self.refuse(f"`{batch.change}` changes between minibatches")
+            line = self._python.at_line(batch.change) if self._python else ""
+            self.refuse(f"`{batch.change}` changes between minibatches{line}")
         if self._stored and (stored := self._stored.pop(repr(batch.form), None)):
             self._record_again(batch, stored)
         known = self._forms.get(batch.form)
@@ -112,19 +120,24 @@ class Tracer:
         """
         if losses := compiled.run(len(tensors), tensors):
             previous = zip(compiled.state.parameters, compiled.previous_values(), strict=True)
-            self._state.add_steps(losses, previous)
+            values = losses if self._state.has_loss else [math.inf] * len(losses)
+            self._state.add_steps(values, previous)
             reason = joined_reasons(compiled.engine.reason, compiled.state.reason)
             self._engines[replace(compiled.engine, reason=reason)] += len(losses)
         if len(losses) < len(tensors):
             self._halts, self._halted = self._halts + 1, compiled.take_noise()
-            if self._halts > _FREE_HALTS + len(self._state.losses) // _STEPS_A_HALT:
-                self.refuse("too many steps overflowed, or took another branch inside Pyro")
         return len(losses)
 
     def gradient(self, batch: Batch) -> Gradient:
         """The first half of a stock step, recorded if that pays. Call `learn` after its update."""
         if self._halted is not None:
-            return self._state.gradient(batch, self._halted)
+            noise = self._halted
+            most = _FREE_HALTS + len(self._state.losses) // _STEPS_A_HALT
+            if self._halts > most and self.refusal is None:
+                with self._refusing():
+                    self.refuse(self._halting_reason(self._forms[batch.form], batch, noise.values))
+            self._python = self._state.python_state()
+            return self._state.gradient(batch, noise.replaying)
         self._recorded = None
         known, done = self._forms.get(batch.form), len(self._state.losses)
         if known is not None and known.compiled is None:
@@ -138,10 +151,12 @@ class Tracer:
         return gradient
 
     def learn(self, batch: Batch, gradient: Gradient) -> None:
-        recorded, self._recorded, self._halted = self._recorded, None, None
+        recorded, halted, self._recorded, self._halted = self._recorded, self._halted, None, None
         with self._refusing():
             if recorded is not None:
-                self._compare(self._forms[batch.form], recorded, gradient)
+                self._compare(self._forms[batch.form], *recorded, gradient)
+            elif halted is not None and self.refusal is None:
+                self._check_branch(self._forms[batch.form], gradient)
             elif batch.form not in self._forms and self.refusal is None:
                 self._add_form(batch.form, gradient.parameters)
 
@@ -230,8 +245,12 @@ class Tracer:
             raise UntraceableError("no parameter has a gradient")
         if not all(map(placement.holds, parameters)):
             raise UntraceableError(f"a parameter could not be moved to {placement}")
-        if any(map(writes_to_copies, (svi.model, svi.guide))):
-            raise UntraceableError(f"it writes to a captured tensor that is not on {placement}")
+        if written := [*written_captures(svi.model), *written_captures(svi.guide)]:
+            python = self._state.python_state()
+            line = python.at_line(python.path_of(written[0]))
+            raise UntraceableError(
+                f"it writes to a captured tensor that is not on {placement}{line}"
+            )
         flat_state(svi.optim, parameters, ())  # It says now if no graph could serve them.
         self._forms[form] = _Specialization(parameters, seen=1)
 
@@ -260,7 +279,7 @@ class Tracer:
                     del self._forms[batch.form]
                     return
                 if gradient is not None and self._recorded is not None:
-                    if self._recorded.flat.reason is None:
+                    if self._recorded[0].flat.reason is None:
                         state.update(gradient)
                     else:  # An unknown optimiser's step could not be undone, and is not needed.
                         zero_grads(gradient.parameters)
@@ -274,111 +293,94 @@ class Tracer:
         self, known: _Specialization, batch: Batch, moment: _Moment
     ) -> Gradient | None:
         try:
-            python = self._state.python_state()
-            flat = flat_state(self._state.svi.optim, known.parameters, known.buffers)
-            gradient, example = _record_gradient(self._state, flat, batch)
+            gradient, step = record_step(self._state, known.parameters, known.buffers, batch)
         except Exception as error:
-            if not _may_be_ours(error):
+            if (refusal := as_refusal(error)) is None:
                 raise
-            self.refuse(f"recording it failed ({first_line(error)})")
+            self.refuse(str(refusal))
             return None
-        self._recorded = _Recorded(example, flat, python, moment)
+        self._recorded = step, moment
         return gradient
 
-    def _compare(self, known: _Specialization, recorded: _Recorded, gradient: Gradient) -> None:
+    def _compare(
+        self, known: _Specialization, step: RecordedStep, moment: _Moment, gradient: Gradient
+    ) -> None:
         """Compile the recorded step if it is the second of two alike."""
-        example, flat, python, moment = recorded
-        recording, self._python = example.recording, self._state.python_state()
-        if recording.refusal is not None:
-            raise UntraceableError(recording.refusal)
-        if path := python.difference(self._python, but=[*flat.buffers, *recording.written]):
-            raise UntraceableError(f"`{path}` changes from step to step")
-        trained = {each for each in known.parameters if each.grad is not None}
-        if set(gradient.parameters) != set(known.parameters) or trained != set(flat.parameters):
-            raise UntraceableError("its parameters differ from step to step")
-        if any(index < len(trained) for index in recording.written_inputs):
-            raise UntraceableError("it writes to a parameter in place")
+        recording, self._python = step.recording, self._state.python_state()
+        require_faithful(step, self._python)
+        self._require_same_parameters(step.flat.parameters, known, gradient)
         known.moments.append(moment)
         earlier, known.earlier = known.earlier, None
         if recording.written:
-            self._add_buffers(known, recording.written)
+            self._add_buffers(known, recording)
         elif earlier is None:
             known.earlier = recording
         elif why := difference(earlier, recording):
             raise UntraceableError(why)
         else:
-            known.compiled = self._compile(example, flat, self._calls(moment), gradient)
+            self._compile(known, step, self._calls(moment), gradient)
             self._python.warn_if_cut_short()
 
-    def _add_buffers(self, known: _Specialization, written: list[Tensor]) -> None:
-        """They become inputs of the graph, so its recording starts over."""
-        known.buffers += written
+    def _require_same_parameters(
+        self, trained: Sequence[Tensor], known: _Specialization, gradient: Gradient
+    ) -> None:
+        now = {each for each in known.parameters if each.grad is not None}
+        if others := (set(gradient.parameters) ^ set(known.parameters)) | (now ^ set(trained)):
+            name = min(self._state.names_of(others), default="")
+            line = self._state.python_state().at_line(name)
+            raise UntraceableError(f'only some of its steps train "{name}"{line}')
+
+    def _check_branch(self, known: _Specialization, gradient: Gradient) -> None:
+        """A step that the graph left to the model may have changed what the graph holds fixed."""
+        assert known.compiled is not None and self._python is not None
+        self._require_same_parameters(known.compiled.state.parameters, known, gradient)
+        before, now = self._python, self._state.python_state()
+        inputs = {*known.parameters, *known.buffers}
+        written = [path for path in before.written(now) if now.tensors[path] not in inputs]
+        if paths := before.reassigned(now) + written:
+            raise UntraceableError(f"`{paths[0]}` changes in some steps{now.at_line(paths[0])}")
+
+    def _halting_reason(self, known: _Specialization, batch: Batch, noise: list[Tensor]) -> str:
+        """Why the graph has halted at this step, as at too many before it."""
+        assert known.compiled is not None and known.guards is not None
+        flat, (guards, gradient) = known.compiled.state, known.guards
+        values = flat.read()
+        with torch.no_grad():
+            found = gradient(
+                *flat.values(values), *flat.buffer_values(values), *batch.placed(), *noise
+            )
+        flags = zip(guards, found[len(found) - len(guards) :], strict=True)
+        failed = (guard.reason for guard, holds in flags if not holds)
+        return next(failed, "too many of its steps overflowed in the graph")
+
+    def _add_buffers(self, known: _Specialization, recording: Recording) -> None:
+        """What it wrote becomes an input of the graph, so the recording starts over."""
+        known.buffers += recording.written
         storages = {id(each.untyped_storage()) for each in known.buffers}
         if (
             len(known.moments) >= _MOST_RECORDINGS
             or len(storages) < len(known.buffers)
             or any(each.device != self._state.device for each in known.buffers)
         ):
-            raise UntraceableError("it writes to tensors that a graph cannot follow")
-        self._state.add_buffers(written)
+            line = recording.write_lines.get(recording.written[-1].untyped_storage())
+            raise UntraceableError("it writes to tensors that a graph cannot follow", line)
+        self._state.add_buffers(recording.written)
 
     def _compile(
-        self, example: Example, flat: State, calls: int, gradient: Gradient
-    ) -> CompiledStep:
-        options, sharing = self._options, None
+        self, known: _Specialization, step: RecordedStep, calls: int, gradient: Gradient
+    ) -> None:
+        recording, flat, before, rates, batch, gradients, _ = step
+        options, loss, sharing = self._options, recording.outputs[0], None
         if self._ranks.size > 1:
             names = self._state.names_of(flat.parameters)
             order = sorted(range(len(names)), key=names.__getitem__)
-            sharing = Sharing(self._ranks, order, [example.loss, *example.gradients])
+            sharing = Sharing(self._ranks, order, [loss, *gradients])
             if gradient.mean is not None:
-                example = example._replace(
-                    loss=torch.full_like(example.loss, gradient.loss),
-                    gradients=[gradient.mean[name] for name in names],
-                )
-        example = example._replace(after=flat.after_step(example.before, example.gradients))
-        return CompiledStep(example, flat, options.compile, calls, options.memory_limit, sharing)
-
-
-def _record_gradient(state: FitState, flat: State, batch: Batch) -> tuple[Gradient, Example]:
-    """Stock SVI's loss and gradient, and a recording of them as `Example` describes."""
-    before, rates, tensors = flat.read(), flat.rates(1), batch.placed()
-    given = [tensor.clone() for tensor in tensors]
-    found: list[tuple[float | Tensor, list[Tensor]]] = []
-    recordings: list[Recording] = []
-
-    def gradients() -> list[Tensor]:
-        for parameter in flat.parameters:
-            if parameter.grad is None:  # The optimiser would have found its old zeros.
-                parameter.grad = torch.zeros_like(parameter)
-        return [each.grad for each in flat.parameters if each.grad is not None]
-
-    def differentiate() -> list[Tensor]:
-        with LossAsTensor():
-            found.append(state.loss_and_grads(state.call(batch, tensors)))
-        loss = torch.as_tensor(found[0][0], device=state.device)
-        return [widened(loss.detach().reshape(())), *gradients(), *flat.buffers]
-
-    def run() -> tuple[float | Tensor, list[Tensor]]:
-        try:
-            for parameter in flat.parameters:
-                parameter.grad = None  # Or the graph would add to it.
-            with torch.autograd.set_multithreading_enabled(False):
-                inputs = [*flat.parameters, *flat.buffers, *tensors]
-                recordings.append(record_live(differentiate, inputs))
-        finally:
-            gradients()
-        return found[0]
-
-    gradient = state.gradient(batch, run=run)
-    loss = recordings[0].outputs[0]
-    unclipped = [each.clone() for each in gradients()]
-    return gradient, Example(recordings[0], before, rates, given, loss, unclipped, after=[])
-
-
-def _may_be_ours(error: Exception) -> bool:
-    """Whether recording may have caused `error`. If not, stock SVI would have raised it too."""
-    traceback: Any = error.__traceback__
-    while traceback.tb_next is not None:
-        traceback = traceback.tb_next
-    is_users = not is_library(str(traceback.tb_frame.f_globals.get("__name__")))
-    return not (isinstance(error, BadStep | ValueError) or is_users)
+                loss = torch.full_like(loss, gradient.loss)
+                gradients = [gradient.mean[name] for name in names]
+        after, run = flat.after_step(before, gradients), replayed(recording, flat, before, batch)
+        example = Example(recording, before, rates, batch, loss, gradients, after, run)
+        known.compiled = CompiledStep(
+            example, flat, options.compile, calls, options.memory_limit, sharing
+        )
+        known.guards = _Guards(recording.guards, run)

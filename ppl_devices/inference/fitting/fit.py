@@ -26,7 +26,6 @@ from ppl_devices.core.random import next_seed, private_randomness, random_states
 from ppl_devices.inference.fitting._arguments import (
     checked_call,
     checked_patience,
-    explaining_arrays,
 )
 from ppl_devices.inference.fitting._bad_step import BadStep
 from ppl_devices.inference.fitting._batches import Batches
@@ -76,7 +75,7 @@ def fit(
         if batches is None and isinstance(args, DataLoader | Iterator):
             args, batches = (), args
         steps, seed = whole_number("steps", steps, 1), checked_seed(seed)
-        stopping = checked_patience(patience, min_delta, steps)
+        stopping = checked_patience(patience, min_delta, steps, loss)
         optim = pyro.optim.Adam({"lr": _DEFAULT_RATE}) if optim is None else optim
         loss = without_jit(Trace_ELBO() if loss is None else loss)
         given = checked_call(placement, model, guide, args, kwargs, optim, loss, batches)
@@ -118,23 +117,22 @@ def fit(
                 saving.save(result("interrupt"))
 
         try:
-            with explaining_arrays(given, state.losses):
-                if restart.saves:
-                    settings = settings_of(optim, loss, seed, sites if ranks.size > 1 else ())
-                    saving = Checkpoint(restart, ranks, state, tracer, stream, settings, given)
-                    saving.resume(steps, stopping.is_over)
-                if sites:
-                    shards = Shards(state, tracer, ShardChecks(sites, state, batches, ranks), ranks)
-                stop = take_steps(
-                    state,
-                    tracer,
-                    stream,
-                    shards,
-                    steps=steps,
-                    patience=stopping,
-                    progress=options.progress and ranks.is_first,
-                    save_if_due=save_if_due,
-                )
+            if restart.saves:
+                settings = settings_of(optim, loss, seed, sites if ranks.size > 1 else ())
+                saving = Checkpoint(restart, ranks, state, tracer, stream, settings, given)
+                saving.resume(steps, stopping.is_over)
+            if sites:
+                shards = Shards(state, tracer, ShardChecks(sites, state, batches, ranks), ranks)
+            stop = take_steps(
+                state,
+                tracer,
+                stream,
+                shards,
+                steps=steps,
+                patience=stopping,
+                progress=options.progress and ranks.is_first,
+                save_if_due=save_if_due,
+            )
         except BadStep as bad:
             raise bad.for_caller(result("non-finite")) from bad.__cause__
         if stop is None and ranks.size > 1:

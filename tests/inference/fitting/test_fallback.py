@@ -1,6 +1,7 @@
 """What a graph would get wrong runs as stock SVI, and says why."""
 
 import itertools
+import linecache
 import random
 import re
 import types
@@ -13,6 +14,7 @@ import torch
 from pyro import poutine
 from pyro.infer import TraceGraph_ELBO
 from pyro.nn import PyroModule
+from pyro.util import warn_if_nan
 
 from ppl_devices import DevicePolicy, PplDevicesWarning
 from tests.inference.fitting.support import (
@@ -170,7 +172,7 @@ CASES = {
     own_generator: "draws random numbers",
     reseeding: "sets the seed",
     running_best: "keeps a tensor from one step for the next",
-    late_parameter: "branch",
+    late_parameter: 'only some of its steps train "late"',
     assigned_data: r"\.data",
     (lambda: with_value(lambda shift: shift.item())): r"\.item\(\)",
     (lambda: with_value(lambda shift: torch.tensor(np.sin(shift.detach().numpy())))): "NumPy",
@@ -182,6 +184,59 @@ def test_what_cannot_be_traced_is_stock_svi_from_the_first_step(model, reason):
     result = beside_stock(COMPILED, lambda: (model(), point(regression)), (X, Y))
     assert result.engine.kind == "eager"
     assert re.search(reason, result.engine.reason)
+    line = re.search(r", at (.*test_fallback.py):(\d+)$", result.engine.reason)
+    assert line and "def " not in linecache.getline(line[1], int(line[2]))
+
+
+def test_a_branch_that_is_seldom_taken_is_left_to_the_model():
+    def model(x, y):
+        regression(x, y)
+        slope = pyro.param("slope", torch.tensor(0.5))
+        # The graph's branch is NaN exactly where its guard fails.
+        pyro.factor("pull", -((slope - (y.sum().sqrt() if y.sum() > 0 else y.sum())) ** 2))
+
+    batches = [(X, Y.abs())] * 6 + [(X, -Y.abs())]
+    result = beside_stock(COMPILED, lambda: (model, point(regression)), batches=batches, steps=30)
+    assert (result.engine.kind, result.engine.reason) == ("compiled", None)
+
+
+def test_a_branch_that_is_often_taken_is_named():
+    def use(shift):
+        return 0.1 * shift if shift > 0.3 else 0.0
+
+    result = beside_stock(TRACED, lambda: (with_value(use), point(regression)), (X, Y), steps=25)
+    line = use.__code__.co_firstlineno + 1
+    assert re.match(rf"after \d+ steps as a graph, it branches .*py:{line}$", result.engine.reason)
+
+
+@pytest.mark.parametrize("kind", ["number", "tensor", "replaced"])
+def test_what_a_seldom_taken_branch_changes_reaches_later_steps(kind):
+    def make():
+        held = {"number": 1.0, "tensor": torch.ones(100), "replaced": torch.ones(100)}
+
+        def model(x, y):
+            if y.sum() < 0 and kind == "tensor":
+                held[kind].mul_(2)
+            elif y.sum() < 0:
+                held[kind] = held[kind] * 2
+            with poutine.scale(scale=held["number"] * (held["tensor"] * held["replaced"]).mean()):
+                regression(x, y)
+
+        return model, point(regression)
+
+    result = beside_stock(TRACED, make, batches=[(X, Y.abs())] * 6 + [(X, -Y.abs())])
+    assert f"['{kind}']` changes in some steps" in result.engine.reason
+
+
+def test_a_check_that_only_warns_still_warns():
+    def model(x, y, extra):
+        regression(x, y)
+        warn_if_nan(extra, "extra")
+
+    batches = [(X, Y, torch.tensor(value)) for value in [0.0] * 12 + [torch.nan]]
+    with pytest.warns(UserWarning, match="NaN: extra"):
+        result = fit(TRACED, model, point(model), batches=batches, steps=15)
+    assert result.engine.kind == "traced"
 
 
 def test_stock_svi_runs_on_the_device(policy, device):
@@ -195,7 +250,7 @@ def test_a_host_tensor_that_the_model_writes_is_kept_up(policy):
         count = torch.zeros(())
         return scaled_by(lambda: count.add_(1).clone()), point(regression)
 
-    assert "writes to" in beside_stock(policy, make, (X, Y)).engine.reason
+    assert re.search("writes to .*fallback.py:", beside_stock(policy, make, (X, Y)).engine.reason)
 
 
 def test_an_optimiser_that_reads_the_subsample_gets_stock_steps():

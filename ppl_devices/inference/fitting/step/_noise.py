@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,9 +43,16 @@ class NoiseLayout:
         }
         return [pieces[index] for index in range(len(self.draws))]
 
-    def replaying(self, columns: Sequence[Tensor]) -> Drawing:
+
+class StepNoise(NamedTuple):
+    """What one step draws."""
+
+    draws: Sequence[Draw]
+    values: list[Tensor]
+
+    def replaying(self) -> Drawing:
         """A mode in which the model draws this noise, for as long as it asks for the same laws."""
-        waiting = list(zip(self.draws, self.unpack(columns), strict=True))[::-1]
+        waiting = list(zip(self.draws, self.values, strict=True))[::-1]
 
         def source(draw: Draw, device: torch.device) -> Tensor:
             if waiting:

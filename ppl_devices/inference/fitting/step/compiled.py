@@ -1,9 +1,6 @@
 """A step as a graph, run in the fastest way that gives stock SVI's results."""
 
 import dataclasses
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +11,7 @@ from ppl_devices.compiler.build import build
 from ppl_devices.compiler.engine import Engine, joined_reasons
 from ppl_devices.core.options import Compile
 from ppl_devices.core.placement import CPU
-from ppl_devices.inference.fitting.step._noise import NoiseLayout, NoiseStream
+from ppl_devices.inference.fitting.step._noise import NoiseLayout, NoiseStream, StepNoise
 from ppl_devices.inference.fitting.step._runners import Batches, GraphRunner, NativeRunner, Runner
 from ppl_devices.inference.fitting.step.graph import (
     Example,
@@ -72,11 +69,11 @@ class CompiledStep:
         """Of the state's parameters, before the last step kept; good until the next block."""
         return self.state.values(self._runner.previous)
 
-    def take_noise(self) -> Callable[[], AbstractContextManager[Any]]:
+    def take_noise(self) -> StepNoise:
         """The noise of the step at which a block halted, so that stock SVI can take that step."""
         rows = [rows[0] for rows in self.noise.peek(1)]
         self.noise.advance(1)
-        return lambda: self._layout.replaying(rows)
+        return StepNoise(self._layout.draws, self._layout.unpack(rows))
 
 
 def _best_runner(

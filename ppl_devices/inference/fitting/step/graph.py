@@ -25,7 +25,7 @@ class Example(NamedTuple):
     """A step that stock SVI took.
 
     The recording takes the state's parameters, its buffers and the batch. It gives the loss, the
-    parameters' gradients, and the buffers.
+    parameters' gradients, and the buffers. `gradient` replays it, as `replayed` gives it.
     """
 
     recording: Recording
@@ -35,6 +35,7 @@ class Example(NamedTuple):
     loss: Tensor
     gradients: list[Tensor]
     after: list[Tensor]
+    gradient: Function
 
     def feeds(self, layout: NoiseLayout) -> list[Tensor]:
         """The rates and the noise, as a block of one step."""
@@ -47,7 +48,7 @@ def step_graph(example: Example, state: State, layout: NoiseLayout) -> Trace:
     The loss is NaN if the step must not be kept: if a gradient is not finite, or a check fails.
     """
     _check_update(example, state)
-    before, gradient = example.before, _gradient(example, state)
+    before, gradient = example.before, example.gradient
     counts = (len(before), len(example.rates), len(layout.columns))
 
     def step(*inputs: Tensor) -> list[Tensor]:
@@ -66,7 +67,7 @@ def step_graph(example: Example, state: State, layout: NoiseLayout) -> Trace:
 def share_graph(example: Example, state: State, layout: NoiseLayout, order: list[int]) -> Trace:
     """The first half of a step: from `share_inputs`, to `packed` and the new flat buffers."""
     _check_update(example, state)
-    gradient = _gradient(example, state)
+    gradient = example.gradient
 
     def share(*inputs: Tensor) -> list[Tensor]:
         flats, noise, batch = parts(
@@ -113,9 +114,11 @@ def packed(found: Sequence[Tensor], order: Sequence[int]) -> Tensor:
     return torch.cat([x.reshape(-1).to(dtype) for x in (loss, *(gradients[i] for i in order))])
 
 
-def _gradient(example: Example, state: State) -> Function:
-    before, recording = example.before, example.recording
-    given = [*state.values(before), *state.buffer_values(before), *example.batch, *recording.noise]
+def replayed(
+    recording: Recording, state: State, before: Sequence[Tensor], batch: Sequence[Tensor]
+) -> Function:
+    """The recording as a function that writes to none of its inputs."""
+    given = [*state.values(before), *state.buffer_values(before), *batch, *recording.noise]
     return replay(simplify_algebra(functionalize(recording.trace, given)))
 
 

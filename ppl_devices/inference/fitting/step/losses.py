@@ -30,6 +30,12 @@ def without_jit(loss: Any) -> Any:
     return twin
 
 
+def without_value(loss: object) -> infer.ELBO | None:
+    """The ELBO that is `loss` or has it as a method, if that gives a gradient and infinity."""
+    elbo = getattr(loss, "__self__", loss)
+    return elbo if type(elbo) is infer.TraceTailAdaptive_ELBO else None
+
+
 class LossAsTensor(TorchFunctionMode):
     """Keeps on the device what Pyro's losses would read back. Other code is not affected."""
 
