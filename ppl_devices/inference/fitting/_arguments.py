@@ -11,13 +11,14 @@ from pyro.infer import ELBO
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-from ppl_devices.core.calls import checked_arguments, is_pymc_model, require_values
+from ppl_devices.core.calls import require_values
 from ppl_devices.core.checks import whole_number
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import Placement
 from ppl_devices.inference.fitting._batches import Call
 from ppl_devices.inference.fitting._loop import Patience
 from ppl_devices.inference.fitting.step.losses import without_value
+from ppl_devices.models.model import as_model
 
 
 def checked_call(
@@ -31,10 +32,8 @@ def checked_call(
     batches: Any,
 ) -> Call:
     require_values(placement.device, "fit")
-    if is_pymc_model(model):
-        raise UnsupportedTypeError(
-            "policy.fit takes a Pyro model, and found a PyMC model. Use pm.fit for it."
-        )
+    refusal = "policy.fit takes a Pyro model, and found a PyMC model. Use pm.fit for it."
+    checked = as_model(model, args, kwargs, placement, pyro_only=refusal)
     expected: dict[str, tuple[Any, Any, str]] = {
         "model": (model, Callable, "a Pyro model"),
         "guide": (guide, Callable, "a guide, such as AutoNormal(model)"),
@@ -51,7 +50,7 @@ def checked_call(
             raise UnsupportedTypeError(
                 f"{name} must be {description}; found a {type(value).__name__}."
             )
-    call = Call(*checked_arguments(args, kwargs))
+    call = Call(checked.args, checked.kwargs)
     if _is_one_data_set(batches, model, call):
         raise UnsupportedTypeError(
             f"batches holds {len(batches)} arrays that look like the model's arguments, and each "
