@@ -37,9 +37,9 @@ from ppl_devices.inference.fitting._recording import (
     require_faithful,
 )
 from ppl_devices.inference.fitting._state import FitState, Gradient
-from ppl_devices.inference.fitting.step._noise import StepNoise
 from ppl_devices.inference.fitting.step.compiled import CompiledStep
 from ppl_devices.inference.fitting.step.graph import Example, replayed
+from ppl_devices.inference.fitting.step.noise import StepNoise
 from ppl_devices.inference.fitting.step.shared import Sharing
 from ppl_devices.inference.fitting.step.state import flat_state
 from ppl_devices.ranks.collectives import Ranks

@@ -203,7 +203,7 @@ def test_a_restarted_fit_is_the_uninterrupted_one(script, policy, stops, engine,
 
 
 def test_a_restart_on_the_device_is_exact_across_blocks_of_noise(policy, tmp_path, monkeypatch):
-    monkeypatch.setattr("ppl_devices.inference.fitting.step._noise._MOST_STEPS", 5)
+    monkeypatch.setattr("ppl_devices.inference.fitting.step.noise._MOST_STEPS", 5)
     expected = run(subsampled, policy)
     for step in (8, 15):
         stop(subsampled, tmp_path, step, policy)

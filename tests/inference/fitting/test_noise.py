@@ -8,7 +8,7 @@ from scipy import stats
 from torch import distributions as dist
 
 from ppl_devices.compiler.trace.draws import PERMUTATION, Draw, Drawing
-from ppl_devices.inference.fitting.step._noise import NoiseLayout, NoiseStream
+from ppl_devices.inference.fitting.step.noise import NoiseLayout, NoiseStream
 
 CPU = torch.device("cpu")
 COUNT = 20_000

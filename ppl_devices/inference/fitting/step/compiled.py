@@ -11,7 +11,6 @@ from ppl_devices.compiler.build import build
 from ppl_devices.compiler.engine import Engine, joined_reasons
 from ppl_devices.core.options import Compile
 from ppl_devices.core.placement import CPU
-from ppl_devices.inference.fitting.step._noise import NoiseLayout, NoiseStream, StepNoise
 from ppl_devices.inference.fitting.step._runners import Batches, GraphRunner, NativeRunner, Runner
 from ppl_devices.inference.fitting.step.graph import (
     Example,
@@ -20,6 +19,7 @@ from ppl_devices.inference.fitting.step.graph import (
     share_inputs,
     step_graph,
 )
+from ppl_devices.inference.fitting.step.noise import NoiseLayout, NoiseStream, StepNoise
 from ppl_devices.inference.fitting.step.shared import SharedRunner, Sharing
 from ppl_devices.inference.fitting.step.state import State
 

@@ -15,7 +15,7 @@ from ppl_devices.compiler.trace.live import Recording
 from ppl_devices.compiler.trace.record import Function, Trace
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.tolerances import agree, same_update
-from ppl_devices.inference.fitting.step._noise import NoiseLayout
+from ppl_devices.inference.fitting.step.noise import NoiseLayout
 from ppl_devices.inference.fitting.step.state import State
 
 _LARGEST_COPIED = 2**14

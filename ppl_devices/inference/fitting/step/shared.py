@@ -9,9 +9,9 @@ from torch import Tensor
 from ppl_devices.compiler.backends.graph import FunctionExecutable
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.trace.record import Function
-from ppl_devices.inference.fitting.step._noise import NoiseLayout
 from ppl_devices.inference.fitting.step._runners import Batches, GraphRunner
 from ppl_devices.inference.fitting.step.graph import Example, packed, parts, update_graph
+from ppl_devices.inference.fitting.step.noise import NoiseLayout
 from ppl_devices.inference.fitting.step.state import State
 from ppl_devices.ranks.collectives import Ranks
 
