@@ -17,6 +17,7 @@ from ppl_devices.compiler.trace.record import Function, Trace, failed_guard, rec
 from ppl_devices.compiler.trace.recorder import Guard
 from ppl_devices.core.errors import warn
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.staging import placed_on
 from ppl_devices.core.tolerances import agree, posterior_allowance
 from ppl_devices.models.density import Density
 from ppl_devices.models.errors import ModelError, is_rejection, without_values
@@ -150,8 +151,13 @@ class BatchedModel:
         self.distrust_graph()
         return False
 
-    def site_values(self, draws: Tensor, first: int, memory_limit: int | None) -> dict[str, Tensor]:
-        """Constrained and deterministic values on the host, for draws (chain, draw, dimension)."""
+    def site_values(
+        self, draws: Tensor, first: int, memory_limit: int | None, device_bytes: float = 0
+    ) -> dict[str, Tensor]:
+        """Constrained and deterministic values, for draws (chain, draw, dimension).
+
+        They stay on the device if they take fewer than `device_bytes`, and else go to the host.
+        """
         chains, count, _ = draws.shape
         budget = _MOST_NUMBERS_AT_ONCE
         if memory_limit is not None:
@@ -164,7 +170,9 @@ class BatchedModel:
             picked = torch.arange(start, start + width, device=CPU).clamp(0, count - 1)
             points = draws[:, picked].flatten(0, 1).to(self.density.placement.device)
             evaluate = self._site_values_of_each if self.graph is None else self._site_values
-            values = [value.to(CPU) for value in evaluate(points)]
+            values = evaluate(points)
+            if sum(value.nbytes for value in values) * count / width >= device_bytes:
+                values = [placed_on(value, CPU) for value in values]
             wanted = slice(max(0, -start), count - start)
             pieces.append([value.unflatten(0, (chains, width))[:, wanted] for value in values])
         joined = (torch.cat(parts, dim=1) for parts in zip(*pieces, strict=True))

@@ -18,6 +18,7 @@ from ppl_devices.checkpoint.restart import Restart
 from ppl_devices.core.errors import warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import host_states, set_host_states, set_random_states
+from ppl_devices.core.staging import copy_to
 from ppl_devices.inference.fitting import _identity as identity
 from ppl_devices.inference.fitting._batches import Batch, Batches, Call
 from ppl_devices.inference.fitting._state import FitState, assign
@@ -293,4 +294,4 @@ def _checksum(python: PythonState, path: str) -> int:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(CPU, copy=True)
+    return copy_to(tensor.detach(), CPU)

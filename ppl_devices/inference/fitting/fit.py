@@ -23,6 +23,7 @@ from ppl_devices.core.memory import explaining_out_of_memory
 from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.random import next_seed, private_randomness, random_states, set_random_states
+from ppl_devices.core.staging import copy_all
 from ppl_devices.inference.fitting._arguments import (
     checked_call,
     checked_patience,
@@ -187,9 +188,10 @@ def _fitting_context(placement: Placement) -> Iterator[None]:
 def _snapshot(state: FitState) -> dict[str, tuple[Tensor, Constraint]]:
     """Each parameter's unconstrained value and its constraint, on the host."""
     kinds = {**state.constraints, **stored_constraints(pyro.get_param_store())}
+    values = copy_all(list(state.parameters.values()), Placement(CPU))
     return {
-        name: (parameter.detach().to(CPU, copy=True), to_cpu(kinds[name]))
-        for name, parameter in state.parameters.items()
+        name: (value, to_cpu(kinds[name]))
+        for name, value in zip(state.parameters, values, strict=True)
     }
 
 

@@ -1,14 +1,17 @@
 """The draws of a run, gathered on the host block by block."""
 
+import contextlib
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_devices.core.available import room_on
 from ppl_devices.core.placement import CPU
-from ppl_devices.core.staging import copy_to
+from ppl_devices.core.staging import ask_for_huge_pages, copy_later, copy_to, has_link
 from ppl_devices.core.torch_private import tree_map
 from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.nuts.chains import Advance
@@ -80,11 +83,17 @@ class DrawBuffer:
         self.until = start - (start - self._warmup) % self._thin + segment.draws * self._thin
         self.progress = _Progress(start, before, state.thinned_divergences)
 
+        # A block's values wait on the device, and are copied while the next block runs.
+        is_spacious = has_link(runner.device) and runner.options.memory_limit is None
+        self._device_bytes = min(2**29, room_on(runner.device).nbytes / 8) if is_spacious else 0
+        self._wait_for_copy: Callable[[], object] = lambda: None
+
         self._room = Draws({}, {})
         for rooms, new, old in zip(self._room, examples, segment.earlier or examples, strict=True):
             # A site is kept only if both the earlier draws and the new ones have it.
             for name in filter(old.__contains__, new):
                 rooms[name] = new[name].new_empty(*self._shape, *new[name].shape[2:])
+                ask_for_huge_pages(rooms[name])
                 if before:
                     rooms[name][:, :before] = old[name]
 
@@ -104,19 +113,30 @@ class DrawBuffer:
         end, set_aside = before.count + positions.shape[1], before.positions
         thinned_out = int(stats["diverging"].sum() - stats["diverging"][:, kept].sum())
         if end > before.count:
-            stats = {name: value[:, kept] for name, value in stats.items()}
-            new = self._runner.site_values(positions, number), stats
-            for rooms, values in zip(self._room, new, strict=True):
-                for name, room in rooms.items():
-                    room[:, before.count : end] = values[name]
+            self._wait_for_copy()
+            for name, room in self._room.stats.items():
+                room[:, before.count : end] = stats[name][:, kept]
+            values = self._site_values(positions, number)
+            targets = [room[:, before.count : end] for room in self._room.samples.values()]
+            self._wait_for_copy = copy_later(targets, [values[name] for name in self._room.samples])
             set_aside += self._spread_over_the_run(positions, before.count)
         self.progress = _Progress(
             iteration, end, before.thinned_divergences + thinned_out, set_aside
         )
 
+    def divergences(self) -> int:
+        return int(self._room.stats["diverging"][:, : self.progress.count].count_nonzero())
+
     def filled(self) -> Draws:
         """Views of the draws so far."""
+        self._wait_for_copy()
         return tree_map(lambda room: room[:, : self.progress.count], self._room)
+
+    def _site_values(self, positions: Tensor, first: int) -> Group:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._runner.site_values(positions, first, self._device_bytes)
+        self._device_bytes = 0
+        return self._runner.site_values(positions, first)
 
     def _spread_over_the_run(self, positions: Tensor, first: int) -> tuple[Tensor, ...]:
         """Multiples of the golden ratio fall evenly on chains and draws, wherever blocks end."""

@@ -114,9 +114,11 @@ class ChainShards(_Shards):
         state = from_dict(ChainState, as_dict(state) | _joined(changes))
         return Advance(state, from_dict(Block, _joined(blocks)))
 
-    def site_values(self, positions: Tensor, first: int) -> dict[str, Tensor]:
+    def site_values(
+        self, positions: Tensor, first: int, device_bytes: float = 0
+    ) -> dict[str, Tensor]:
         if len(positions) != self._all_chains:
-            return super().site_values(positions, first)
+            return super().site_values(positions, first, device_bytes)
         return _joined(self.leader.gather("site_values", positions, first))
 
     def _on_prepare(self, point: Tensor, *arguments: Any) -> None:

@@ -119,7 +119,7 @@ def _show_progress(bar: tqdm, before: int, finished: int) -> None:
 def _describe(bar: tqdm, state: ChainState, warming_up: bool, buffer: DrawBuffer) -> None:
     if not bar.disable:
         step = float(state.step_size.log_step_average.median().exp())
-        divergences = int(buffer.filled().stats["diverging"].count_nonzero())
+        divergences = buffer.divergences()
         bar.set_description("Warm-up" if warming_up else "Sampling", refresh=False)
         bar.set_postfix_str(f"{divergences} divergences, step size {step:.2g}", refresh=False)
 

@@ -110,9 +110,14 @@ class Runner:
         run.finished = self._finished_by_all(run.finished)
         return Advance(*run.collect(), interrupted)
 
-    def site_values(self, positions: Tensor, first: int) -> dict[str, Tensor]:
-        """On the host, for positions (chain, draw, dimension) that begin with draw `first`."""
-        return self._batched.site_values(positions, first, self.options.memory_limit)
+    def site_values(
+        self, positions: Tensor, first: int, device_bytes: float = 0
+    ) -> dict[str, Tensor]:
+        """For positions (chain, draw, dimension) that begin with draw `first`.
+
+        They are on the host, unless they take fewer than `device_bytes`.
+        """
+        return self._batched.site_values(positions, first, self.options.memory_limit, device_bytes)
 
     def terms(self, point: Tensor) -> dict[str, float]:
         """Each site's term of the log density, from the model itself."""
