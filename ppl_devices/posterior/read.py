@@ -102,5 +102,5 @@ def _reader_of(source: object) -> Callable[[Any, Request], Posterior]:
     )
 
 
-def _read_prior(_: None, request: Request) -> Posterior:
+def _read_prior(_: object, request: Request) -> Posterior:
     return request.with_model(Posterior(draws={}, prior_draws=_PRIOR_DRAWS))

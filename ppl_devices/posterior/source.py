@@ -80,7 +80,7 @@ class Posterior:
 class Request:
     """The arguments of `read`, which explains them."""
 
-    model: object
+    model: Any
     args: Sequence[Any] | None
     kwargs: Mapping[str, Any] | None
     draws: int | None
@@ -96,7 +96,7 @@ class Request:
     def call(self, held: Call) -> Call:
         """The caller's model and arguments, and for each that is missing, the source's."""
         own = (self.model, self.args, self.kwargs)
-        return Call(*(old if new is None else new for new, old in zip(own, held, strict=True)))
+        return Call._make(old if new is None else new for new, old in zip(own, held, strict=True))
 
     def with_model(self, posterior: Posterior, held: Call = NO_CALL) -> Posterior:
         """`posterior` with the model bound at its draws, if there is a model."""

@@ -1,6 +1,7 @@
 """A Pyro model as a `BoundModel`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from ppl_devices.core.autograd import without_autocast
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
@@ -46,7 +47,9 @@ class _Bound:
     def __init__(self, model: PyroModel, binding: Binding, runner: Runner) -> None:
         self._model, self._binding, self._runner = model, binding, runner
         self.model: Model = model
-        self.sites, self.data, self.arguments = runner.sites, runner.data, runner.named_arguments()
+        self.sites = runner.sites
+        self.data: Draws = runner.data
+        self.arguments: Mapping[str, Any] = runner.named_arguments()
 
     def rebind(self, draws: Draws, prediction: Prediction) -> BoundModel:
         binding = self._binding._replace(prediction=prediction)
