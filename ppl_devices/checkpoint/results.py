@@ -14,7 +14,7 @@ from ppl_devices.nuts.state import ChainState
 from ppl_devices.results.map import MapResult
 from ppl_devices.results.sample import Fingerprint, NoState, Origin, SampleResult, SampleState
 
-_ADDED_LATER = frozenset({"stage_log_density"})  # Older files lack these fields.
+_ADDED_LATER = {"stage_log_density", "failures"}  # Older files lack these fields.
 
 
 def encode_run(run: SampleResult) -> dict[str, Any]:
@@ -61,11 +61,12 @@ def _decode_state(state: Any, count: int) -> Any:
         and chains.metric.scale.shape[1:] == size[1:],
         "the state does not fit the sites",
     )
-    own = tree_leaves(chains._replace(metric=(), stage_log_density=()))
+    own = tree_leaves(chains._replace(metric=(), stage_log_density=(), failures=()))
     require(
         all(each.shape[:1] == (count,) for each in own)
         and {each.shape[:1] for each in chains.metric} in ({(count,)}, {(1,)})  # or one for all
-        and chains.stage_log_density.shape in ((count,), (0,)),
+        and chains.stage_log_density.shape in ((count,), (0,))
+        and chains.failures.shape == (1,),
         "a chain has no state",
     )
 

@@ -5,9 +5,15 @@ import math
 from torch import Tensor
 
 from ppl_devices.core.placement import CPU
+from ppl_devices.nuts._step_size import (
+    FAILED_ACCEPTANCE,
+    log_retreat,
+    refined_log_step,
+    start_refining,
+)
 from ppl_devices.nuts.block import Block
 from ppl_devices.nuts.metric import restore_gradients, whiten_gradient
-from ppl_devices.nuts.schedule import Stage
+from ppl_devices.nuts.schedule import Settings, Stage
 from ppl_devices.nuts.state import ChainState, with_step
 from ppl_devices.nuts.stuck import find_stuck, restart
 from ppl_devices.nuts.window import (
@@ -31,7 +37,13 @@ def block_end(state: ChainState, stage: Stage, length: int) -> int:
     return min(start + length, stage.end)
 
 
-def adapt(state: ChainState, block: Block, stage: Stage, planned_end: int) -> ChainState:
+def before_block(state: ChainState, stage: Stage, settings: Settings) -> ChainState:
+    if stage.refines_step and int(state.iteration[0]) == stage.start:
+        return state._replace(step_size=start_refining(state.step_size, settings.target_accept))
+    return state
+
+
+def after_block(state: ChainState, block: Block, stage: Stage, planned_end: int) -> ChainState:
     """Take in a block of warm-up, after which the chains have `state`.
 
     A window's sums would round differently if a block were cut in two, so the draws of a block that
@@ -47,6 +59,9 @@ def adapt(state: ChainState, block: Block, stage: Stage, planned_end: int) -> Ch
             window, positions, gradients = take_back(window, _draws_aside(state, stage, iteration))
             window = extend_window(window, positions, restore_gradients(state.metric, gradients))
         state = state._replace(window=window)
+    elif stage.refines_step:
+        failed = (block.summary.acceptance < FAILED_ACCEPTANCE) | (block.summary.diverging > 0)
+        state = state._replace(failures=state.failures + failed.sum())
     return _finish_stage(state, stage) if iteration == stage.end else state
 
 
@@ -65,6 +80,10 @@ def _finish_stage(state: ChainState, stage: Stage) -> ChainState:
             stage_log_density=state.log_density,
         )
     log_step = state.step_size.log_step_average
+    if stage.refines_step:
+        draws = stage.end - stage.start
+        log_step = refined_log_step(state.step_size, state.step_centre, draws)
+        log_step -= log_retreat(int(state.failures) / (draws * len(log_step)))
     return with_step(state, _pooled_step(log_step) if _shares_metric(state) else log_step)
 
 

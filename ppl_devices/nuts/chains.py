@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from ppl_devices.nuts.adapt import adapt, block_end
+from ppl_devices.nuts.adapt import after_block, before_block, block_end
 from ppl_devices.nuts.block import Block
 from ppl_devices.nuts.schedule import Settings, warmup_stages
 from ppl_devices.nuts.state import ChainState
@@ -33,9 +33,10 @@ def advance(
     """
     start = int(state.iteration[0])
     stage = next((stage for stage in warmup_stages(settings) if stage.end > start), None)
-    end = start + length if stage is None else block_end(state, stage, length)
-    max_depth = (stage or settings).max_depth
-    step = run_block(state, min(end, until) - start, max_depth=max_depth, adapting=bool(stage))
-    if stage is None or step.draws is None:
-        return step
-    return Advance(adapt(step.state, step.draws, stage, end), None, step.interrupted)
+    if stage is None:
+        draws = min(length, until - start)
+        return run_block(state, draws, max_depth=settings.max_depth, adapting=False)
+    state, end = before_block(state, stage, settings), block_end(state, stage, length)
+    step = run_block(state, min(end, until) - start, max_depth=stage.max_depth, adapting=True)
+    assert step.draws is not None
+    return Advance(after_block(step.state, step.draws, stage, end), None, step.interrupted)

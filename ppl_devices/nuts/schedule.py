@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 _FIRST_WINDOW = 10
 _GROWTH = 1.4
-_STEP_SIZE_SHARE = 0.12
+_STEP_SIZE_SHARE = 0.12  # of warm-up, after the last fit of the metric
+_FINDING_SHARE = 0.15  # of that, before the step size is refined
 # While the metric is poor, trees are deep and teach little more than shallow ones.
 _EARLY_DEPTHS = (5, 5, 6, 7, 7)  # of the first windows
 # Stuck chains are restarted in this part of warm-up. Before it they have had too little time to
@@ -32,10 +33,11 @@ class Stage(NamedTuple):
     max_depth: int
     fits_metric: bool
     restarts_until: int | None = None
+    refines_step: bool = False
 
 
 def warmup_stages(settings: Settings) -> list[Stage]:
-    """Growing windows for the metric, then one for the step size alone."""
+    """Growing windows for the metric, then stages that find the step size and refine it."""
     warmup = settings.warmup
     last_fit = warmup - max(round(_STEP_SIZE_SHARE * warmup), min(25, warmup // 2), _FIRST_WINDOW)
     earliest_restart, latest_restart = (round(share * warmup) for share in _RESTART_SHARES)
@@ -51,4 +53,11 @@ def warmup_stages(settings: Settings) -> list[Stage]:
         restarts = bool(stages) and earliest_restart <= end <= latest_restart
         stages.append(Stage(start, end, max_depth, True, latest_restart if restarts else None))
         start = end
-    return [*stages, Stage(start, warmup, settings.max_depth, fits_metric=False)]
+    if warmup - start < 2 * _FIRST_WINDOW:
+        return [*stages, Stage(start, warmup, settings.max_depth, fits_metric=False)]
+    found = start + max(_FIRST_WINDOW, round(_FINDING_SHARE * (warmup - start)))
+    return [
+        *stages,
+        Stage(start, found, settings.max_depth, fits_metric=False),
+        Stage(found, warmup, settings.max_depth, fits_metric=False, refines_step=True),
+    ]

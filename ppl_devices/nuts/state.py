@@ -23,7 +23,7 @@ _TRIAL_STEPS = 16
 class ChainState(NamedTuple):
     """All that a run needs in order to continue, on the host.
 
-    Each tensor has a leading chain axis, except that a shared metric has one row.
+    Each tensor has a leading chain axis, except that what all chains share has one row.
     """
 
     key: Tensor
@@ -38,6 +38,8 @@ class ChainState(NamedTuple):
     window: Window
     # At the start of this stage of warm-up. It is empty in a run that was stored without it.
     stage_log_density: Tensor = torch.empty(0, device=CPU)
+    # How many draws of all chains together failed while the step size was refined.
+    failures: Tensor = torch.zeros(1, dtype=torch.int64, device=CPU)
 
 
 def start_chains(

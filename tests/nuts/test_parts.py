@@ -55,7 +55,9 @@ def test_stages_cover_the_warmup_and_end_with_the_step_size_alone(warmup, depth)
     stages = warmup_stages(Settings(warmup, 0.8, depth))
     ends = [stage.end for stage in stages]
     assert ends == sorted(set(ends)) and ends[-1] == warmup
-    assert [stage.fits_metric for stage in stages] == [True] * (len(stages) - 1) + [False]
+    assert [stage.start for stage in stages] == [0, *ends[:-1]]
+    kinds = "".join("m" if s.fits_metric else "r" if s.refines_step else "s" for s in stages)
+    assert kinds.lstrip("m") == "sr" or (kinds.lstrip("m") == "s" and warmup < 40)
     assert stages[-1].max_depth == depth == max(stage.max_depth for stage in stages)
 
 
