@@ -23,6 +23,9 @@ _FEWEST_GROUPS, _MOST_GROUPS = 8, 16
 _RAYS, _POINTS_A_RAY = 4, 4
 _HOPELESS = 100
 
+_FIRST_CLIMBING_STEP = 0.1
+_STEPS_A_ROUND, _MOST_ROUNDS = 8, 25
+
 
 def first_point(model: Model, init: object, keys: Tensor) -> Tensor:
     """A start for the first chain, at which the model has been validated. It is on the host."""
@@ -59,7 +62,7 @@ def starting_points(model: Model, inits: ChainInits, keys: Tensor, first: Tensor
         return points
     points[waiting] = first
     if inits.first is None:
-        points = _without_hopeless(model, points, keys, rows=chains)
+        points = _climbed(model, _without_hopeless(model, points, keys, rows=chains))
     return _jittered(model, points, keys)[group]
 
 
@@ -114,6 +117,36 @@ def _without_hopeless(model: Model, points: Tensor, keys: Tensor, rows: int) -> 
     return candidates(torch.arange(count, device=CPU), is_hopeful.int().argmax(1))
 
 
+def _climbed(model: Model, points: Tensor) -> Tensor:
+    """Bring each start that is very far down nearer to the top of its own slope.
+
+    The climb follows only the signs of the gradient (Rprop), so no scale or explosion hinders it.
+    It goes on only while it gains more than a unit of log density a step for each dimension. That
+    is more than the neck of a funnel gives, where the density rises without end but has no mass.
+    """
+    margin = _STEPS_A_ROUND * (points.shape[1] + 2)
+    top, step = points, torch.full_like(points, _FIRST_CLIMBING_STEP)
+    height, gradient = _evaluate(model, points)
+    climbing = gradient.abs().sum(1) > margin
+    if not climbing.any():
+        return points
+    for _ in range(_MOST_ROUNDS):
+        before = height
+        for _ in range(_STEPS_A_ROUND):
+            trial = torch.addcmul(top, step, gradient.sign())
+            new_height, new_gradient = _evaluate(model, trial)
+            rose = (climbing & (new_height > height))[:, None]
+            overshot = new_gradient.sign() != gradient.sign()
+            overshot |= ~rose & ~overshot.any(1, keepdim=True)
+            step = torch.where(overshot, step / 2, torch.where(rose, 2 * step, step))
+            top, gradient = trial.where(rose, top), new_gradient.where(rose, gradient)
+            height = new_height.where(rose[:, 0], height)
+        if not (climbing := height - before > margin).any():
+            break
+    # Going back towards the random start keeps the starts wider apart than the posterior's draws.
+    return _moved(model, top, points - top, lowest=height - margin)
+
+
 def _jittered(model: Model, points: Tensor, keys: Tensor) -> Tensor:
     """Move apart what starts have in common, by a few posterior standard deviations at most."""
     shared = (points == points.roll(1, 0)) | (points == points.roll(-1, 0))
@@ -121,7 +154,11 @@ def _jittered(model: Model, points: Tensor, keys: Tensor) -> Tensor:
         return points
     offset = (2 * uniform(fold(keys, Stream.JITTER), points.shape[1], points.dtype) - 1) * shared
     # A typical draw lies half a unit of log density a dimension below the mode.
-    lowest = _log_density(model, points) - 2 * shared.sum(1) - 2
+    return _moved(model, points, offset, _log_density(model, points) - 2 * shared.sum(1) - 2)
+
+
+def _moved(model: Model, points: Tensor, offset: Tensor, lowest: Tensor) -> Tensor:
+    """Add as much of `offset`, by halves, as keeps the log density above `lowest`."""
     for _ in range(_MOST_HALVINGS):
         if (near := _log_density(model, points + offset) >= lowest).all():
             break
@@ -130,9 +167,14 @@ def _jittered(model: Model, points: Tensor, keys: Tensor) -> Tensor:
 
 
 def _log_density(model: Model, points: Tensor) -> Tensor:
-    """Minus infinity wherever it or its gradient is not finite."""
+    return _evaluate(model, points)[0]
+
+
+def _evaluate(model: Model, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The log density is minus infinity wherever it or its gradient is not finite."""
     log_density, gradient = on_host(model, model.density.placement.device)(points)
-    return log_density.where(log_density.isfinite() & gradient.isfinite().all(1), -torch.inf)
+    is_finite = log_density.isfinite() & gradient.isfinite().all(1)
+    return log_density.where(is_finite, -torch.inf), gradient.clone()
 
 
 def _is_valid(model: Model, point: Tensor) -> bool:

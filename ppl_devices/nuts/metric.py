@@ -7,6 +7,7 @@ momenta are standard normal.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 MANY_CHAINS = 32  # From this many chains up, they share one metric and start in groups.
@@ -77,8 +78,10 @@ def whiten_gradient(metric: Metric, gradient: Tensor) -> Tensor:
 def restore_gradients(metric: Metric, whitened: Tensor) -> Tensor:
     """Undo `whiten_gradient`, for gradients of shape (chain, draw, dimension)."""
     rows = whitened.reshape(len(metric.scale), -1, whitened.shape[2])
-    along = rows @ metric.directions.mT * (1 / metric.stretch - 1)[:, None]
-    return ((rows + along @ metric.directions) / metric.scale[:, None]).view_as(whitened)
+    in_use = (metric.stretch != 1).any(0)
+    directions, stretch = metric.directions[:, in_use], metric.stretch[:, None, in_use]
+    along = rows @ directions.mT * (1 / stretch - 1)
+    return torch.baddbmm(rows, along, directions).div_(metric.scale[:, None]).view_as(whitened)
 
 
 def _stretched(vector: Tensor, directions: Tensor, stretch: Tensor) -> Tensor:

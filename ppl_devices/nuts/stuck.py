@@ -6,10 +6,10 @@ from torch import Tensor
 from ppl_devices.core.torch_private import tree_map
 from ppl_devices.nuts.state import ChainState
 
-# How far below the best chain a stuck one lies, in log density. A region that holds exp(-30) of the
+# How far below the best chain a stuck one lies, in log density. A region that holds exp(-20) of the
 # mass is no mode that matters. The part that grows with the dimension allows for the spread of the
 # log density within a mode, and for errors in the estimated scales.
-_LEAST_GAP = 30.0
+_LEAST_GAP = 20.0
 _GAP_A_DIMENSION = 2.0
 
 

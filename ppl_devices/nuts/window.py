@@ -20,6 +20,7 @@ _POOLED_DRAWS = 4096  # of all chains together
 _POOLED_NUMBERS = 2**22
 _FEWEST_POOLED_DRAWS = 4  # of each chain
 _LARGEST_DENSE_FIT = 600  # the order of the eigenproblems
+_CHAINS_FOR_A_MEDIAN = 128
 _LARGEST_INFLUENCE = 3.0  # of one chain on a shared metric, in times the median chain's
 
 _SMALLEST_STRETCH = 1.3  # Less than this is mostly noise, and gains little.
@@ -128,12 +129,13 @@ def _pooled(variances: Tensor, recent: Tensor) -> tuple[Tensor, Tensor]:
     A chain that is still far from the others has huge steps or gradients, and is weighted down.
     Draws and gradients get the same weight, which keeps the fit exact for a Gaussian.
     """
-    typical = variances.masked_fill(variances == 0, torch.nan).nanmedian(0).values
+    some = variances[:: math.ceil(len(variances) / _CHAINS_FOR_A_MEDIAN)]
+    typical = some.masked_fill(some == 0, torch.nan).nanmedian(0).values
     size = (variances / typical).nanmean(2).amax(1)
     limit = _LARGEST_INFLUENCE * size.masked_fill(size == 0, torch.nan).nanmedian()
     weight = (limit / size).clamp(max=1).nan_to_num(0)[:, None, None]
     variances = (weight * variances).nan_to_num(0).mean(0, keepdim=True)
-    recent = (weight.sqrt()[..., None] * recent).nan_to_num(0)
+    recent = recent.mul_(weight.sqrt()[..., None]).nan_to_num_(0)
     return variances, recent.permute(1, 2, 0, 3).flatten(1, 2)[None]
 
 

@@ -61,6 +61,29 @@ def test_many_chains_learn_a_badly_correlated_posterior_in_100_iterations():
     torch.testing.assert_close(run(native, density, state, settings, 100, 7), found, rtol=0, atol=0)
 
 
+def warmed_up(density, chains, dimension, settings):
+    state = started(density, torch.randn(chains, dimension))
+    *_, step, _, acceptance, diverging, _ = run(native, density, state, settings, 300, 250)
+    return step, acceptance, diverging
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [0.7, 0.8, 0.95])
+@pytest.mark.parametrize("chains", [8, 32])
+def test_the_acceptance_rate_meets_its_target(chains, target):
+    _, acceptance, _ = warmed_up(gaussian, chains, 20, Settings(600, target, 10))
+    assert acceptance.mean() == pytest.approx(target, abs=(1 - target) / 6)
+
+
+@pytest.mark.slow
+def test_the_step_size_retreats_where_the_target_would_give_divergences():
+    def log_gamma(x):
+        return (2 * x - x.exp()).sum(-1), 2 - x.exp()
+
+    _, acceptance, diverging = warmed_up(log_gamma, 256, 1, Settings(300, 0.8, 10))
+    assert 0.85 < acceptance.mean() < 0.92 and diverging.mean() < 1e-4
+
+
 def two_wells(width, log_weight):
     """In 20 dimensions: a standard normal at -20, and one of this width and weight at 20."""
 

@@ -64,6 +64,22 @@ def test_no_chain_starts_where_the_density_has_exploded(series):
     assert theta.abs().max() < 1.1 and theta.min() < -0.5 and theta.max() > 0.5
 
 
+def test_starts_climb_to_a_posterior_that_is_far_away_and_stay_wider_than_it():
+    def model():
+        pyro.sample("x", dist.Normal(1e4, 1e-3))
+
+    distance = (starts(model, 4) - 1e4).abs() / 1e-3
+    assert 3 < distance.min() <= distance.max() < 8
+
+
+def test_starts_do_not_climb_into_the_neck_of_a_funnel():
+    def funnel():
+        log_scale = pyro.sample("log_scale", dist.Normal(0.0, 3.0))
+        pyro.sample("x", dist.Normal(torch.zeros(50), log_scale.exp()).to_event(1))
+
+    assert starts(funnel, 8)[:, 0].min() > -3.5
+
+
 @pytest.mark.slow
 def test_chains_that_are_put_where_they_cannot_move_are_restarted(series):
     init = {"theta": [1.9, 0.0, -1.5, 1.2]}
