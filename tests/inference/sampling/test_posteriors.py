@@ -6,6 +6,7 @@ import pyro.distributions as dist
 import pytest
 import scipy.stats
 import torch
+from pyro.infer.reparam import LocScaleReparam
 
 from ppl_devices import DevicePolicy, PplDevicesWarning
 from problems import posteriors
@@ -85,7 +86,7 @@ def test_a_funnel_reports_divergences_and_its_reparameterisation_has_none():
         run = sample(COMPILED, funnel, chains=8)
     assert run.samples["log_scale"][run.stats["diverging"]].median() < -1
 
-    config = {"x": pyro.infer.reparam.LocScaleReparam(0.0)}
+    config = {"x": LocScaleReparam(0.0)}
     run = sample(COMPILED, pyro.poutine.reparam(funnel, config))
     assert not run.stats["diverging"].any() and "x" in run.samples
     assert_moments(run.samples["log_scale"], 0, 3)

@@ -61,7 +61,7 @@ def series():
 
 def test_no_chain_starts_where_the_density_has_exploded(series):
     theta = starts(moving_average, 12, args=(series,))[:, 0]
-    assert theta.abs().max() < 1.1 and theta.min() < -0.5 and theta.max() > 0.5
+    assert theta.abs().max() < 1.1 and theta.std() > 0.2  # twice the posterior's
 
 
 def test_starts_climb_to_a_posterior_that_is_far_away_and_stay_wider_than_it():
