@@ -35,6 +35,10 @@ def write_that_keeps_its_dtype(x):
     return (x + 1).mul_(DATA.double().to(x.device))
 
 
+def comparison_in_place(x):
+    return (x + 1).gt_(1)
+
+
 def write_to_the_input(x):
     return x.mul_(2) + (x * x).pow_(3)
 
@@ -97,6 +101,7 @@ def packed_with_fixed_lengths(x):
         write_through_a_view,
         write_after_a_read,
         write_that_keeps_its_dtype,
+        comparison_in_place,
         write_to_the_input,
         write_under_a_varying_mask,
         reused_numpy_memory,

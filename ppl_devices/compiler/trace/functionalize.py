@@ -17,7 +17,6 @@ from ppl_devices.compiler.trace.record import CHECKS, Function, Trace
 from ppl_devices.compiler.trace.recorder import Guard, mutated_arguments
 from ppl_devices.compiler.trace.repeat import record_repeatable
 from ppl_devices.core.torch_private import (
-    Operator,
     overload_name,
     schema_of,
     without_dispatch_modes,
@@ -30,6 +29,13 @@ Layout = tuple[int, tuple[int, ...], int]
 # These raise an error on a matrix that is not finite.
 _DECOMPOSITIONS = frozenset(
     {aten._linalg_eigh, aten._linalg_svd, aten.linalg_eig, aten.linalg_pinv}
+)
+_OVERWRITES = frozenset(
+    {aten.copy, aten.fill, aten.zero, aten.index_put, aten.scatter, aten.scatter_add, aten.tril}
+)
+_PREDICATES = frozenset(
+    {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
+    | {aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not}
 )
 
 
@@ -79,15 +85,18 @@ def functionalize(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
 def _without_mutation(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
     """Turn writes in place, through views too, into operations that give new tensors."""
     writes = [n for n in trace.operations if mutated_arguments(n.target, n.args, n.kwargs)]
-    if all(map(_make_out_of_place, writes)):
+    if all(map(_writes_to_a_temporary, writes)):
+        for node in writes:
+            node.target = _out_of_place(node.target)
         return trace
     for node in writes:
+        if node.target is aten.copy_.default or (plain := _out_of_place(node.target)) is None:
+            continue
         # For any write but `copy_`, torch.func.functionalize imports SymPy or even Dynamo.
-        if (plain := _out_of_place(node.target)) is not None:
-            with trace.graph.inserting_before(node):
-                result = insert(trace.graph, plain, *node.args, like=node)
-            result.kwargs = node.kwargs
-            node.target, node.args, node.kwargs = aten.copy_.default, (node.args[0], result), {}
+        with trace.graph.inserting_before(node):
+            result = insert(trace.graph, plain, *node.args, like=node)
+        result.kwargs = node.kwargs
+        node.target, node.args, node.kwargs = aten.copy_.default, (node.args[0], result), {}
     run = Interpreter(trace.graph)
     written = [node.meta.get("written", False) for node in trace.placeholders]
     written[: len(inputs)] = [True] * len(inputs)
@@ -108,30 +117,37 @@ def _without_mutation(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
 
 
 @functools.cache
-def _out_of_place(op: Any) -> Operator | None:
-    """For an elementwise operator that writes to its first argument, the one that does not."""
+def _out_of_place(op: Any) -> Any:
+    """For an operator that writes to its first argument, the one that does not, or `None`."""
     packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
     plain = getattr(packet, overload_name(op), op)
     # An overload of the same name may take other arguments: `pow.Scalar` raises a number.
     first, second = ([str(x.type) for x in schema_of(each).arguments] for each in (op, plain))
-    is_same = plain is not op and first == second and torch.Tag.pointwise in plain.tags
+    is_same = plain is not op and first == second and torch.Tag.inplace_view not in op.tags
     return plain if is_same else None
 
 
-def _make_out_of_place(node: fx.Node) -> bool:
-    """The common case, an elementwise write to a temporary, needs no second recording."""
+def _writes_to_a_temporary(node: fx.Node) -> bool:
+    """Whether nothing else sees the write. This common case needs no second recording."""
     plain = _out_of_place(node.target)
     if plain is None or not isinstance(target := node.args[0], fx.Node):
         return False
-    is_temporary = torch.Tag.pointwise in getattr(
-        target.target, "tags", ()
-    ) and not mutated_arguments(target.target, target.args, target.kwargs)
-    # An operation in place keeps its target's dtype, and the plain one may not.
-    kinds = {x.meta["dtype"] for x in node.all_input_nodes} - {target.meta["dtype"], torch.bool}
-    if not is_temporary or len(target.users) > 1 or kinds or target.meta["dtype"] is torch.uint8:
+    if target.op == "placeholder" or any(map(_may_be_a_view, [target, *target.users])):
         return False
-    node.target = plain
-    return True
+    if torch.Tag.pointwise not in plain.tags:
+        return plain.overloadpacket in _OVERWRITES
+    # An operation in place keeps its target's dtype, and the plain one may not.
+    dtype = target.meta["dtype"]
+    if plain.overloadpacket in _PREDICATES and dtype is not torch.bool:
+        return False
+    return all(x.meta["dtype"] in (dtype, torch.bool) for x in node.all_input_nodes)
+
+
+def _may_be_a_view(node: fx.Node) -> bool:
+    if (schema := schema_of(node.target)) is None:
+        return node.op != "output"
+    # `_unsafe_view` and its like hide from autograd that they share memory.
+    return getattr(node.target, "is_view", False) or "unsafe" in schema.name
 
 
 def _strided_positions(

@@ -77,10 +77,10 @@ def difference(earlier: Recording, later: Recording) -> str | None:
     counts = Counter(state for state, _ in states)
     if lines := [line for state, line in states if counts[state] > 1]:
         return str(UntraceableError("it sets the seed of torch's generator for a draw", lines[0]))
-    for node, constant in later.trace.constants_by_node.items():
+    for placeholder, constant in later.trace.constants_by_node.items():
         if constant.layout is torch.strided and constant.untyped_storage() in earlier.made:
             what = "it keeps a tensor from one step for the next"
-            return str(UntraceableError(what, _line_of_use(node)))
+            return str(UntraceableError(what, _line_of_use(placeholder)))
     if guard := failed_guard(earlier.guards, later.guards):
         return guard.reason
     node = first_difference(earlier.trace, later.trace)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Target
 
 from ppl_devices.compiler.trace._reads import ReadWatch
 from ppl_devices.compiler.trace.recorder import Guard, Recorder
@@ -19,7 +20,7 @@ aten = torch.ops.aten
 Function = Callable[..., Sequence[Tensor]]
 
 # Operators that only raise errors, each with the comparison to zero under which it does.
-CHECKS = {
+CHECKS: dict[Target, Target] = {
     aten._linalg_check_errors.default: aten.ne.Scalar,
     aten._assert_async.default: aten.eq.Scalar,
 }
