@@ -7,7 +7,17 @@ import importlib.util
 
 import pytest
 
-PACKAGES = ("pymc", "pytensor", "arviz", "xarray", "pandas", "jax", "nutpie", "matplotlib")
+PACKAGES = (
+    "gpytorch",
+    "pymc",
+    "pytensor",
+    "arviz",
+    "xarray",
+    "pandas",
+    "jax",
+    "nutpie",
+    "matplotlib",
+)
 MISSING = [name for name in PACKAGES if importlib.util.find_spec(name) is None]
 
 
