@@ -14,17 +14,16 @@ _ON_THE_CPU = Placement(CPU, None)
 
 
 class Model(Protocol):
-    """A model with its data, and where it is to run.
-
-    Attributes:
-        source: the user's own object: a callable, out of any `policy.wrap`, or a `pm.Model`.
-    """
+    """A model with its data, and where it is to run."""
 
     library: Literal["pyro", "pymc"]
-    source: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     placement: Placement
+
+    @property
+    def source(self) -> Any:
+        """The user's own object: a callable, out of any `policy.wrap`, or a `pm.Model`."""
 
     def density(
         self, *, jacobian: bool, params: bool = False, init: object = None, hessian: bool = False

@@ -1,6 +1,6 @@
 """A Pyro model as a `BoundModel`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ppl_devices.core.autograd import without_autocast
@@ -93,16 +93,15 @@ class _Bound:
         if not isinstance(fitted, PyroModel):
             return None
         self._binding.scope.enter_context(sandbox(fitted.source))
-        fn = wrap(fitted.source, fitted.wrapped_at) if fitted.wrapped_at else fitted.source
         try:
-            return bind(fn, fitted.args, fitted.kwargs, draws, at=Placement(CPU))
+            return bind(_as_passed(fitted), fitted.args, fitted.kwargs, draws, at=Placement(CPU))
         except (ModelRunError, InvalidValueError):
             return None  # An SVI, for one, holds its model but not the arguments.
 
 
 def _runner(model: PyroModel, draws: Draws, binding: Binding) -> Runner:
     return bind(
-        wrap(model.source, model.wrapped_at) if model.wrapped_at else model.source,
+        _as_passed(model),
         model.args,
         model.kwargs,
         draws,
@@ -110,3 +109,7 @@ def _runner(model: PyroModel, draws: Draws, binding: Binding) -> Runner:
         memory_limit=binding.memory_limit,
         prediction=binding.prediction,
     )
+
+
+def _as_passed(model: PyroModel) -> Callable[..., Any]:
+    return wrap(model.source, model.wrapped_at) if model.wrapped_at else model.source
