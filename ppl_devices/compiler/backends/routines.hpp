@@ -16,11 +16,18 @@ struct Sum {
 struct Product {
     template <class A, class B> A operator()(A a, B b) const { return a * b; }
 };
+// As in torch, a NaN in either operand is the result.
 struct Maximum {
-    template <class A, class B> A operator()(A a, B b) const { return (b > a) | (b != b) ? b : a; }
+    template <class A, class B> A operator()(A a, B b) const {
+        const A larger = b > a ? b : a, sum = a + b;
+        return UNORDERED(a, b) ? sum : larger;
+    }
 };
 struct Minimum {
-    template <class A, class B> A operator()(A a, B b) const { return (b < a) | (b != b) ? b : a; }
+    template <class A, class B> A operator()(A a, B b) const {
+        const A smaller = b < a ? b : a, sum = a + b;
+        return UNORDERED(a, b) ? sum : smaller;
+    }
 };
 struct Any {
     template <class A, class B> A operator()(A a, B b) const { return a | b; }
@@ -33,9 +40,6 @@ struct LogSum {
         return Maximum()(a, b) + log1p(exp(a == b ? 0 : -fabs(a - b)));
     }
 };
-
-// Unlike `?:`, this computes both, and so leaves no branch in the way of vector instructions.
-template <class T> inline T either(bool condition, T yes, T no) { return condition ? yes : no; }
 
 // From C's remainder, with the dividend's sign, to Python's, with the divisor's.
 template <class T> inline T modulo(T rest, T divisor) {

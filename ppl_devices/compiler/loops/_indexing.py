@@ -101,8 +101,9 @@ def _scatter(build: Builder, old: Value, positions: Value, value: Any, *, add: b
     if add:
         ordered, order = positions.sort(stable=True)
         starts = torch.searchsorted(ordered, torch.arange(size + 1, device=CPU))
-        sums = segment_sums(build, starts, order, None, values[:, None]).view(old.shape)
-        return formula(build, "{0} + {1}", [old, sums], old.dtype)
+        is_sorted = torch.equal(ordered, positions)
+        sums = segment_sums(build, starts, None if is_sorted else order, None, values[:, None])
+        return formula(build, "{0} + {1}", [old, sums.view(old.shape)], old.dtype)
     last = torch.full((size,), -1, device=CPU)  # As on the CPU, the last to write a place wins.
     last = last.scatter_reduce(0, positions, torch.arange(count, device=CPU), "amax").view(
         old.shape
@@ -112,9 +113,12 @@ def _scatter(build: Builder, old: Value, positions: Value, value: Any, *, add: b
 
 
 def segment_sums(
-    build: Builder, starts: Tensor, columns: Tensor, weights: Tensor | None, dense: Tensor
+    build: Builder, starts: Tensor, columns: Tensor | None, weights: Tensor | None, dense: Tensor
 ) -> Tensor:
-    """A CSR matrix times a contiguous `dense` one. Without `weights`, its entries are ones."""
+    """A CSR matrix times a contiguous `dense` one. 
+
+    Without `columns`, entry k is in column k. Without `weights`, the entries are ones.
+    """
     starts, width = starts.to(CPU), dense.shape[1]
     pieces = (-(-starts.diff() // _LONGEST_SEGMENT)).clamp(min=1)
     if (count := int(pieces.sum())) > len(pieces):
@@ -123,25 +127,30 @@ def segment_sums(
         offsets = (starts[:-1] - first_piece[:-1] * _LONGEST_SEGMENT).repeat_interleave(pieces)
         cuts = torch.cat([offsets + numbers * _LONGEST_SEGMENT, starts[-1:]])
         partial = segment_sums(build, cuts, columns, weights, dense)
-        return segment_sums(build, first_piece, numbers, None, partial)
+        return segment_sums(build, first_piece, None, None, partial)
 
     target = build.buffer((count, width), dense.dtype)
-    if not (target.numel() and len(columns)):
+    shape = (count, width, entries := int(starts[-1]))
+    if not (target.numel() and entries):
         build.assign(target, 0)
         return target
-    shape = (count, width, len(columns))
-    if max(len(columns), len(dense)) < 2**31:
-        starts, columns = starts.int(), columns.int()
+    index = torch.int32 if max(entries, len(dense)) < 2**30 else torch.int64
 
     def along(dim: int, vector: Tensor) -> Tensor:
         return vector.contiguous().as_strided(shape, [int(axis == dim) for axis in range(3)])
 
-    operands = [Address(dense), along(2, columns), along(1, torch.arange(width, device=CPU))]
-    template = "{0}[{1}]" if width == 1 else f"{{0}}[{{1}} * {width}LL + {{2}}]"
-    term = Formula(template, operands[: 2 + (width > 1)], dense.dtype)
+    term: Value
+    if columns is None:
+        term = dense.as_strided(shape, (0, 1, width))
+    elif width == 1:
+        term = Formula("{0}[{1}]", [Address(dense), along(2, columns.to(index))], dense.dtype)
+    else:
+        places = [along(2, columns.to(index)), along(1, torch.arange(width, device=CPU))]
+        term = Formula(f"{{0}}[{{1}} * {width}LL + {{2}}]", [Address(dense), *places], dense.dtype)
     if weights is not None:
         term = Formula("{0} * {1}", [along(2, weights), term], dense.dtype)
-    build.statements.append(Assignment(target.as_strided(shape, (width, 1, 0)), term, SUM, starts))
+    totals = target.as_strided(shape, (width, 1, 0))
+    build.statements.append(Assignment(totals, term, SUM, starts.to(index)))
     return target
 
 

@@ -113,6 +113,8 @@ class Builder:
             return self.copies[key]
         if value.dtype is dtype:
             return value
+        if value.dtype is torch.bool:
+            return self.apply(f"either<{C_TYPES[dtype]}>({{0}}, 1, 0)", [value], dtype)
         return self.apply("{0} != 0" if dtype is torch.bool else "{0}", [value], dtype)
 
     def apply(

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ppl_devices.compiler.loops.builder import Builder
-from ppl_devices.compiler.loops.values import Formula, NoRule, Value, places
+from ppl_devices.compiler.loops.values import C_TYPES, Formula, NoRule, Value, places
 from ppl_devices.core.placement import CPU
 
 UNARY_FUNCTIONS = (
@@ -25,8 +25,8 @@ BINARY_FUNCTIONS = ("pow", "atan2", "fmod", "hypot")
 # These have no form in vector instructions.
 SCALAR_FUNCTIONS = ("lgamma", "digamma", "fmod", "inverse_erf", "log_ndtr")
 
-_LARGER = "({0} > {1}) | ({0} != {0}) ? {0} : {1}"
-_SMALLER = "({0} < {1}) | ({0} != {0}) ? {0} : {1}"
+_LARGER = "Maximum()({0}, {1})"
+_SMALLER = "Minimum()({0}, {1})"
 _LOG_SIGMOID = "(({0} < 0 ? {0} : 0) - log1p$(exp$(-fabs$({0}))))"
 
 # Arguments are first cast to the type of the result.
@@ -175,7 +175,7 @@ def _stand_in(value: Any) -> Any:
 
 def where(build: Builder, dtype: torch.dtype, condition: Value, yes: Any, no: Any) -> Value:
     operands = [condition, build.cast(yes, dtype), build.cast(no, dtype)]
-    return build.apply("{0} ? {1} : {2}", operands, dtype)
+    return build.apply(f"either<{C_TYPES[dtype]}>({{0}}, {{1}}, {{2}})", operands, dtype)
 
 
 def _clamp(build: Builder, dtype: torch.dtype, value: Value, least: Any, most: Any) -> Value:

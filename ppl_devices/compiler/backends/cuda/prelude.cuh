@@ -13,6 +13,9 @@ template <class T> using Wide = T;  // Each lane sums only a part, and doubles a
 #define ALWAYS_INLINE static __forceinline__
 #define INFINITE __longlong_as_double(0x7ff0000000000000LL)
 #define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000LL)
+#define UNORDERED(a, b) (a != a || b != b)
+
+template <class T> inline T either(bool condition, T yes, T no) { return condition ? yes : no; }
 
 constexpr int WARPS = LANES / 32;
 __shared__ i64 warp_totals[WARPS > 1 ? WARPS * MOST_TOTALS : 1];

@@ -167,6 +167,8 @@ def _indices(kernel: Kernel, axes: Sequence[int], counter: str) -> list[str]:
 
 def _index_type(kernel: Kernel) -> str:
     """32 bits where they are enough, with room for a counter that has run past its end."""
+    if kernel.kind == "scatter" and kernel.axes[1] > 1:
+        return "i64"
     spans = [
         sum(map(math.prod, zip(kernel.axes, buffer.strides, strict=True)))
         for buffer in (*kernel.reads, *kernel.writes)
