@@ -143,10 +143,13 @@ class BlockRun:
             if seconds < math.inf:
                 affordable = int(self.ticks * _MOST_SECONDS_UNWATCHED / max(spent, 1e-9))
                 ticks = min(ticks, TICKS_AT_ONCE * max(1, affordable // TICKS_AT_ONCE))
-            self._stepper.advance(ticks)
-            self.ticks += ticks
-            self.finished = int(self._stepper.tree.slot.min()) - self._first
+            self.advance(ticks)
             watch(self.finished)
+
+    def advance(self, ticks: int) -> None:
+        self._stepper.advance(ticks)
+        self.ticks += ticks
+        self.finished = int(self._stepper.tree.slot.min()) - self._first
 
     def _next_batch(self) -> int:
         if self._stepper.batch is not None:

@@ -130,7 +130,7 @@ REFUSALS = {
 
 def restarted(place):
     """At the first start, rank 0 fails in one run and rank 1 is killed in the other."""
-    noise, found = BlockRun.noise, []
+    advance, found = BlockRun.advance, []
 
     def fail():
         raise OSError("the node is lost")
@@ -141,12 +141,12 @@ def restarted(place):
         def ending(*args, culprit=culprit, end=end, batches=batches):
             if (place.restarts, place.rank, next(batches)) == (0, culprit, 15):
                 end()
-            return noise(*args)
+            return advance(*args)
 
         options = {"checkpoint": folder, "checkpoint_every": 0, **BRIEF, **shards}
         saved = COMPILED.load(folder).state.chains.iteration[0] if folder.exists() else None
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(OSError, PplDevicesError):
-            patch.setattr(BlockRun, "noise", ending)
+            patch.setattr(BlockRun, "advance", ending)
             run = sample(COMPILED, normal_mean, y, **options)
             found.append((saved, run, sample(COMPILED, normal_mean, y, **BRIEF, **shards)))
     return found

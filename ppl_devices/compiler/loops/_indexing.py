@@ -115,7 +115,7 @@ def _scatter(build: Builder, old: Value, positions: Value, value: Any, *, add: b
 def segment_sums(
     build: Builder, starts: Tensor, columns: Tensor | None, weights: Tensor | None, dense: Tensor
 ) -> Tensor:
-    """A CSR matrix times a contiguous `dense` one. 
+    """A CSR matrix times a contiguous `dense` one.
 
     Without `columns`, entry k is in column k. Without `weights`, the entries are ones.
     """

@@ -182,14 +182,14 @@ def test_bad_arguments_are_named_before_any_sampling(tmp_path, monkeypatch):
 
 
 def test_ctrl_c_saves(tmp_path, whole, monkeypatch):
-    original, calls = BlockRun.noise, itertools.count()
+    original, calls = BlockRun.advance, itertools.count()
 
-    def noise(*args):
+    def advance(*args):
         if next(calls) == 8:
             raise KeyboardInterrupt
         return original(*args)
 
-    monkeypatch.setattr(BlockRun, "noise", noise)
+    monkeypatch.setattr(BlockRun, "advance", advance)
     with pytest.warns(PplDevicesWarning, match="The same call continues it"):
         part = sample(COMPILED, regression, Y, checkpoint=tmp_path, **BRIEF)
     stored = COMPILED.load(tmp_path).state.chains
@@ -201,14 +201,14 @@ def test_ctrl_c_saves(tmp_path, whole, monkeypatch):
 def test_a_slow_model_is_saved_every_minute(tmp_path, monkeypatch, slows_down):
     """On a clock that each tick moves on by 0.1 s; or by 0.005 s at first, and then by that."""
     options = {"warmup": 150, "draws": 150, "chains": 3, "max_depth": 4}
-    original, save, clock, saves = BlockRun.noise, Folder.save, [0.0], [0.0]
+    original, save, clock, saves = BlockRun.advance, Folder.save, [0.0], [0.0]
 
-    def noise(block, ticks):
+    def advance(block, ticks):
         clock[0] += ticks * (0.005 if slows_down and clock[0] < 6 else 0.1)
         return original(block, ticks)
 
     plain = sample(COMPILED, regression, Y, **options)
-    monkeypatch.setattr(BlockRun, "noise", noise)
+    monkeypatch.setattr(BlockRun, "advance", advance)
     monkeypatch.setattr(Folder, "save", lambda *args: (saves.append(clock[0]), save(*args)))
     for name in ("monotonic", "perf_counter"):
         monkeypatch.setattr(time, name, lambda: clock[0])

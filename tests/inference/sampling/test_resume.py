@@ -82,7 +82,7 @@ def test_a_run_keeps_its_engine():
 @pytest.mark.parametrize(
     ("owner", "method", "call", "has_draws"),
     [
-        (BlockRun, "noise", 5, False),  # in warm-up
+        (BlockRun, "advance", 5, False),  # in warm-up
         (BlockRun, "collect", 9, True),
         (DrawBuffer, "add", 9, True),
     ],
@@ -109,15 +109,15 @@ def test_ctrl_c_returns_a_run_that_resumes_as_if_uninterrupted(
 
 
 def test_ctrl_c_within_a_block_keeps_its_finished_draws(policy, monkeypatch):
-    whole, noise = sample(policy, regression, Y, draws=60, **BRIEF), BlockRun.noise
+    whole, noise = sample(policy, regression, Y, draws=60, **BRIEF), BlockRun.advance
 
     def interrupting(block, ticks):
         if block.finished > 15:
             raise KeyboardInterrupt
-        return noise(block, ticks)
+        return advance(block, ticks)
 
     with monkeypatch.context() as patch, pytest.warns(PplDevicesWarning, match="interrupted"):
-        patch.setattr(BlockRun, "noise", interrupting)
+        patch.setattr(BlockRun, "advance", interrupting)
         part = sample(policy, regression, Y, draws=60, **BRIEF)
     count = part.samples["sigma"].shape[1]
     assert 15 < count < 60
