@@ -13,21 +13,26 @@ from torch import Tensor
 from ppl_devices.core.errors import warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.threads import replaced_in_this_thread
+from ppl_devices.transfer.adapters import as_leaf_like
 from ppl_devices.transfer.pyro_private import CHOOSE_ROWS
 from ppl_devices.transfer.python_state import PythonState
+from ppl_devices.transfer.torch_adapters import swap_contents
 
 
 def separate_from_priors(parameters: Iterable[Tensor], python: PythonState) -> None:
-    """Give an autoguide's parameter its own memory, if it shares a fixed tensor's.
+    """Give the autoguides' own parameters their own memory.
 
     One that starts at a prior's mean can be a view of it, and training would move the prior too.
     """
-    dense = (each for each in python.tensors.values() if each.layout is torch.strided)
-    fixed = {id(x.untyped_storage()) for x in dense if not (x.requires_grad or x.is_nested)}
     guides = (each for each in python.modules if isinstance(each, AutoGuide | AutoMessenger))
-    for parameter in {x for guide in guides for x in guide.parameters()}.intersection(parameters):
-        if id(parameter.untyped_storage()) in fixed:
-            parameter.data = parameter.detach().clone(memory_format=torch.contiguous_format)
+    own = {
+        x for guide in guides for k, x in guide.named_parameters() if k.endswith("_unconstrained")
+    }
+    for parameter in own.intersection(parameters):
+        data = parameter.detach().clone(memory_format=torch.contiguous_format)
+        twin = as_leaf_like(data, parameter)
+        twin.grad = parameter.grad
+        swap_contents(parameter, twin)  # With `.data`, the two would still count writes together.
 
 
 @contextmanager

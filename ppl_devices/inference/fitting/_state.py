@@ -6,7 +6,6 @@ import math
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from numbers import Real
 from typing import NamedTuple
 
 import pyro
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 from torch.distributions.constraints import Constraint
 
 from ppl_devices.checkpoint.optimizers import optimizer_in
+from ppl_devices.core.checks import is_number
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.random import (
@@ -172,7 +172,7 @@ class FitState:
             for name, constraint in seen.constraints.items():
                 self.constraints.setdefault(name, constraint)
             self.parameters.update(seen.used)
-        if not isinstance(loss, Real | Tensor):
+        if not (isinstance(loss, Tensor) or is_number(loss)):
             raise UnsupportedTypeError(f"loss must give one number; found a {type(loss).__name__}.")
         return loss, list({id(each): each for each in seen.used.values()}.values())
 

@@ -38,6 +38,19 @@ def test_a_guide_that_starts_at_the_priors_mean_is_traced_and_leaves_the_prior(g
     assert guide.median()["mean"].item() == pytest.approx(2.0, abs=0.25)
 
 
+def test_a_captured_prior_is_left_alone_on_the_device(policy):
+    centre = torch.zeros(2)
+
+    def model():
+        mean = pyro.sample("mean", dist.Normal(centre, 1.0).to_event(1))
+        pyro.sample("y", dist.Normal(mean, 1.0).to_event(1), obs=centre + 4)
+
+    guide = AutoDelta(model, init_loc_fn=init_to_mean)
+    result = fit(policy, model, guide, steps=30, optim=pyro.optim.SGD({"lr": 0.25}))
+    assert result.engine.kind != "eager" and not centre.any()
+    assert result.params["AutoDelta.mean"].tolist() == pytest.approx([2.0, 2.0])
+
+
 def local(rows, y):
     with pyro.plate("row", 6, subsample=rows):
         pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=y)
