@@ -79,7 +79,8 @@ def _proposals(density: Density, inits: list[object], keys: Tensor, attempt: int
     keys = fold(fold(keys, Stream.START), attempt)
     # Later attempts stay nearer the origin, where exponentials do not overflow.
     spread = _SPREAD * 0.9 ** max(0, attempt - _ATTEMPTS // 2)
-    points = spread * (2 * uniform(keys, density.layout.size, density.start.dtype) - 1)
+    offsets = spread * (2 * uniform(keys, density.layout.size, density.start.dtype) - 1)
+    points = density.origin + offsets
     for row, (init, key) in enumerate(zip(inits, keys.tolist(), strict=True)):
         try:
             if init is not None:
@@ -99,14 +100,15 @@ def _without_hopeless(model: Model, points: Tensor, keys: Tensor, rows: int) -> 
     Args:
         rows: how many points the model evaluates at once.
     """
-    count, dimension = points.shape
+    (count, dimension), origin = points.shape, model.density.origin
 
     def candidates(starts: Tensor, numbers: Tensor) -> Tensor:
         """They are made again when needed, as all of them may not fit in memory."""
         ray, halvings = numbers // _POINTS_A_RAY, numbers % _POINTS_A_RAY
         ray_keys = fold(fold(keys[starts], Stream.START), _ATTEMPTS + ray)
         ends = _SPREAD * (2 * uniform(ray_keys, dimension, points.dtype) - 1)
-        return torch.where(ray[:, None] == 0, points[starts], ends) / 2 ** halvings[:, None]
+        ends = torch.where(ray[:, None] == 0, points[starts] - origin, ends)
+        return origin + ends / 2 ** halvings[:, None]
 
     each = _RAYS * _POINTS_A_RAY
     batches = torch.arange(count * each, device=CPU).split(rows)

@@ -36,11 +36,12 @@ class Density(Protocol):
 
     Attributes:
         model: the user's own object, which is called with `args` and `kwargs` as they were placed.
-        placement: where it runs. That is the CPU, whatever was asked for, if `engine` says why.
-        engine: how `log_prob` runs before anything is compiled.
+        placement: where it runs.
+        engine: how `log_prob` runs before anything is compiled. Its reason holds after that too.
         param_names: the coordinates that are `pyro.param`s.
         deterministic_names: what `constrain` can add, whatever `share` is.
         start: the point given by the `init` with which it was made.
+        origin: on the host, the point around which chains start at random.
         share: set by `share_density`; `log_prob` is then this rank's part.
     """
 
@@ -53,6 +54,7 @@ class Density(Protocol):
     param_names: tuple[str, ...]
     deterministic_names: tuple[str, ...]
     start: Tensor
+    origin: Tensor | float
     share: Share | None
 
     @property
@@ -76,8 +78,8 @@ class Density(Protocol):
     ) -> Tensor:
         """A flat point from what the user gave as `init`.
 
-        What that leaves out is uniform in (-spread, spread), unconstrained, or at the centre of
-        its prior if `spread` is `None`.
+        What that leaves out is uniform within `spread` of `origin`, or at the centre of its
+        prior if `spread` is `None`.
         """
 
     def check(

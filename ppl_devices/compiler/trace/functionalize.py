@@ -12,10 +12,10 @@ from ppl_devices.compiler.trace._accelerator import suit_accelerator
 from ppl_devices.compiler.trace._edit import add_constants, insert
 from ppl_devices.compiler.trace._interpreter import Interpreter, record_again
 from ppl_devices.compiler.trace._simplify import drop_unused, simplify
-from ppl_devices.compiler.trace._sparse import replace_sparse_constants
 from ppl_devices.compiler.trace.record import CHECKS, Function, Trace
 from ppl_devices.compiler.trace.recorder import Guard, mutated_arguments
 from ppl_devices.compiler.trace.repeat import record_repeatable
+from ppl_devices.compiler.trace.sparse import replace_sparse_constants
 from ppl_devices.core.torch_private import (
     overload_name,
     schema_of,

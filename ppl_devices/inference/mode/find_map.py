@@ -98,8 +98,6 @@ def find_map(
         density = as_model(model, args, kwargs, placement).density(
             jacobian=False, params=True, init=init, hessian=True
         )
-        if density.placement != placement:
-            warn(f"find_map runs on the CPU, not on {placement.device}: {density.engine.reason}.")
         if sites:
             share_density(density, sites, ranks)
         with ranks.together():

@@ -35,7 +35,6 @@ from ppl_devices.nuts.state import on_host, start_chains, start_groups
 from ppl_devices.ranks.collectives import ALONE
 from ppl_devices.results.sample import ModelCall, SampleResult, SampleState
 
-_PYRO_ONLY = "policy.sample takes a Pyro model, and found a PyMC model. Use pm.sample for it."
 _GREATEST_DEPTH = 20
 
 
@@ -84,7 +83,7 @@ def sample(
         else contextlib.nullcontext(ALONE)
     ) as ranks:
         placement, why_moved = working_placement(options.placement, "sample")
-        checked = as_model(model, args, kwargs, placement, pyro_only=_PYRO_ONLY)
+        checked = as_model(model, args, kwargs, placement)
         with sampling_context(placement, seed):
             density = checked.density(jacobian=True, init=inits.first)
             parts = keeping(request.sites, density), options, request.chains, why_moved

@@ -15,6 +15,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from ppl_devices.compiler.trace.sparse import sparse_product
 from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.placement import Placement, dtype_name
 from ppl_devices.models.errors import ModelError
@@ -235,6 +236,34 @@ class DeviceKernel:
                 self._has_csr = False
         rows = torch.repeat_interleave(indptr.diff().long(), output_size=len(values))
         return scattered_product(values, rows, indices, shape[0], dense)
+
+
+class OperatorKernel:
+    """Products through the compiler's own operator, which it can record, batch and compile."""
+
+    threads = 1
+
+    def __init__(self, matrix: Csr, placement: Placement) -> None:
+        self.shape, self.passes = matrix.shape, 0
+        rows = scipy.sparse.csr_array(matrix.checked()[:3], shape=matrix.shape, copy=True)
+        rows.sum_duplicates()
+        index = torch.int32 if max(rows.nnz, *rows.shape) < 2**31 else torch.int64
+        self._arrays = {
+            transposed: [
+                torch.from_numpy(array).to(dtype).to(placement.device)
+                for array, dtype in (
+                    (x.indptr, index),
+                    (x.indices, index),
+                    (x.data, placement.dtype),
+                )
+            ]
+            for transposed, x in ((False, rows), (True, rows.T.tocsr()))
+        }
+
+    def multiply(self, dense: Tensor, *, transposed: bool, squared: bool = False) -> Tensor:
+        self.passes += 1
+        indptr, indices, values = self._arrays[transposed]
+        return sparse_product()(indptr, indices, values**2 if squared else values, dense.detach())
 
 
 def scattered_product(

@@ -138,7 +138,10 @@ def has_foreign_backward(output: Tensor) -> bool:
             continue
         seen.add(node)
         function = getattr(node, "_forward_cls", None)
-        if function is not None and not function.__module__.startswith("ppl_devices."):
+        if function is not None and (
+            not function.__module__.startswith("ppl_devices.")
+            or getattr(function, "is_hand_written", False)
+        ):
             return True
         pending.extend(following for following, _ in node.next_functions)
     return False

@@ -20,8 +20,8 @@ class PyMCModel:
     def density(
         self, *, jacobian: bool, params: bool = False, init: object = None, hessian: bool = False
     ) -> PyMCDensity:
-        """A PyMC model has no `pyro.param`s, and its sparse products always use our kernels."""
-        return PyMCDensity(self.source, self.placement, init, jacobian=jacobian)
+        """A PyMC model has no `pyro.param`s."""
+        return PyMCDensity(self.source, self.placement, init, jacobian=jacobian, hessian=hessian)
 
     def bind(self, draws: Draws, binding: Binding) -> BoundModel:
         raise UnsupportedTypeError(

@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.models.errors import ModelError
-from ppl_devices.models.pymc.lowering.builder import Builder
-from ppl_devices.models.pymc.lowering.graph import lower_graph
+from ppl_devices.models.pymc.lowering.graph import evaluate
 from ppl_devices.models.shard_checks import Survey, check_site_names, local_latent
 
 if TYPE_CHECKING:
@@ -58,5 +56,4 @@ class PyMCSurveyor:
         data = self._density.model.rvs_to_values.get(variable)
         if data is None:
             return self.pointwise(variable.name, self._density.start)
-        (known,) = lower_graph(Builder(Placement(CPU, torch.float64)), [data], {})
-        return torch.from_numpy(np.array(known.array))
+        return torch.from_numpy(np.array(evaluate([data])[0]))

@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 class PyroDensity:
     """The `Density` of a model with a fixed set of sites. `Model.density` explains the options."""
 
+    origin: Tensor | float = 0.0
+
     def __init__(
         self,
         model: Callable[..., Any],

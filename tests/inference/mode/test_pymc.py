@@ -283,12 +283,11 @@ class Cube(Op):
         return [3 * inputs[0] ** 2 * cotangents[0]]
 
 
-def test_an_op_without_a_torch_form_means_a_cpu_run_that_names_it(device):
+def test_an_op_without_a_torch_form_runs_on_the_host_and_is_named(device):
     with pm.Model() as model:
         pm.Normal("y", Cube()(pm.Flat("x", initval=1.0)), 1, observed=8.0)
-    with pytest.warns(PplDevicesWarning, match="on the CPU.*Cube"):
-        best = fit(model, device=device)
-    assert best.engine.device.type == "cpu" and "Cube" in best.engine.reason
+    best = fit(model, device=device)
+    assert best.engine.device == device and "Cube" in best.engine.reason
     assert_close(best.values["x"], 2)
 
 

@@ -1,5 +1,6 @@
-"""PyTensor's linear algebra in torch. Every rule here takes leading batch dimensions too."""
+"""PyTensor's linear algebra in torch, and other Ops whose rules take leading batch dimensions."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, linalg
+from torch.nn.functional import pad
 
 from ppl_devices.models.pymc.lowering._scalar import cast, op_name
-from ppl_devices.models.pymc.lowering.builder import Builder, NotLowered, Value
+from ppl_devices.models.pymc.lowering.builder import Builder, NotLowered, Value, static
+
+# Beyond these sizes, the Op is left to PyTensor's better algorithm on the host.
+_MOST_SYLVESTER_UNKNOWNS = 256
+_MOST_WINDOW_ENTRIES = 2**24
+_LONGEST_COMPARED_TABLE = 64
 
 
 def _nan_where(failed: Tensor, matrix: Tensor) -> Tensor:
@@ -17,7 +24,7 @@ def _nan_where(failed: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _cholesky(op: Any, matrix: Tensor) -> Tensor:
-    factor, info = linalg.cholesky_ex(matrix, upper=not op.lower)
+    factor, info = linalg.cholesky_ex(_mirrored(matrix, op.lower), upper=not op.lower)
     return _nan_where(info != 0, factor)
 
 
@@ -31,7 +38,12 @@ def _triangle(matrix: Tensor, lower: bool) -> Tensor:
 
 
 def _mirrored(matrix: Tensor, lower: bool) -> Tensor:
-    return _triangle(matrix, lower) + (matrix.tril(-1) if lower else matrix.triu(1)).mT
+    """The symmetric matrix with this triangle, to which alone the gradient then goes.
+
+    Torch's factorisations read one triangle too, but share the gradient between both.
+    """
+    is_read = _triangle(matrix.new_ones(matrix.shape[-2:], dtype=torch.bool), lower)
+    return torch.where(is_read, matrix, matrix.mT)
 
 
 def _solver(solve: Callable[[Any, Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -51,6 +63,10 @@ def _solve(op: Any, a: Tensor, b: Tensor) -> Tensor:
         a = _mirrored(a, op.lower)
     elif op.assume_a != "gen":
         raise NotLowered
+    return _solve_general(a, b)
+
+
+def _solve_general(a: Tensor, b: Tensor) -> Tensor:
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     solution, info = linalg.solve_ex(a, b.expand(*batch, *b.shape[-2:]))
     return _nan_where(info != 0, solution)
@@ -67,7 +83,64 @@ def _cholesky_solve(op: Any, factor: Tensor, b: Tensor) -> Tensor:
 def _eigh(op: Any, matrix: Tensor, *generalised: Tensor) -> Any:
     if generalised:
         raise NotLowered
-    return tuple(linalg.eigh(matrix, getattr(op, "UPLO", None) or ("L" if op.lower else "U")))
+    lower = op.UPLO == "L" if hasattr(op, "UPLO") else op.lower
+    return tuple(linalg.eigh(_mirrored(matrix, lower)))
+
+
+def _sylvester(op: Any, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """`a @ x + x @ b = c`, as one linear system in the entries of `x`."""
+    size = a.shape[-1] * b.shape[-1]
+    if size > _MOST_SYLVESTER_UNKNOWNS:
+        raise NotLowered
+    rows, columns = (torch.eye(x.shape[-1], dtype=x.dtype, device=x.device) for x in (a, b))
+    system = (
+        a[..., :, None, :, None] * columns[:, None]
+        + rows[:, None, :, None] * b.mT[..., None, :, None, :]
+    )
+    solution = _solve_general(
+        system.reshape(*system.shape[:-4], size, size), c.flatten(-2)[..., None]
+    )
+    return solution.reshape(*solution.shape[:-2], *c.shape[-2:])
+
+
+def _block_diagonal(op: Any, *blocks: Tensor) -> Tensor:
+    batch = np.broadcast_shapes(*(block.shape[:-2] for block in blocks))
+    edges = [0, *itertools.accumulate(block.shape[-1] for block in blocks)]
+    bands = [
+        pad(block, (start, edges[-1] - stop)).expand(*batch, -1, -1)
+        for block, (start, stop) in zip(blocks, itertools.pairwise(edges), strict=True)
+    ]
+    return torch.cat(bands, -2)
+
+
+def _fill_diagonal(op: Any, matrix: Tensor, value: Tensor) -> Tensor:
+    if matrix.dim() != value.dim() + 2:
+        raise NotLowered
+    is_diagonal = torch.eye(*matrix.shape[-2:], dtype=torch.bool, device=matrix.device)
+    return torch.where(is_diagonal, value[..., None, None], matrix)
+
+
+def _convolve(first: Tensor, second: Tensor, is_full: bool) -> Tensor:
+    """By windows and a sum, which the compiler has loops for, as it has none for `conv1d`."""
+    kernel, signal = sorted((first, second), key=lambda x: x.shape[-1])
+    width = kernel.shape[-1]
+    if signal.numel() * width > _MOST_WINDOW_ENTRIES:
+        raise NotLowered
+    signal = pad(signal, (width - 1, width - 1)) if is_full else signal
+    ends = torch.arange(width - 1, signal.shape[-1], device=signal.device)
+    windows = signal[..., ends - torch.arange(width, device=signal.device)[:, None]]
+    return (windows * kernel[..., None]).sum(-2)
+
+
+def _search_sorted(op: Any, table: Tensor, x: Tensor, *order: Tensor) -> Tensor:
+    """A short table is searched by comparing with all of it, which the compiler has loops for."""
+    if table.shape[:-1].numel() != 1:
+        raise NotLowered
+    table = table.reshape(-1)
+    table = table[order[0].reshape(-1).long()] if order else table
+    if len(table) > _LONGEST_COMPARED_TABLE:
+        return torch.searchsorted(table.contiguous(), x.contiguous(), side=op.side)
+    return (table < x[..., None] if op.side == "left" else table <= x[..., None]).sum(-1)
 
 
 def _diagonal(op: Any, x: Tensor, batch_dims: int = 0) -> Tensor:
@@ -86,6 +159,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "SLogDet": lambda op, a: tuple(linalg.slogdet(a)),
     "LogDet": lambda op, a: linalg.slogdet(a)[1],
     "Eigh": _eigh,
+    "SearchsortedOp": _search_sorted,
+    "SolveSylvester": _sylvester,
+    "BlockDiagonal": _block_diagonal,
+    "FillDiagonal": _fill_diagonal,
     "Expm": lambda op, a: linalg.matrix_exp(a),
     "BatchedDiag": lambda op, a: a.diag_embed() if a.dim() == 2 else a.diagonal(0, 1, 2),
     "PosDefMatrix": lambda op, a: linalg.cholesky_ex(a.detach())[1] == 0,
@@ -93,7 +170,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def is_linalg(op: Any) -> bool:
-    return op_name(op) in _FUNCTIONS or op_name(op) == "ExtractDiag"
+    return op_name(op) in _FUNCTIONS or op_name(op) in ("ExtractDiag", "Convolve1d")
 
 
 def lower_linalg(builder: Builder, op: Any, node: Any, values: list[Value], batch_dims: int) -> Any:
@@ -102,5 +179,8 @@ def lower_linalg(builder: Builder, op: Any, node: Any, values: list[Value], batc
     operands = [cast(builder, value, "f") for value in values]
     if len(node.outputs) > 1:
         return builder.emit_many(len(node.outputs), _FUNCTIONS[op_name(op)], op, *operands)
-    result = builder.emit(_FUNCTIONS[op_name(op)], op, *operands)
+    if op_name(op) == "Convolve1d":
+        result = builder.emit(_convolve, *operands[:2], bool(np.all(static(values[2]))))
+    else:
+        result = builder.emit(_FUNCTIONS[op_name(op)], op, *operands)
     return cast(builder, result, np.dtype(node.outputs[0].dtype).kind)

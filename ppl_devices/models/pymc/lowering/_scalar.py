@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from pytensor.scalar import pow as power
 from torch import Tensor, special
 
+from ppl_devices.models.pymc.lowering._special import betainc, gammainc
 from ppl_devices.models.pymc.lowering.builder import Builder, Known, NotLowered, Traced, Value
 
 
@@ -58,18 +60,9 @@ def _gamma(x: Tensor) -> Tensor:
     return torch.where((x < 0) & (x.floor() % 2 == 1), -1.0, 1.0) * x.lgamma().exp()
 
 
-def _switch(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    if condition.is_cpu:  # Where looking is free, leave an unused branch out of the graph.
-        shape = np.broadcast_shapes(condition.shape, chosen.shape, other.shape)
-        if condition.all():
-            return _expanded(chosen, shape)
-        if not condition.any():
-            return _expanded(other, shape)
-    return torch.where(condition, chosen, other)
-
-
-def _expanded(x: Tensor, shape: Any) -> Tensor:
-    return x if x.shape == shape else x.expand(shape)
+def _extreme(is_first: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    """At a tie, PyTensor gives the whole gradient to the first operand, where torch halves it."""
+    return _folded(lambda x, y: torch.where(is_first(x, y) | (x != x), x, y))
 
 
 def _folded(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -87,7 +80,7 @@ _COMPARISONS: dict[str, Callable[..., Tensor]] = {
     "IsInf": torch.isinf,
 }
 # A zero sent back through these stays a zero, whatever their inputs.
-_TAME: dict[str, Callable[..., Tensor]] = {
+_GENTLE: dict[str, Callable[..., Tensor]] = {
     "Add": _folded(torch.add),
     "Sub": torch.sub,
     "Neg": torch.neg,
@@ -95,11 +88,13 @@ _TAME: dict[str, Callable[..., Tensor]] = {
     "OR": _folded(torch.bitwise_or),
     "XOR": _folded(torch.bitwise_xor),
     "Invert": torch.bitwise_not,
-    "Maximum": _folded(torch.maximum),
-    "Minimum": _folded(torch.minimum),
+    "Maximum": _extreme(torch.ge),
+    "Minimum": _extreme(torch.le),
     "Clip": lambda x, low, high: torch.where(x < low, low, torch.where(x > high, high, x)),
     "Identity": lambda x: x,
     "Cast": lambda x: x,
+    "Conj": lambda x: x,
+    "Real": lambda x: x,
     "Sign": torch.sign,
     "Ceil": torch.ceil,
     "Floor": torch.floor,
@@ -111,7 +106,7 @@ _TAME: dict[str, Callable[..., Tensor]] = {
     "Deg2Rad": torch.deg2rad,
     "Rad2Deg": torch.rad2deg,
 }
-_SMOOTH: dict[str, Callable[..., Tensor]] = {
+_STEEP: dict[str, Callable[..., Tensor]] = {
     "Mul": _folded(torch.mul),
     "TrueDiv": torch.div,
     "Pow": _power,
@@ -124,8 +119,10 @@ _SMOOTH: dict[str, Callable[..., Tensor]] = {
     "GammaLn": torch.lgamma,
     "Psi": torch.digamma,
     "TriGamma": lambda x: torch.polygamma(1, x),
-    "GammaInc": special.gammainc,
-    "GammaIncC": special.gammaincc,
+    "PolyGamma": torch.polygamma,
+    "GammaInc": gammainc,
+    "GammaIncC": functools.partial(gammainc, upper=True),
+    "BetaInc": betainc,
     "Erfcx": special.erfcx,
     "Erfcinv": lambda x: -special.ndtri(x / 2) / math.sqrt(2),
     "I0": special.i0,
@@ -144,6 +141,9 @@ _SMOOTH: dict[str, Callable[..., Tensor]] = {
 }
 
 
+_BY_QUADRATURE = ("GammaInc", "GammaIncC", "BetaInc")
+
+
 def op_name(op: Any) -> str:
     """The name under which an Op has a rule. A user's Op has none, whatever it is called."""
     is_stock = type(op).__module__.partition(".")[0] in ("pytensor", "pymc", "ppl_devices")
@@ -153,8 +153,6 @@ def op_name(op: Any) -> str:
 def lower_scalar(builder: Builder, op: Any, dtype: str, values: list[Value]) -> Value:
     """Apply the scalar `op`, whose result has `dtype`, with broadcasting."""
     name, kind = op_name(op), np.dtype(dtype).kind
-    if kind == "c":
-        raise NotLowered
     if name in _COMPARISONS:
         kind = "f" if any(_kind(value) == "f" for value in values) else "i"
         return builder.emit(_COMPARISONS[name], *(cast(builder, v, kind) for v in values))
@@ -162,22 +160,38 @@ def lower_scalar(builder: Builder, op: Any, dtype: str, values: list[Value]) -> 
         return _lower_switch(builder, kind, *values)
     if name == "Second":
         return _broadcast(builder, cast(builder, values[1], kind), values)
-    if name.startswith("GammaInc") and isinstance(values[0], Traced):
-        raise NotLowered  # Torch has no derivative in the shape parameter.
+    if name in _BY_QUADRATURE and all(isinstance(value, Known) for value in values):
+        raise NotLowered  # SciPy's are faster.
     operands: list[Any] = [cast(builder, value, kind) for value in values]
-    if name == "Pow" and isinstance(operands[1], Known) and operands[1].array.size == 1:
-        exponent = operands[1].array.item()
+    if name == "BetaInc" and _only_number(operands[1]) == 1:  # A hurdle's probability of zero.
+        return _broadcast(builder, lower_scalar(builder, power, dtype, values[::-2]), values)
+    if name in ("GammaInc", "GammaIncC") and isinstance(values[0], Known):
+        # Torch's are faster, and lack only the derivative in their first argument.
+        return builder.emit(getattr(special, name.lower()), *operands, role="steep")
+    if name == "PolyGamma":
+        if (order := _only_number(operands[0])) is None:
+            raise NotLowered
+        operands[0] = int(order)
+    if name == "Pow" and (exponent := _only_number(operands[1])) is not None:
         name, operands[1:] = ("Sqr", []) if exponent == 2 else (name, [exponent])
-    if name in _TAME:
-        return builder.emit(_TAME[name], *operands)
     if name == "Mul":
         # Constants first and scalars before vectors, so that few steps touch a whole vector.
         operands.sort(key=lambda value: (math.prod(value.shape), isinstance(value, Traced)))
-        product = functools.partial(builder.emit, torch.mul, role="guarded")
-        return functools.reduce(product, operands)
-    if name in _SMOOTH:
-        return builder.emit(_SMOOTH[name], *operands, role="guarded")
+        return functools.reduce(functools.partial(_multiply, builder), operands)
+    if name in _GENTLE:
+        return builder.emit(_GENTLE[name], *operands, role="gentle")
+    if name in _STEEP:
+        return builder.emit(_STEEP[name], *operands, role="steep")
     raise NotLowered
+
+
+def _only_number(value: Value) -> float | None:
+    return value.array.item() if isinstance(value, Known) and value.array.size == 1 else None
+
+
+def _multiply(builder: Builder, *factors: Value) -> Value:
+    is_gentle = any(isinstance(x, Known) and np.isfinite(x.array).all() for x in factors)
+    return builder.emit(torch.mul, *factors, role="gentle" if is_gentle else "steep")
 
 
 def cast(builder: Builder, value: Value, kind: str) -> Value:
@@ -203,11 +217,11 @@ def _lower_switch(builder: Builder, kind: str, condition: Value, *branches: Valu
     if isinstance(condition, Known) and (condition.array.all() or not condition.array.any()):
         taken = chosen if condition.array.all() else other
         return _broadcast(builder, taken, [condition, chosen, other])
-    return builder.emit(_switch, condition, chosen, other, role="switch")
+    return builder.emit(torch.where, condition, chosen, other, role="switch")
 
 
 def _broadcast(builder: Builder, value: Value, among: list[Value]) -> Value:
     if any(isinstance(other, Traced) and not other.has_fixed_shape for other in among):
         return builder.emit(lambda x, *rest: torch.broadcast_tensors(x, *rest)[0], value, *among)
     shape = np.broadcast_shapes(*(other.shape for other in among))
-    return value if value.shape == shape else builder.emit(_expanded, value, shape)
+    return value if value.shape == shape else builder.emit(Tensor.expand, value, shape)

@@ -23,6 +23,12 @@ from ppl_devices.models.pymc.lowering.builder import (
 # Takes the builder, the node and the node's inputs; gives a value or a list of them.
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
+IDENTITIES = (
+    *("TensorFromScalar", "ScalarFromTensor", "SpecifyShape", "SpecifyAssumptions", "InitialPoint"),
+    *("CpuContiguous", "ViewOp", "DeepCopyOp", "OutputGuard"),
+    *("TensorFromXTensor", "XTensorFromTensor", "Rename"),
+)
+CHECKS = ("CheckParameterValue", "CheckAndRaise", "Assert", "TruncationCheck")
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -38,6 +44,13 @@ def as_output(builder: Builder, node: Any, *values: Value) -> list[Value]:
     return [cast(builder, value, np.dtype(node.outputs[0].dtype).kind) for value in values]
 
 
+def entry(builder: Builder, value: Value, place: Any) -> Value:
+    """`value[place]`, for integers and slices."""
+    if isinstance(value, Known):
+        return Known(value.array[place])
+    return builder.emit(Tensor.__getitem__, value, place)
+
+
 def _ints(value: Value) -> list[int]:
     return [int(length) for length in np.ravel(static(value))]
 
@@ -46,8 +59,7 @@ def _axes(axis: Any, ndim: int) -> tuple[int, ...]:
     return tuple(range(ndim)) if axis is None else tuple(int(a) % ndim for a in np.ravel(axis))
 
 
-@rule("TensorFromScalar", "ScalarFromTensor", "SpecifyShape", "CpuContiguous", "InitialPoint")
-@rule("ViewOp", "DeepCopyOp", "OutputGuard", "GradClip", "GradScale")
+@rule(*IDENTITIES)
 def _identity(builder: Builder, node: Any, x: Value, *rest: Value) -> Value:
     return x
 
@@ -57,7 +69,7 @@ def _detach(builder: Builder, node: Any, x: Value) -> Value:
     return builder.emit(torch.detach, x)
 
 
-@rule("CheckParameterValue", "CheckAndRaise", "Assert", "TruncationCheck")
+@rule(*CHECKS)
 def _check(builder: Builder, node: Any, x: Value, *conditions: Value) -> Value:
     """A failed check on the variables is a point of zero density."""
     is_soft = getattr(node.op, "can_be_replaced_by_ninf", False)
@@ -68,12 +80,8 @@ def _check(builder: Builder, node: Any, x: Value, *conditions: Value) -> Value:
         if isinstance(holds, Known) and not is_soft:
             raise node.op.exc_type(node.op.msg)
         if node.outputs[0].dtype.startswith("float"):
-            x = builder.emit(_unless_failed, x, holds, -math.inf if is_soft else math.nan)
+            x = builder.emit(torch.where, holds, x, -math.inf if is_soft else math.nan)
     return x
-
-
-def _unless_failed(x: Tensor, holds: Tensor, otherwise: float) -> Tensor:
-    return x if holds.is_cpu and holds else torch.where(holds, x, otherwise)
 
 
 @rule("Shape", "Shape_i")
@@ -144,6 +152,17 @@ def _split(builder: Builder, node: Any, x: Value, *rest: Value) -> list[Value]:
 def _sort(builder: Builder, node: Any, x: Value, *rest: Value) -> Value:
     axis, part = int(static(rest[0])) if rest else node.op.axis, op_name(node.op) == "ArgSortOp"
     return builder.emit(lambda x: x.sort(dim=axis, stable=True)[part], x)
+
+
+@rule("XLogY", "XLog1PY")
+def _x_log_y(builder: Builder, node: Any, *values: Value) -> Value:
+    is_plain = op_name(node.op) == "XLogY"
+    function, pole = (torch.xlogy, 0) if is_plain else (torch.special.xlog1py, -1)
+
+    def x_log_y(x: Tensor, y: Tensor) -> Tensor:
+        return function(x, torch.where((x == 0) & (y == pole), 1.0, y))  # Or the slope is 0 / 0.
+
+    return builder.emit(x_log_y, *as_output(builder, node, *values), role="steep")
 
 
 @rule("Repeat")
@@ -221,13 +240,13 @@ def _if_else(builder: Builder, node: Any, condition: Value, *values: Value) -> l
 @rule("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
 def _subtensor(builder: Builder, node: Any, x: Value, *inputs: Value) -> Value:
     index = _index(node.op, inputs)
-    if any(isinstance(entry, Traced) for entry in index):
-        result = builder.emit(lambda x, *index: x[index], x, *_for_torch(builder, index))
-        result.has_fixed_shape &= not any(_is_traced_mask(entry) for entry in index)
+    if any(isinstance(item, Traced) for item in index):
+        result = builder.emit(_take, x, *_for_torch(index))
+        result.has_fixed_shape &= not any(_is_traced_mask(item) for item in index)
         return result
     if _is_basic(index):
         return builder.emit(Tensor.__getitem__, x, tuple(index))
-    if np.ndim(index[0]) == 1 and all(_is_whole_slice(entry) for entry in index[1:]):
+    if np.ndim(index[0]) == 1 and all(_is_whole_slice(item) for item in index[1:]):
         rows = np.arange(fixed_shape(x)[0])[index[0]]
         return builder.emit(torch.index_select, x, 0, Known(rows))
     places = _places(x, index)
@@ -239,7 +258,7 @@ def _subtensor(builder: Builder, node: Any, x: Value, *inputs: Value) -> Value:
 def _inc_subtensor(builder: Builder, node: Any, x: Value, y: Value, *inputs: Value) -> Value:
     index = _index(node.op, inputs)
     x, y = as_output(builder, node, x, y)
-    if any(isinstance(entry, Traced) for entry in index):
+    if any(isinstance(item, Traced) for item in index):
         raise NotLowered
     places = _places(x, index)
     y = builder.emit(lambda y: y.expand(places.shape).reshape(-1), y)
@@ -267,46 +286,55 @@ def _index(op: Any, inputs: tuple[Value, ...]) -> list[Any]:
         return value
 
     return [
-        slice(bound(entry.start), bound(entry.stop), bound(entry.step))
-        if isinstance(entry, slice)
+        slice(bound(item.start), bound(item.stop), bound(item.step))
+        if isinstance(item, slice)
         else next(remaining)
-        for entry in op.idx_list
+        for item in op.idx_list
     ]
 
 
-def _plain(entry: Any) -> Any:
-    if isinstance(entry, slice):
-        return slice(_plain(entry.start), _plain(entry.stop), _plain(entry.step))
-    is_integer = entry is not None and np.ndim(entry) == 0 and np.asarray(entry).dtype.kind in "iu"
-    return int(entry) if is_integer else entry
+def _plain(item: Any) -> Any:
+    if isinstance(item, slice):
+        return slice(_plain(item.start), _plain(item.stop), _plain(item.step))
+    is_integer = item is not None and np.ndim(item) == 0 and np.asarray(item).dtype.kind in "iu"
+    return int(item) if is_integer else item
 
 
 def _is_basic(index: list[Any]) -> bool:
     return all(
-        entry is None or type(entry) is int or (isinstance(entry, slice) and (entry.step or 1) > 0)
-        for entry in index
+        item is None or type(item) is int or (isinstance(item, slice) and (item.step or 1) > 0)
+        for item in index
     )
 
 
-def _is_whole_slice(entry: Any) -> bool:
-    return isinstance(entry, slice) and entry == slice(None)
+def _is_whole_slice(item: Any) -> bool:
+    return isinstance(item, slice) and item == slice(None)
 
 
-def _is_traced_mask(entry: Any) -> bool:
-    return isinstance(entry, Traced) and entry.example.dtype is torch.bool
+def _is_traced_mask(item: Any) -> bool:
+    return isinstance(item, Traced) and item.example.dtype is torch.bool
 
 
-def _for_torch(builder: Builder, index: list[Any]) -> list[Any]:
-    if any(isinstance(entry, slice) and (entry.step or 1) < 0 for entry in index):
+def _for_torch(index: list[Any]) -> list[Any]:
+    if any(isinstance(item, slice) and (item.step or 1) < 0 for item in index):
         raise NotLowered  # Torch has no negative steps.
-    index = [Known(entry) if isinstance(entry, np.ndarray | int) else entry for entry in index]
-    if not any(isinstance(entry, Value) and entry.shape for entry in index):
-        return index
-    # To NumPy an integer beside an array is an array too, which decides the order of the axes.
-    return [
-        builder.emit(torch.atleast_1d, entry) if isinstance(entry, Value) else entry
-        for entry in index
-    ]
+    return [Known(item) if isinstance(item, np.ndarray | int) else item for item in index]
+
+
+def _take(x: Tensor, *index: Any) -> Tensor:
+    # Torch would read a scalar index on the host. And to NumPy an integer beside an array is an
+    # array too, which decides the order of the axes.
+    taken = x[tuple(torch.atleast_1d(i) if isinstance(i, Tensor) else i for i in index)]
+    if any(isinstance(i, Tensor) and (i.dim() or i.dtype is torch.bool) for i in index):
+        return taken
+    scalars = tuple(0 if isinstance(i, Tensor) else i for i in index)
+    return taken.reshape(np.broadcast_to(0, x.shape)[scalars].shape)
+
+
+def take_in_batches(builder: Builder, batch_dims: int, x: Value, *indices: Value) -> Value:
+    """`x[i, j, ...]` for each entry of a batch of arrays and of scalar indices."""
+    rows = np.indices(fixed_shape(x)[:batch_dims], sparse=True)
+    return builder.emit(_take, x, *map(Known, rows), *indices)
 
 
 def _places(x: Value, index: list[Any]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A straight-line torch program, and the builder that records one.
+"""A PyTensor graph as a list of torch calls, and the builder that records one.
 
 The builder runs each step once on example inputs. Whatever depends on data alone is computed
 then, on the host, and shapes become constants.
@@ -6,10 +6,12 @@ then, on the host, and shapes become constants.
 
 from __future__ import annotations
 
+import itertools
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -17,8 +19,15 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.placement import Placement
-from ppl_devices.models.products.kernels import Csr, Kernel, make_kernel
+from ppl_devices.models.products.kernels import Csr, Kernel, OperatorKernel, make_kernel
 from ppl_devices.models.products.product import Tape
+from ppl_devices.models.pymc.lowering._steps import (
+    Role,
+    Slot,
+    Step,
+    slots_in,
+    with_shielded_branches,
+)
 
 
 class NotLowered(Exception):
@@ -55,40 +64,41 @@ class Traced:
 
 
 Value = Known | Traced
-TAPE = Traced(0, None)
-
-
-class _Step(NamedTuple):
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    slot: int
-    role: str
-
-
-@dataclass(frozen=True)
-class _Slot:
-    index: int
+TAPE = Traced(0, None)  # Stands for the `Tape` on which a call records its sparse products.
 
 
 class Builder:
-    def __init__(self, placement: Placement) -> None:
+    """Records steps, and runs each on the examples.
+
+    Args:
+        recordable: multiply by sparse matrices through an operator that the compiler knows, rather
+            than through the kernels that `find_map` needs.
+
+    Attributes:
+        is_gradient: whether the graph is the gradient of an Op.
+    """
+
+    def __init__(self, placement: Placement, *, recordable: bool = False) -> None:
         assert placement.dtype is not None
-        self.placement, self.dtype = placement, placement.dtype
+        self.placement, self.dtype, self.is_gradient = placement, placement.dtype, False
         self.kernels: dict[tuple[int, ...], tuple[Csr, Kernel]] = {}
+        self._recordable = recordable
         self._tensors: dict[Known, Tensor] = {}
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         self._slots = 1
+
+    def nested(self, *, is_gradient: bool = False) -> Builder:
+        """A builder for a graph that one of this one's steps calls."""
+        nested = Builder(self.placement, recordable=self._recordable)
+        nested.kernels, nested.is_gradient = self.kernels, is_gradient or self.is_gradient
+        return nested
 
     def input(self, example: Any, has_fixed_shape: bool = True) -> Traced:
         self._slots += 1
         return Traced(self._slots - 1, example, has_fixed_shape)
 
-    def emit(self, function: Callable[..., Any], *arguments: Any, role: str = "") -> Any:
-        """Record `function(*arguments)`, in which each `Value` arrives as a tensor.
-
-        `role` is "guarded" for an elementwise step that may not be finite, "switch" for one that
-        may discard such a value, or "host:<name of the Op>".
-        """
+    def emit(self, function: Callable[..., Any], *arguments: Any, role: Role = "other") -> Any:
+        """Record `function(*arguments)`, in which each `Value` arrives as a tensor."""
         traced = [a for a in arguments if isinstance(a, Traced)]
         if not traced:
             host = (_to_tensor(a, torch.float64) if isinstance(a, Known) else a for a in arguments)
@@ -99,25 +109,33 @@ class Builder:
             Tape() if a is TAPE else a.example if isinstance(a, Traced) else a for a in placed
         )
         output = self.input(function(*examples), all(a.has_fixed_shape for a in traced))
-        slots = tuple(_Slot(a.slot) if isinstance(a, Traced) else a for a in placed)
-        self._steps.append(_Step(function, slots, output.slot, role))
+        slots = tuple(Slot(a.slot) if isinstance(a, Traced) else a for a in placed)
+        step = Step(function, slots, output.slot, role)
+        if isinstance(output.example, Tensor):
+            shape = output.shape if output.has_fixed_shape else None
+            step = step._replace(shape=shape, is_real=output.example.is_floating_point())
+        self._steps.append(step)
         return output
 
-    def emit_many(self, count: int, *call: Any, role: str = "") -> list[Value]:
-        packed = self.emit(*call, role=role)
+    def emit_many(self, count: int, *call: Any) -> list[Any]:
+        """For a function that gives `count` tensors."""
+        packed = self.emit(*call)
         if isinstance(packed, Known):
             return [Known(part.numpy()) for part in packed.value]
-        return [self.emit(lambda parts, i: parts[i], packed, index) for index in range(count)]
+        return [self.emit(operator.getitem, packed, index) for index in range(count)]
 
     def kernel(self, matrix: Csr) -> Kernel:
         key = (*map(id, matrix[:3]), matrix.columns)
         if key not in self.kernels:
-            self.kernels[key] = (matrix, make_kernel(matrix, self.placement))
+            make = OperatorKernel if self._recordable else make_kernel
+            self.kernels[key] = (matrix, make(matrix, self.placement))
         return self.kernels[key][1]
 
-    def finish(self, inputs: Sequence[Traced], outputs: Sequence[Value]) -> LoweredGraph:
-        """The program of the steps so far, which are then forgotten."""
-        results = [self._place(v) if isinstance(v, Known) else _Slot(v.slot) for v in outputs]
+    def finish(self, inputs: Sequence[Traced], outputs: Sequence[Any]) -> LoweredGraph:
+        """The graph of the steps so far, which are then forgotten."""
+        if not all(isinstance(output, Value) for output in outputs):
+            raise NotLowered
+        results = [self._place(v) if isinstance(v, Known) else Slot(v.slot) for v in outputs]
         steps, self._steps, self._tensors = self._steps, [], {}
         return LoweredGraph(steps, [value.slot for value in inputs], results)
 
@@ -130,34 +148,28 @@ class Builder:
 class LoweredGraph:
     """Call it with tensors. `host_ops` names the Ops that PyTensor runs for it."""
 
-    def __init__(self, steps: list[_Step], inputs: list[int], results: list[Any]) -> None:
+    def __init__(self, steps: list[Step], inputs: list[int], results: list[Any]) -> None:
         self._inputs, self._results = inputs, results
-        live, discardable = _slots_in(results), set()
-        self._steps: list[tuple[Callable[..., Any], tuple[Any, ...], int, set[int]]] = []
-        host_ops = []
-        for function, arguments, slot, role in reversed(steps):
-            if slot not in live:
-                continue
-            used = _slots_in(arguments)
-            if role == "switch" or slot in discardable:
-                discardable |= used
-            if role == "guarded" and slot in discardable:
-                function = _guarded(function)
-            if role.startswith("host:"):
-                host_ops.append(role.removeprefix("host:"))
-            self._steps.append((function, arguments, slot, used - live))
-            live |= used
+        live = slots_in(results)
+        # Each step that is needed, with the slots that no later step reads.
+        self._steps: list[tuple[Step, set[int]]] = []
+        for step in reversed(with_shielded_branches(steps, frozenset(live))):
+            if step.slot in live:
+                self._steps.append((step, slots_in(step.arguments) - live))
+                live |= slots_in(step.arguments)
         self._steps.reverse()
-        self.host_ops = tuple(dict.fromkeys(host_ops))
+        names = (getattr(step.function, "host_ops", ()) for step, _ in self._steps)
+        self.host_ops: tuple[str, ...] = tuple(dict.fromkeys(itertools.chain(*names)))
 
     def __call__(self, inputs: Sequence[Tensor], tape: Tape | None = None) -> list[Tensor]:
         slots: dict[int, Any] = dict(zip(self._inputs, inputs, strict=True))
         slots[TAPE.slot] = tape or Tape()
-        for function, arguments, slot, finished in self._steps:
-            slots[slot] = function(*(slots[a.index] if type(a) is _Slot else a for a in arguments))
+        for step, finished in self._steps:
+            arguments = (slots[a.index] if type(a) is Slot else a for a in step.arguments)
+            slots[step.slot] = step.function(*arguments)
             for index in finished:
                 del slots[index]
-        return [slots[r.index] if type(r) is _Slot else r for r in self._results]
+        return [slots[r.index] if type(r) is Slot else r for r in self._results]
 
 
 def static(value: Any) -> Any:
@@ -174,10 +186,6 @@ def fixed_shape(value: Value) -> tuple[int, ...]:
     return value.shape
 
 
-def _slots_in(arguments: Sequence[Any]) -> set[int]:
-    return {argument.index for argument in arguments if type(argument) is _Slot}
-
-
 def _to_tensor(known: Known, dtype: torch.dtype) -> Tensor:
     array = known.array
     if array.dtype.kind not in "biuf":
@@ -190,26 +198,3 @@ def _to_tensor(known: Known, dtype: torch.dtype) -> Tensor:
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         tensor = torch.from_numpy(array)
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-
-def _guarded(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Let no derivative through entries that are not finite.
-
-    A switch sends a zero back to the branch that it discards, and zero times infinity is NaN.
-    """
-
-    def run(*arguments: Any) -> Tensor:
-        result = function(*arguments)
-        if not result.requires_grad or (result.is_cpu and result.detach().sum().isfinite()):
-            return result
-        is_finite = result.isfinite()
-        return function(
-            *(
-                torch.where(is_finite, a, a.detach())
-                if isinstance(a, Tensor) and a.requires_grad
-                else a
-                for a in arguments
-            )
-        )
-
-    return run

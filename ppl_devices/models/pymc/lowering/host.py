@@ -1,88 +1,140 @@
-"""A piece of a graph that PyTensor runs on the CPU, as a differentiable torch function."""
+"""Ops without a torch form, which PyTensor runs on the CPU between the steps on the device.
 
+They are called through one opaque operator, so a graph that has them can still be recorded, batched
+and compiled.
+"""
+
+import functools
+import math
+import weakref
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pytensor
 import torch
 from pymc.pytensorf import compile as compile_function
-from pytensor.gradient import NullTypeGradError
-from pytensor.graph.utils import MethodNotDefined
+from pytensor.compile import Mode
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.traversal import toposort
+from pytensor.link.c.op import COp
+from pytensor.scalar import ScalarType
 from torch import Tensor
 
 from ppl_devices.models.errors import ModelError
 
+_FUNCTIONS: "weakref.WeakValueDictionary[int, HostFunction]" = weakref.WeakValueDictionary()
+
 
 class HostFunction:
-    """Derivatives are PyTensor's, built when first needed. `order` counts those taken so far."""
+    """Call it with tensors on any device. It has no derivative of its own.
+
+    Args:
+        dtype: that of the real results.
+        has_fixed_shapes: whether the results must keep the shapes of the first call.
+    """
 
     def __init__(
-        self, inputs: Sequence[Any], outputs: Sequence[Any], name: str, like: Tensor, order: int = 0
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        names: tuple[str, ...],
+        dtype: torch.dtype,
+        has_fixed_shapes: bool,
     ) -> None:
-        self.inputs, self.outputs, self.name = list(inputs), list(outputs), name
-        self._like, self._order = like, order
+        self.host_ops, self._has_fixed_shapes = names, has_fixed_shapes
+        self._inputs, self._function = list(inputs), _compiled(list(inputs), list(outputs))
+        kinds = {"f": dtype, "b": torch.bool}
+        self._dtypes = [kinds.get(np.dtype(v.dtype).kind, torch.int64) for v in outputs]
+        self._shapes: list[tuple[int, ...]] | None = None
+        _FUNCTIONS[id(self)] = self
 
-    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return _Call.apply(self, *tensors)
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not self._has_fixed_shapes:  # A recorder sees the call of NumPy, and refuses.
+            return self.run(tensors)
+        _library()
+        return torch.ops.ppl_devices.on_host(id(self), [tensor.detach() for tensor in tensors])
 
-    def run(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         arrays = [
             np.array(tensor.detach().cpu().numpy(), dtype=variable.dtype)
-            for tensor, variable in zip(tensors, self.inputs, strict=True)
+            for tensor, variable in zip(tensors, self._inputs, strict=True)
         ]
-        with np.errstate(all="ignore"):
-            results = [np.array(result) for result in self._compiled(*arrays)]
-        dtypes = {"f": self._like.dtype, "b": torch.bool}
-        return tuple(
-            torch.from_numpy(r).to(dtypes.get(r.dtype.kind, torch.int64)).to(self._like.device)
-            for r in results
-        )
-
-    @cached_property
-    def pullback(self) -> "HostFunction":
-        """From the inputs and the real outputs' cotangents to the real inputs' cotangents."""
-        # Identities keep an output that is repeated, or is an input, apart from its twin.
-        reals = [pytensor.tensor.as_tensor(v).copy() for v in self.outputs if _is_real(v)]
-        cotangents = [output.type() for output in reals]
+        arguments = [
+            array[()] if isinstance(variable.type, ScalarType) else array
+            for array, variable in zip(arrays, self._inputs, strict=True)
+        ]
         try:
-            gradients = pytensor.grad(
-                None,
-                [variable for variable in self.inputs if _is_real(variable)],
-                known_grads=dict(zip(reals, cotangents, strict=True)),
-                disconnected_inputs="ignore",
-                return_disconnected="zero",
-            )
-        except (NotImplementedError, MethodNotDefined, NullTypeGradError, AttributeError) as error:
-            if self._order > 0:
-                raise NotImplementedError(f"{self.name}: curvature is not implemented") from error
-            raise ModelError(
-                f"The Op {self.name} has no gradient, and the model's log density depends on its "
-                f"variables through it. Give the Op one, or use pm.find_MAP(method='Powell')."
-            ) from error
-        inputs = self.inputs + cotangents
-        return HostFunction(inputs, gradients, self.name, self._like, self._order + 1)
+            with np.errstate(all="ignore"):
+                results = [np.array(result) for result in self._function(*arguments)]
+        except Exception as error:
+            # Samplers and line searches try wild points, at which the model has no density.
+            is_wild = not all(np.isfinite(array).all() for array in arrays)
+            if self._shapes is None or not (
+                is_wild or isinstance(error, np.linalg.LinAlgError | ArithmeticError)
+            ):
+                raise
+            return self.failed_results(tensors[0])
+        self._check_shapes([result.shape for result in results])
+        return [
+            torch.from_numpy(result).to(dtype).to(tensors[0].device)
+            for result, dtype in zip(results, self._dtypes, strict=True)
+        ]
 
-    @cached_property
-    def _compiled(self) -> Any:
-        return compile_function(self.inputs, self.outputs, on_unused_input="ignore", random_seed=0)
+    def failed_results(self, like: Tensor) -> list[Tensor]:
+        assert self._shapes is not None
+        return [
+            like.new_full(shape, math.nan if dtype.is_floating_point else 0, dtype=dtype)
+            for shape, dtype in zip(self._shapes, self._dtypes, strict=True)
+        ]
 
-
-class _Call(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, function: HostFunction, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.function = function
-        ctx.save_for_backward(*tensors)
-        return function.run(tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        function = ctx.function
-        reals = [c for c, v in zip(cotangents, function.outputs, strict=True) if _is_real(v)]
-        gradients = iter(function.pullback(*ctx.saved_tensors, *reals))
-        return None, *(next(gradients) if _is_real(v) else None for v in function.inputs)
+    def _check_shapes(self, shapes: list[tuple[int, ...]]) -> None:
+        self._shapes = self._shapes or shapes
+        for first, now in zip(self._shapes, shapes, strict=True):
+            if self._has_fixed_shapes and now != first:
+                raise ModelError(
+                    f"The Op {self.host_ops[-1]} gave the shape {first} at the start, and now "
+                    f"{now}. Its shape must not depend on the model's variables: pad its result."
+                )
 
 
-def _is_real(variable: Any) -> bool:
-    return bool(variable.dtype.startswith("float"))
+def _compiled(inputs: list[Any], outputs: list[Any]) -> Any:
+    """PyTensor's compilers take seconds, so they get only the Ops that need them."""
+    if any(_is_slow_in_python(node.op) for node in toposort(outputs)):
+        return compile_function(inputs, outputs, on_unused_input="ignore", random_seed=0)
+    return pytensor.function(inputs, outputs, mode=Mode("py", None), on_unused_input="ignore")
+
+
+def _is_slow_in_python(op: Any) -> bool:
+    op = getattr(op, "core_op", op)
+    if hasattr(op, "scalar_op"):  # With `nfunc_spec`, it is a ufunc of NumPy's or SciPy's.
+        return getattr(op.scalar_op, "nfunc_spec", None) is None
+    is_users = not type(op).__module__.startswith("pytensor.")
+    return isinstance(op, HasInnerGraph) or (is_users and isinstance(op, COp))
+
+
+def _run_rows(
+    info: Any, dims: Any, key: int, tensors: Sequence[Tensor]
+) -> tuple[list[Tensor], list[int]]:
+    rows = [
+        torch.ops.ppl_devices.on_host(
+            key,
+            [
+                x if dim is None else x.select(dim, row)
+                for x, dim in zip(tensors, dims[1], strict=True)
+            ],
+        )
+        for row in range(info.batch_size)
+    ]
+    results = [torch.stack(column) for column in zip(*rows, strict=True)]
+    return results, [0] * len(results)
+
+
+@functools.cache
+def _library() -> torch.library.Library:
+    library = torch.library.Library("ppl_devices", "FRAGMENT")
+    library.define("on_host(int key, Tensor[] inputs) -> Tensor[]")
+    library.impl("on_host", lambda key, x: _FUNCTIONS[key].run(x), "CompositeExplicitAutograd")
+    library.impl("on_host", lambda key, x: _FUNCTIONS[key].failed_results(x[0]), "Meta")
+    torch.library.register_vmap("ppl_devices::on_host", _run_rows, lib=library)
+    return library

@@ -1,5 +1,6 @@
 """PyTensor's rewrites for stability, and ours for speed, applied before a graph is lowered."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.elemwise import Elemwise
 
 from ppl_devices.models.pymc.lowering.builder import Known
@@ -23,13 +24,31 @@ _STABLE_SPECIALISATIONS = (
     "local_exp_log_nan_switch",
     "slogdet_specialization",
 )
+_HARMFUL = (
+    "local_greedy_distributor",  # It can turn 0 * log(0) into NaN.
+    "local_view_op",  # It removes grad_clip, zero_grad and their kin.
+)
 
 
-def rewritten(outputs: list[Any]) -> tuple[list[Any], dict[Any, Any]]:
+def without_dims(outputs: Sequence[Any]) -> list[Any]:
+    """The same graph in plain tensor Ops, if it was written with `pymc.dims`."""
+    outputs = [v.values if _has_dims(v) else v for v in outputs]
+    if not any(map(_has_dims, ancestors(outputs))):
+        return outputs
+    with pytensor.config.change_flags(cxx=""):
+        return list(rewrite_graph(clone_replace(outputs), include=("lower_xtensor",)))
+
+
+def _has_dims(variable: Any) -> bool:
+    return hasattr(variable.type, "dims")
+
+
+def rewritten(outputs: Sequence[Any]) -> tuple[list[Any], dict[Any, Any]]:
     """The new graph, and the values of the variables that stand in for its large constants.
 
     PyMC relies on some rewrites, such as that of log(sigmoid(x)) to -softplus(-x).
     """
+    outputs = without_dims(outputs)
     # Large constants are hidden, or the rewrites would hash them and fold them in Python.
     large = [
         variable
@@ -42,13 +61,13 @@ def rewritten(outputs: list[Any]) -> tuple[list[Any], dict[Any, Any]]:
         graph = rewrite_graph(
             clone_replace(outputs, stand_ins),
             include=("canonicalize", "stabilize"),
-            exclude=("local_greedy_distributor",),  # It can turn 0 * log(0) into NaN.
+            exclude=_HARMFUL,
             custom_rewrite=optdb["specialize"].query(RewriteDatabaseQuery(_STABLE_SPECIALISATIONS)),
         )
         graph = rewrite_graph(
             graph,
             include=("stabilize",),
-            exclude=("local_greedy_distributor",),
+            exclude=_HARMFUL,
             custom_rewrite=in2out(_share_branches),
         )
     return graph, {variable: Known(constant.data) for constant, variable in stand_ins.items()}

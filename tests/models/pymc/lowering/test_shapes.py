@@ -1,7 +1,6 @@
 """A shape that depends on a model's variables is never taken for a constant."""
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 import pytest
 import torch
@@ -20,12 +19,6 @@ EXPRESSIONS = {
     "batch": lambda w: pt.vectorize(pt.sort, "(n)->(n)")(pt.outer(w, w)[w > 0]).sum(),
     "inner graph": lambda w: pt.diag(w[w > 0]).mean(),
 }
-
-
-@pytest.fixture(autouse=True)
-def without_compilers():
-    with pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"):
-        yield
 
 
 def lowered(w, output):
