@@ -109,7 +109,7 @@ def test_ctrl_c_returns_a_run_that_resumes_as_if_uninterrupted(
 
 
 def test_ctrl_c_within_a_block_keeps_its_finished_draws(policy, monkeypatch):
-    whole, noise = sample(policy, regression, Y, draws=60, **BRIEF), BlockRun.advance
+    whole, advance = sample(policy, regression, Y, draws=60, **BRIEF), BlockRun.advance
 
     def interrupting(block, ticks):
         if block.finished > 15:
