@@ -32,6 +32,7 @@ class Verdict(NamedTuple):
     status: Status
     names: tuple[str, ...] = ()
     at_boundary: tuple[str, ...] = ()
+    on_kink: tuple[str, ...] = ()
 
 
 class Inspection:

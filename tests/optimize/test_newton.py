@@ -1,15 +1,17 @@
 """The optimiser on plain functions whose maxima are known."""
 
+import numpy as np
 import pytest
+import scipy.optimize
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppl_devices.optimize.derivatives import Autograd, Evaluation
-from ppl_devices.optimize.newton import maximize
+from ppl_devices.optimize.maximize import maximize
 from ppl_devices.optimize.objective import Objective
 from ppl_devices.optimize.variance import variances
-from ppl_devices.optimize.verdict import Status
+from ppl_devices.optimize.verdict import Status, Verdict
 
 
 def objective_of(log_prob, size):
@@ -44,7 +46,7 @@ PRECISIONS = st.builds(
 def test_finds_the_centre_of_any_gaussian(precision):
     centre = torch.randn(len(precision), dtype=torch.float64)
     found = climb(lambda x: -(x - centre) @ precision @ (x - centre) / 2, torch.zeros_like(centre))
-    assert found.verdict == (Status.CONVERGED, (), ())
+    assert found.verdict == Verdict(Status.CONVERGED)
     torch.testing.assert_close(found.position, centre, atol=1e-6, rtol=0)
 
 
@@ -88,7 +90,6 @@ def test_does_not_stop_where_the_gradient_merely_vanishes(log_prob, start, highe
         (lambda x: x.sum(), Status.DIVERGING),
         (lambda x: ((x - 1) ** 3).sum(), Status.DIVERGING),
         (lambda x: -(-x).exp().sum(), Status.DIVERGING),
-        (lambda x: -((x - 1).abs() + x**2 / 9).sum(), Status.KINK),
         (lambda x: torch.where(x < 1, x - x**2 / 9, -torch.inf).sum(), Status.WALL),
     ],
 )
@@ -98,5 +99,54 @@ def test_says_why_there_is_no_smooth_maximum(log_prob, status):
 
 def test_a_ridge_of_equal_maxima_is_converged_and_named():
     found = climb(lambda x: -((x.sum() - 3) ** 2), [0, 0])
-    assert found.verdict == (Status.CONVERGED, ("x",), ())
+    assert found.verdict == Verdict(Status.CONVERGED, ("x",))
     assert found.position.sum().item() == pytest.approx(3)
+
+
+def test_a_kink_does_not_hide_that_another_coordinate_has_no_maximum():
+    y = torch.tensor([0.3, 1.1, 2.7])
+    found = climb(lambda x: -(x[0] - y).abs().sum() - x[0] ** 2 / 9 - (-x[1]).exp(), [0, 0])
+    assert found.verdict.status is not Status.CONVERGED
+
+
+def regression(seed, rows, columns):
+    """Its columns are strongly correlated."""
+    torch.manual_seed(seed)
+    x = torch.randn(rows, columns, dtype=torch.float64).cumsum(1)
+    return x, x[:, 1] + torch.randn(rows, dtype=torch.float64)
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 99), st.sampled_from([5, 30]), st.sampled_from([0.0, 1.0]))
+def test_a_lasso_ends_where_zero_is_a_subgradient(seed, rows, start):
+    x, y = regression(seed, rows, 12)
+    found = climb(lambda b: -(x @ b - y).square().sum() / 2 - 3 * b.abs().sum(), [start] * 12)
+    slope, is_zero = x.T @ (y - x @ found.position), found.position.abs() < 1e-20
+    assert found.verdict == Verdict(Status.CONVERGED, on_kink=("x",))
+    assert slope[is_zero].abs().max() <= 3 + 1e-4
+    assert ((slope - 3 * found.position.sign())[~is_zero].abs() < 1e-3).all()
+
+
+@settings(max_examples=5)
+@given(st.integers(0, 99))
+def test_least_absolute_deviations_reach_the_value_of_their_linear_programme(seed):
+    x, y = regression(seed, 25, 3)
+    found = climb(lambda b: -(x @ b - y).abs().sum(), [0] * 3)
+    dual = scipy.optimize.linprog(-y.numpy(), A_eq=x.T.numpy(), b_eq=np.zeros(3), bounds=(-1, 1))
+    assert found.verdict.status is Status.CONVERGED
+    assert found.log_prob == pytest.approx(dual.fun, abs=1e-5)
+
+
+def test_a_maximum_on_a_boundary_gives_way_to_a_higher_one_inside():
+    def log_prob(x):
+        scale, z = x[0].exp(), x[1]
+        return -3 * scale.log1p() - z**2 / 2 - 4 * (scale * z - 3) ** 2
+
+    objective = objective_of(log_prob, 2)
+    objective.blocks, objective.constrained = {"scale": slice(0, 1), "z": slice(1, 2)}, {"scale"}
+    objective.constrain = lambda x: {"scale": x[0].exp(), "z": x[1]}
+    start = torch.tensor([-7.0, 0.0], dtype=torch.float64)
+    expected = scipy.optimize.minimize(lambda x: -log_prob(torch.tensor(x)).item(), [0.5, 2])
+    found = maximize(objective, start, tol=1e-6, max_steps=500)
+    assert found.verdict == Verdict(Status.CONVERGED)
+    assert found.log_prob == pytest.approx(-expected.fun)

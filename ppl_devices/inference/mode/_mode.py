@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.autograd import differentiating, without_autocast
-from ppl_devices.core.errors import InvalidValueError
+from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.tolerances import same_evaluation
 from ppl_devices.inference.mode._objective import values_at, with_objective
@@ -31,6 +31,7 @@ class Mode:
     position: Tensor
     log_prob: float
     use_differences: bool
+    on_kink: tuple[str, ...]
 
     @property
     def model(self) -> Model | None:
@@ -41,6 +42,11 @@ class Mode:
         return as_model(density.model, density.args, density.kwargs, density.placement)
 
     def standard_errors(self, name: str, index: Any) -> Tensor:
+        if self.on_kink:
+            raise InvalidValueError(
+                f"The maximum is on a kink of the density in {quoted(self.on_kink)}, where it has "
+                f"no curvature to give standard errors. Draw from the posterior instead."
+            )
         density, position = self.density, self.position
         is_shared = density.share is not None
         joined = join_ranks(position.device, "standard_errors") if is_shared else nullcontext(ALONE)

@@ -22,7 +22,7 @@ from ppl_devices.models.density import Density
 from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
 from ppl_devices.models.shards import checked_sites, confirm_shares, share_density
-from ppl_devices.optimize.newton import Optimum, maximize
+from ppl_devices.optimize.maximize import Optimum, maximize
 from ppl_devices.optimize.objective import Objective
 from ppl_devices.optimize.verdict import Status
 from ppl_devices.ranks.collectives import ALONE, join_ranks
@@ -40,8 +40,8 @@ _FAILURES = {
         "as with separable data under a flat prior. Use a proper prior."
     ),
     Status.KINK: (
-        "The search ended on a kink of the density in {names}, such as a Laplace prior has at its "
-        "centre. Use a smooth stand-in, such as a Student-t prior or sqrt(x**2 + small)."
+        "The search ended on a kink of the density in {names}, and could not show that it is the "
+        "maximum. Go on with init=result, or use a smooth stand-in, such as sqrt(x**2 + small)."
     ),
     Status.WALL: (
         "The search ended where a small change of {names} makes the density or its derivatives "
@@ -111,6 +111,7 @@ def find_map(
             use_differences=use_differences,
         )
         position = found.pop("position").to(density.placement.device)
+        mode = Mode(density, position, found["logp"], use_differences, found.pop("on_kink"))
 
         confirm_shares(density, ranks, position)
         complaints = ranks.gather(_complaint(density, position) if found["converged"] else None)
@@ -123,7 +124,7 @@ def find_map(
         **found,
         engine=replace(density.engine, reason=joined_reasons(moved_because, density.engine.reason)),
         _params=density.param_names,
-        _fit=Held(Mode(density, position, found["logp"], use_differences)),
+        _fit=Held(mode),
     )
 
 
@@ -139,7 +140,7 @@ def _complaint(density: Density, position: Tensor) -> str | None:
 def _search(
     density: Density, objective: Objective, limits: _Limits, progress: bool
 ) -> dict[str, Any]:
-    """The optimum's position, and the fields of its result, as plain data."""
+    """The optimum's position and kinks, and the fields of its result, as plain data."""
     objective.max_evaluations = limits.max_evaluations
     bar = progress_bar(shown=progress, desc="find_map", unit=" steps")
 
@@ -154,28 +155,39 @@ def _search(
         )
     values = values_at(density, optimum.position, deterministic=True)
     converged = optimum.verdict.status is Status.CONVERGED
+    message = _message(optimum, limits.tol, objective.evaluations)
+    if converged and optimum.unbounded and optimum.verdict.at_boundary:
+        warn(f"find_map found no maximum inside the support. {message}")
     return {
         "position": optimum.position,
+        "on_kink": optimum.verdict.on_kink,
         "values": {name: value.detach().to(CPU, copy=True) for name, value in values.items()},
         "converged": converged,
         "at_boundary": optimum.verdict.at_boundary if converged else (),
-        "message": _message(optimum, limits.tol, objective.evaluations),
+        "message": message,
         "logp": optimum.log_prob,
         "evaluations": objective.evaluations,
     }
 
 
 def _message(optimum: Optimum, tol: float, evaluations: int) -> str:
-    status, names, at_boundary = optimum.verdict
+    status, names, at_boundary, on_kink = optimum.verdict
     if status is not Status.CONVERGED:
         return _FAILURES[status].format(
             names=quoted(names), tol=tol, steps=optimum.steps, evaluations=evaluations
         )
     message = f"Converged in {optimum.steps} steps: the Newton step is below tol={tol:g}."
+    if on_kink:
+        message = f"Converged on a kink of the density in {quoted(on_kink)}: zero is a subgradient."
     if at_boundary:
         message += f" The maximum is on the boundary of {quoted(at_boundary)}."
     if names:
         message += f" It is not unique: other values of {quoted(names)} are as good."
+    if optimum.unbounded:
+        message += (
+            f" It is only a local maximum: the density grows without limit towards the edge of "
+            f"the support of {quoted(optimum.unbounded)}."
+        )
     return message
 
 

@@ -183,12 +183,6 @@ def light_tails():
     pm.StudentT("y", nu=pm.HalfFlat("b"), mu=0, sigma=1, observed=np.linspace(-1, 1, 100))
 
 
-def fused_lasso():
-    levels = pm.Normal("b", 0, 5, shape=30)
-    pm.Potential("jumps", -3 * abs(pt.diff(levels)).sum())
-    pm.Normal("y", levels, 1, observed=np.repeat([0, 4, 1], 10) + MEASURED[:30])
-
-
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
@@ -197,8 +191,6 @@ def fused_lasso():
         (light_tails, "no maximum at a finite value"),
         (lambda: pm.Beta("b", 0.5, 0.5), "unbounded"),
         (lambda: pm.Normal("y", pm.Flat("m"), pm.HalfNormal("b"), observed=[1, 1]), "unbounded"),
-        (lambda: pm.Normal("y", pm.Laplace("b", 0, 1), 1, observed=0), "kink"),
-        (fused_lasso, "kink"),
         (lambda: pm.Uniform("y", 0, pm.HalfNormal("b", 9), observed=[1, 2]), "small change"),
     ],
 )
@@ -217,17 +209,41 @@ def test_a_centred_hierarchy_collapses_and_says_so():
         assert not fit(schools(centred=True)).converged
 
 
-def test_a_lasso_is_not_converged_but_ends_at_its_solution():
+def test_a_lasso_converges_to_its_solution_and_has_no_standard_errors():
     with pm.Model() as model:
         pm.Normal("y", sparse(X) @ pm.Laplace("b", 0, 0.1, shape=40), 1, observed=MEASURED)
-    with pytest.warns(PplDevicesWarning, match='kink.*"b"'):
-        best = fit(model)
+    best = fit(model)
     expected = np.zeros(40)
     for _ in range(2000):  # Proximal gradient steps.
         moved = expected + X.T @ (MEASURED - X @ expected) / 200
         expected = np.sign(moved) * np.maximum(abs(moved) - 10 / 200, 0)
-    assert not best.converged and 5 < (expected == 0).sum() < 35
+    assert best.converged and 5 < (expected == 0).sum() < 35
     assert_close(best.values["b"], expected, 1e-5)
+    with pytest.raises(PplDevicesError, match='kink of the density in "b"'):
+        best.standard_errors("b")
+
+
+def test_quantile_regression_reaches_the_solution_of_its_linear_programme(device):
+    x, y = np.c_[np.ones(60), ETA[:60]], MEASURED[:60]
+    with pm.Model() as model:
+        pm.AsymmetricLaplace("y", q=0.77, mu=x @ pm.Flat("c", shape=2), b=1, observed=y)
+    dual = scipy.optimize.linprog(-y, A_eq=x.T, b_eq=[0, 0], bounds=(-0.23, 0.77))
+    best = fit(model, device=device)
+    assert best.converged
+    assert_close(best.values["c"], -dual.eqlin.marginals, 1e-5)
+
+
+def test_a_centred_hierarchy_whose_scale_collapses_at_first_finds_its_interior_mode():
+    rng = np.random.default_rng(3)
+    group = rng.integers(50, size=500)
+    y = 1 + rng.normal(0, 0.7, 50)[group] + rng.normal(size=500)
+    with pm.Model() as model:
+        a = pm.Normal("a", pm.Normal("m", 0, 10), pm.Exponential("scale", 1), shape=50)
+        pm.Normal("y", a[group], pm.Exponential("noise", 1), observed=y)
+    best = fit(model, init={"scale": 0.05})
+    informed = fit(model, init={"a": np.bincount(group, y) / np.bincount(group), "m": 1.0})
+    assert best.converged and "only a local maximum" in best.message
+    assert best.logp == pytest.approx(informed.logp) and best.values["scale"] > 0.3
 
 
 def test_standard_errors_are_marginal_and_follow_transforms(device):

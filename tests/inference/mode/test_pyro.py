@@ -220,14 +220,9 @@ def separable(y, sigma):
     pyro.sample("y", dist.Bernoulli(logits=slope * y).to_event(1), obs=(y > 0).double())
 
 
-def lasso(y, sigma):
-    effect = pyro.sample("effect", dist.Laplace(torch.zeros(8), 9.0).to_event(1))
-    pyro.sample("y", dist.Normal(effect, sigma).to_event(1), obs=y)
-
-
 @pytest.mark.parametrize(
     ("model", "reason"),
-    [(centred, 'unbounded.*"tau"'), (separable, 'no maximum.*"slope"'), (lasso, 'kink.*"effect"')],
+    [(centred, 'unbounded.*"tau"'), (separable, 'no maximum.*"slope"')],
 )
 def test_a_density_without_a_smooth_maximum_is_not_converged_and_is_named(model, reason):
     with pytest.warns(PplDevicesWarning, match=reason):
@@ -246,7 +241,7 @@ def test_ctrl_c_returns_the_best_point_so_far():
     seen = []
 
     def model():
-        if len(seen) == 5:
+        if len(seen) == 6:
             seen.append(-np.inf)
             raise KeyboardInterrupt
         trace = pyro.poutine.trace(logistic).get_trace(DENSE, CLICKED)

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ppl_devices.optimize._conjugate import ConjugateGradients, Stop
-from ppl_devices.optimize._orthant import kinks_at_zero, orthant_step
+from ppl_devices.optimize._orthant import (
+    bounded_newton_step,
+    kinks_at_zero,
+    orthant_step,
+    starts_on_kink,
+)
 from ppl_devices.optimize._search import LARGEST_LOG_STEP, Move, Search
-from ppl_devices.optimize.objective import Objective, OutOfEvaluations, Point
+from ppl_devices.optimize.objective import Objective, Point
 from ppl_devices.optimize.scaling import Probes, equilibrate
 from ppl_devices.optimize.verdict import (
     Inspection,
@@ -23,49 +27,15 @@ from ppl_devices.optimize.verdict import (
 _PATIENCE = 6
 
 
-class Optimum(NamedTuple):
-    """The best point found."""
+class Newton:
+    """One climb. `point` is the best so far, and `steps` includes those of earlier climbs."""
 
-    position: Tensor
-    log_prob: float
-    verdict: Verdict
-    steps: int
-
-
-def maximize(
-    objective: Objective,
-    start: Tensor,
-    *,
-    tol: float,
-    max_steps: int,
-    report: Callable[[float], None] = lambda log_prob: None,
-) -> Optimum:
-    """Climb from `start`, where the density and its gradient must be finite."""
-    newton = _Newton(objective, objective.at(start), tol)
-    best = newton.point
-    try:
-        verdict = newton.climb(max_steps, report)
-        best = newton.point
-        if verdict.status is Status.CONVERGED and (shaken := newton.shaken()):
-            steps, newton = newton.steps, _Newton(objective, shaken, tol)
-            newton.steps = steps
-            second = newton.climb(max_steps, report)
-            if newton.point.loss < best.loss - newton.negligible:
-                best, verdict = newton.point, second
-    except (OutOfEvaluations, KeyboardInterrupt) as stop:
-        is_spent = isinstance(stop, OutOfEvaluations)
-        verdict = newton.give_up(Status.OUT_OF_EVALUATIONS if is_spent else Status.INTERRUPTED)
-        best = min(newton.point, best, key=lambda point: point.loss)
-    return Optimum(best.position, -best.loss, verdict, newton.steps)
-
-
-class _Newton:
-    def __init__(self, objective: Objective, point: Point, tol: float) -> None:
+    def __init__(self, objective: Objective, point: Point, tol: float, steps: int = 0) -> None:
         start = point.position
         self._objective = objective
         self._search = Search(objective, start, tol)
         self._probes = Probes(start)
-        self.point, self.steps, self.negligible = point, 0, self._search.negligible
+        self.point, self.steps, self.negligible = point, steps, self._search.negligible
         self._scale = torch.ones_like(start)
         self._is_dead = torch.zeros_like(start, dtype=torch.bool)
         self._last_step = torch.zeros_like(start)
@@ -73,21 +43,37 @@ class _Newton:
         self._effort, self._doubts, self._setbacks = 0, 0, 0
         self._kinks: Tensor | None = None
         self._has_sought_kinks = False
+        self._patience_for_setbacks = 10
         self._progress = _Progress(self._search)
 
     def climb(self, max_steps: int, report: Callable[[float], None]) -> Verdict:
         while self.steps < max_steps:
             verdict = self.step()
             report(-self.point.loss)
+            if verdict is None and self._setbacks >= self._patience_for_setbacks:
+                self._patience_for_setbacks *= 2
+                stall = explain_stall(self._search, self.point, self._scale, self._probes, None)
+                verdict = stall if stall.status is Status.KINK else None
             if verdict is not None:
-                return verdict
-        if self._setbacks > max(10, self.steps / 5):  # More steps would not help on a kink.
-            verdict = explain_stall(self._search, self.point, self._scale, self._probes, None)
-            if verdict.status is Status.KINK:
-                return verdict
+                return (
+                    self._cross_kinks(verdict, report) if verdict.status is Status.KINK else verdict
+                )
         return self.give_up(Status.OUT_OF_STEPS)
 
-    def shaken(self) -> Point | None:
+    def fit_unconstrained(self) -> None:
+        """Roughly, with the constrained coordinates held."""
+        is_held = self._search.is_constrained
+        for _ in range(_PATIENCE):
+            self._rescale()
+            step = bounded_newton_step(self.point, self._scale, is_held, torch.zeros_like(is_held))
+            move = self._search.backtrack(self.point, step) if step.any() else None
+            if move is None:
+                return
+            self.point = move.point
+            if move.gain < 0.1:
+                return
+
+    def shaken(self) -> Tensor | None:
         """A second start, if whole variables have sat where they began, with no slope at all.
 
         That is usually symmetry, and derivatives need not show the way out: take a product of
@@ -103,37 +89,74 @@ class _Newton:
         position = position.clone()
         for part in idle:
             position[part] += shake[part]
-        self.point.release()
-        point = self._objective.at(position)
-        return point if point.is_finite else None
+        return position
 
     def step(self) -> Verdict | None:
         """Move to a better point, or say why the search is over."""
         self.steps += 1
+        is_on_kink = self.point.position is self._search.start and not self._has_sought_kinks
+        is_on_kink = is_on_kink and starts_on_kink(self._search, self.point)
         self._rescale()
-        if self._kinks is not None:
-            return self._step_among_kinks(self._kinks)
+        if self._kinks is not None or (is_on_kink and self._finds_kinks()):
+            return self._step_among_kinks()
         verdict = self._step_smoothly()
         is_stuck = verdict is not None and verdict.status is Status.KINK
-        if not self._has_sought_kinks and (is_stuck or (verdict is None and self._setbacks >= 3)):
-            self._has_sought_kinks = True
-            kinks = kinks_at_zero(self._search, self.point, self._scale)
-            if kinks.any():
-                self._kinks = kinks
-                return None
+        if (is_stuck or (verdict is None and self._setbacks >= 3)) and self._finds_kinks():
+            return None
         return verdict
 
-    def _step_among_kinks(self, kinks: Tensor) -> Verdict | None:
-        before = self.point.position
-        self.point, is_held, is_settled = orthant_step(self._search, self.point, self._scale, kinks)
+    def _finds_kinks(self) -> bool:
+        """Look for kinks at zero, once."""
+        if not self._has_sought_kinks:
+            self._has_sought_kinks = True
+            kinks = kinks_at_zero(self._search, self.point, self._scale)
+            self._kinks = kinks if kinks.any() else None
+        return self._kinks is not None
+
+    def _step_among_kinks(self) -> Verdict | None:
+        before, kinks = self.point.position, self._kinks
+        assert kinks is not None
+        self.point, is_held, status = orthant_step(self._search, self.point, self._scale, kinks)
         self._last_step = self.point.position - before
         if self._has_run_away():
             return self.give_up(Status.DIVERGING)
-        if is_settled and is_held.any():
-            return Verdict(Status.KINK, self._objective.names_where(is_held))
-        if is_settled:  # The maximum is off every kink, so it can be judged as any other.
+        if status is None:
+            return None
+        if not is_held.any():  # The point is off every kink, so it can be judged as any other.
             self._kinks, self._progress = None, _Progress(self._search)
-        return None
+            return None
+        if status is Status.CONVERGED:
+            return self._converged_on(is_held)
+        return Verdict(status, self._objective.names_where(is_held))
+
+    def _cross_kinks(self, stall: Verdict, report: Callable[[float], None]) -> Verdict:
+        """Go on by quasi-Newton steps. The first start may lead those to a higher hill."""
+        # Imported here, since SciPy's optimisers are slow to import and seldom needed.
+        from ppl_devices.optimize._kinks import MOST_DENSE_COORDINATES, KinkSearch
+
+        search, stalled = self._search, self.point
+        kinks = KinkSearch(search, stalled, report)
+        try:
+            kinks.run_lbfgs(search.start)
+            if unbounded_names(search, kinks.point, self._scale):
+                kinks.point = stalled
+            kinks.run_lbfgs(kinks.point.position)
+            for _ in range(3 if search.start.numel() <= MOST_DENSE_COORDINATES else 0):
+                kinks.run_bfgs()
+                self.point = kinks.point
+                self._rescale()
+                if (jumps := kinks.kinks_if_highest(self._scale)) is not None:
+                    return self._converged_on(jumps)
+        finally:
+            self.point = kinks.point
+        names = unbounded_names(search, self.point, self._scale)
+        return Verdict(Status.UNBOUNDED, names) if names else stall
+
+    def _converged_on(self, kinks: Tensor) -> Verdict:
+        # Towards a constraint's edge, the curvature vanishes with the slope.
+        is_far = self._search.is_constrained & (self.point.position.abs() > 7)
+        edges = self._objective.names_where(is_far & ((self._scale < 1e-3) | self._is_dead))
+        return Verdict(Status.CONVERGED, (), edges, self._objective.names_where(kinks))
 
     def _step_smoothly(self) -> Verdict | None:
         search, point = self._search, self.point
