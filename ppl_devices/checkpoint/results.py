@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.checkpoint._content import field, require, sequence, table
+from ppl_devices.checkpoint._labels import decode_labels, encode_labels
 from ppl_devices.compiler.engine import Engine, joined_reasons
 from ppl_devices.core.torch_private import tree_leaves
 from ppl_devices.nuts.schedule import Settings
@@ -23,6 +24,7 @@ def encode_run(run: SampleResult) -> dict[str, Any]:
         "stats": dict(run.stats),
         "state": _encode_state(run.state),
         "engine": encode_engine(run.engine),
+        **encode_labels(run._labels),
     }
     return content if run._origin is None else content | {"origin": as_dict(run._origin)}
 
@@ -38,6 +40,7 @@ def decode_run(content: Any) -> SampleResult:
         state=_decode_state(field(content, "state", dict), shape[0]),
         engine=decode_engine(content),
         _origin=from_dict(Origin, content["origin"]) if "origin" in content else None,
+        _labels=decode_labels(content),
     )
 
 
@@ -100,6 +103,7 @@ def encode_mode(mode: MapResult) -> dict[str, Any]:
         "evaluations": int(mode.evaluations),
         "engine": encode_engine(mode.engine),
         "params": list(mode._params),
+        **encode_labels(mode._labels),
     }
 
 
@@ -115,6 +119,7 @@ def decode_mode(content: Any) -> MapResult:
         evaluations=field(content, "evaluations", int),
         engine=decode_engine(content),
         _params=params,
+        _labels=decode_labels(content),
     )
 
 

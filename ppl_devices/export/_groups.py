@@ -44,8 +44,7 @@ def collect(
     if model is None and (predict or (prior and not isinstance(prior, Mapping))):
         raise InvalidValueError(
             "Prior and posterior predictive draws need the model, which the source does not hold. "
-            "Pass model= and args=, or pass the draws themselves as a dict. For a PyMC model, "
-            "pass the export to pm.sample_posterior_predictive."
+            "Pass model= and args=, or pass the draws themselves as a dict."
         )
     if (log_prior or given) and (model is None or not source.draws):
         raise InvalidValueError(

@@ -13,6 +13,7 @@ from ppl_devices.compiler.engine import Engine
 from ppl_devices.core.errors import quoted
 from ppl_devices.core.placement import Placement
 from ppl_devices.models.errors import ModelError
+from ppl_devices.models.labels import Labels
 from ppl_devices.models.layout import Layout
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Density(Protocol):
         deterministic_names: what `constrain` can add, whatever `share` is.
         start: the point given by the `init` with which it was made.
         origin: on the host, the point around which chains start at random.
+        labels: of the values of a PyMC model.
         share: set by `share_density`; `log_prob` is then this rank's part.
     """
 
@@ -55,6 +57,7 @@ class Density(Protocol):
     deterministic_names: tuple[str, ...]
     start: Tensor
     origin: Tensor | float
+    labels: Labels | None
     share: Share | None
 
     @property

@@ -8,6 +8,7 @@ from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.models.density import Density
 from ppl_devices.models.forward import Binding, BoundModel, Draws
+from ppl_devices.models.labels import Labels
 from ppl_devices.transfer.wrap import placement_of, unwrap
 
 _ON_THE_CPU = Placement(CPU, None)
@@ -24,6 +25,10 @@ class Model(Protocol):
     @property
     def source(self) -> Any:
         """The user's own object: a callable, out of any `policy.wrap`, or a `pm.Model`."""
+
+    @property
+    def labels(self) -> Labels | None:
+        """The dims and coords that a PyMC model has now."""
 
     def density(
         self, *, jacobian: bool, params: bool = False, init: object = None, hessian: bool = False
@@ -52,18 +57,10 @@ def as_model(
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     placement: Placement = _ON_THE_CPU,
-    *,
-    pyro_only: str | None = None,
 ) -> Model:
-    """Check a user's model and arguments. Nothing is run or moved yet.
-
-    Args:
-        pyro_only: the message with which to refuse a PyMC model, if the call cannot take one.
-    """
+    """Check a user's model and arguments. Nothing is run or moved yet."""
     # Each library takes seconds to import, so only the model's own is.
     if is_pymc_model(model):
-        if pyro_only is not None:
-            raise UnsupportedTypeError(pyro_only)
         if (args is not None and len(args)) or kwargs:
             raise InvalidValueError(
                 "A PyMC model holds its own data, so it takes no args or kwargs. Change the data "
@@ -73,9 +70,8 @@ def as_model(
 
         return PyMCModel(model, placement)
     if not callable(model):
-        expected = "a Pyro model" if pyro_only else "a pm.Model or a Pyro model"
         raise UnsupportedTypeError(
-            f"model must be {expected} (a callable); found {type(model).__name__}."
+            f"model must be a pm.Model or a Pyro model (a callable); found {type(model).__name__}."
         )
     from ppl_devices.models.pyro.model import PyroModel
 

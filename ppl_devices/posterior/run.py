@@ -1,6 +1,9 @@
 """The result of `policy.sample`."""
 
+import torch
+
 from ppl_devices.core.errors import InvalidValueError
+from ppl_devices.posterior._pymc import Witness, is_of_pymc, with_pymc_model
 from ppl_devices.posterior.source import Call, Posterior, Request
 from ppl_devices.results.sample import NoState, SampleResult, with_depth_limit
 
@@ -24,4 +27,9 @@ def read(run: SampleResult, request: Request) -> Posterior:
         dropped=run.dropped_latents() if has_selection else None,
         attrs={"sampler": sampler, "tuning_steps": warmup, "engine": str(run.engine)},
     )
-    return request.with_model(posterior, Call(*(run._call.get() or ())))
+    held = Call(*(run._call.get() or ()))
+    if isinstance(run.state, NoState) or not is_of_pymc(run._labels, request, held):
+        return request.with_model(posterior, held)
+    position, log_density = run.state.chains.position[0], run.state.chains.log_density[0]
+    witness = Witness(float(log_density), position.dtype is torch.float64, True, position)
+    return with_pymc_model(posterior, run._labels, request, held, witness)

@@ -109,6 +109,9 @@ class Request:
         )
         model = as_model(*call, self.placement or Placement(CPU)).bind(posterior.draws, binding)
         fitted = None if held.model is None else as_model(*held)
+        if (labels := model.model.labels) is not None:  # The source's own labels come first.
+            dims, coords = {**labels.dims, **posterior.dims}, {**labels.coords, **posterior.coords}
+            posterior = replace(posterior, dims=dims, coords=coords)
         return replace(posterior, model=model, sites=model.sites, fitted=fitted)
 
     def needed(self, draws: Group, sites: Sites) -> Group:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ppl_devices.compiler.engine import Engine
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.threads import one_at_a_time
+from ppl_devices.models.labels import Labels
 from ppl_devices.results.held import Held  # Pickles of version 0.1.0 look for it here.
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class MapResult:
     engine: Engine
     _params: tuple[str, ...] = ()  # Which values are `pyro.param`s.
     _fit: Held[Fit] = field(default_factory=Held)
+    _labels: Labels | None = None  # Only a PyMC model has any.
 
     def __repr__(self) -> str:
         outcome = "converged" if self.converged else f"not converged: {self.message}"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppl_devices.compiler.engine import Engine
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted
+from ppl_devices.models.labels import Labels
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.nuts.state import ChainState
 from ppl_devices.results.held import Held
@@ -121,6 +122,7 @@ class SampleResult:
     engine: Engine
     _call: HeldCall = field(default_factory=HeldCall)
     _origin: Origin | None = None
+    _labels: Labels | None = None  # Only a PyMC model has any.
 
     def get_samples(self, group_by_chain: bool = False) -> dict[str, Tensor]:
         """The draws by site name, as Pyro's `MCMC` gives them and its `Predictive` takes them.

@@ -282,11 +282,6 @@ def test_bad_input_is_refused(policy, call, kind, message):
     assert isinstance(raised.value, PplDevicesError)
 
 
-def test_a_pymc_model_is_refused_with_what_to_do(policy):
-    with pytest.raises(PplDevicesError, match="find_map"):
-        policy.profile(pytest.importorskip("pymc").Model())
-
-
 def timing(device, chains, seconds, setup=0.0):
     common = {"device": device, "kind": "compiled", "chains": chains, "timed_chains": chains}
     return Timing(seconds=seconds, setup_seconds=setup, **common)

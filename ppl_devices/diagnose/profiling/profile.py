@@ -1,8 +1,8 @@
-"""`profile`: times a Pyro model's gradient on the CPU and on a device, and says where to run it."""
+"""`profile`: times a model's gradient on the CPU and on a device, and says where to run it."""
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.autograd import without_autocast
-from ppl_devices.core.calls import is_pymc_model
 from ppl_devices.core.checks import is_number, whole_number
 from ppl_devices.core.errors import InvalidValueError, PplDevicesWarning, UnsupportedTypeError
 from ppl_devices.core.options import Compile
@@ -28,7 +27,7 @@ from ppl_devices.transfer.activate import default_dtype
 
 
 def profile(
-    model: Callable[..., Any],
+    model: object,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
     placement: Placement,
@@ -39,12 +38,6 @@ def profile(
     seconds: float,
 ) -> ProfileReport:
     counts, seconds = _checked_counts(chains), _checked_seconds(seconds)
-    if is_pymc_model(model):
-        raise UnsupportedTypeError(
-            "policy.profile times the gradients of policy.sample, which takes a Pyro model, and "
-            "found a PyMC model. To weigh a device for it, time policy.find_map(model) with this "
-            'policy and with DevicePolicy("cpu").'
-        )
     deadline, device, notes = perf_counter() + seconds, placement.device, []
     move = f"move to {device}"
     if placement.dtype is None and not has_float64(device):

@@ -124,6 +124,7 @@ def find_map(
         **found,
         engine=replace(density.engine, reason=joined_reasons(moved_because, density.engine.reason)),
         _params=density.param_names,
+        _labels=density.labels,
         _fit=Held(mode),
     )
 

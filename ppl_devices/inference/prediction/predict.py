@@ -25,10 +25,6 @@ from ppl_devices.posterior.source import Group, Posterior, unrelated
 
 _RETURN = "_RETURN"
 _TOO_LARGE = 'Ask for fewer sites= or draws=, or for a summary such as reduce=["mean", 0.05, 0.95].'
-_PYRO_ONLY = (
-    "predict takes a Pyro model, and found a PyMC model. Pass to_arviz(result) to "
-    "pm.sample_posterior_predictive."
-)
 
 
 def predict(
@@ -47,7 +43,7 @@ def predict(
     group_by_chain: bool | None,
 ) -> dict[str, Any]:
     """See `DevicePolicy.predict`."""
-    call = as_model(model, args, kwargs, pyro_only=_PYRO_ONLY)
+    call = as_model(model, args, kwargs)
     statistics = None if reduce is None else checked_statistics(reduce)
     wanted = None if sites is None else checked_patterns("sites", sites)
     prediction = Prediction(checked_patterns("redraw", redraw), checked_patterns("given", given))

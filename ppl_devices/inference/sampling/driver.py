@@ -58,7 +58,8 @@ def run_segment(
         if new := progress.positions[fingerprinted:]:
             fingerprint, fingerprinted = extended(fingerprint, new, runner), len(progress.positions)
         samples, stats = buffer.filled()
-        reason = joined_reasons(runner.why_moved, runner.engine.reason)
+        density = runner.model.density
+        reason = joined_reasons(runner.why_moved, density.engine.reason, runner.engine.reason)
         return SampleResult(
             samples=samples,
             stats=stats,
@@ -68,6 +69,7 @@ def run_segment(
                 thinned_divergences=progress.thinned_divergences,
             ),
             engine=dataclasses.replace(runner.engine, reason=reason),
+            _labels=density.labels,
         )
 
     with progress_bar(

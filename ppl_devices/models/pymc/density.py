@@ -11,12 +11,13 @@ from torch import Tensor
 from ppl_devices.compiler.engine import Engine
 from ppl_devices.core.errors import quoted
 from ppl_devices.core.placement import Placement
-from ppl_devices.core.tolerances import same_evaluation
 from ppl_devices.models.density import Share, require_finite
 from ppl_devices.models.errors import ModelError
+from ppl_devices.models.labels import Labels
 from ppl_devices.models.layout import Block, Layout
 from ppl_devices.models.products.kernels import Kernel
 from ppl_devices.models.products.product import Tape
+from ppl_devices.models.pymc._labels import labels_of
 from ppl_devices.models.pymc._start import Starts
 from ppl_devices.models.pymc.lowering.builder import Builder, LoweredGraph
 from ppl_devices.models.pymc.lowering.graph import is_random, lower_function
@@ -45,6 +46,8 @@ class PyMCDensity:
         self.args: tuple[Any, ...] = ()
         self.kwargs: dict[str, Any] = {}
         self.deterministic_names = tuple(variable.name for variable in model.deterministics)
+        named = {variable.name for variable in model.free_RVs + model.deterministics}
+        self.labels: Labels | None = labels_of(model).of(named)
         self.share: Share | None = None
         self._inputs = [model.rvs_to_values[rv] for rv in model.free_RVs]
         self._starts = Starts(model)
@@ -110,21 +113,6 @@ class PyMCDensity:
             values.update((name, value) for name, value in found if name in kept)
         return values
 
-    def log_likelihood(self, flat: Tensor) -> dict[str, Tensor]:
-        """The log density of each observation, with the data that the model holds now."""
-        observed = self.model.observed_RVs
-        graphs = self.model.logp(observed, jacobian=False, sum=False) if observed else []
-        return self._evaluate([rv.name for rv in observed], graphs, flat)
-
-    def has_same_data(self, flat: Tensor) -> bool:
-        """Whether the model's density at `flat` is still what it was."""
-        try:
-            graph = self.model.logp(jacobian=self._jacobian)
-            (now,) = self._evaluate(["all"], [graph], flat).values()
-        except (ValueError, RuntimeError, IndexError):  # Shapes no longer fit.
-            return False
-        return same_evaluation(float(now), float(self.log_prob(flat)), flat.dtype)
-
     def initial_point(
         self, init: object = None, *, seed: int = 0, spread: float | None = None
     ) -> Tensor:
@@ -161,9 +149,6 @@ class PyMCDensity:
                 k: term if k in share.sites else term / share.ranks for k, term in terms.items()
             }
         return torch.stack(list(terms.values())).sum()
-
-    def _evaluate(self, names: list[str], graphs: list[Any], flat: Tensor) -> dict[str, Tensor]:
-        return dict(zip(names, self._lower(graphs)(self._pieces(flat)), strict=True))
 
     def _pieces(self, flat: Tensor) -> list[Tensor]:
         return list(self.layout.split(flat).values())

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.core.placement import Placement
 from ppl_devices.models.forward import Binding, BoundModel, Draws
+from ppl_devices.models.labels import Labels
+from ppl_devices.models.pymc._bound import BoundPyMCModel
+from ppl_devices.models.pymc._labels import labels_of
 from ppl_devices.models.pymc.density import PyMCDensity
 
 
@@ -17,6 +19,10 @@ class PyMCModel:
     kwargs: dict[str, Any] = field(default_factory=dict)
     library: Literal["pyro", "pymc"] = "pymc"
 
+    @property
+    def labels(self) -> Labels:
+        return labels_of(self.source)
+
     def density(
         self, *, jacobian: bool, params: bool = False, init: object = None, hessian: bool = False
     ) -> PyMCDensity:
@@ -24,7 +30,4 @@ class PyMCModel:
         return PyMCDensity(self.source, self.placement, init, jacobian=jacobian, hessian=hessian)
 
     def bind(self, draws: Draws, binding: Binding) -> BoundModel:
-        raise UnsupportedTypeError(
-            "Draws cannot be run through a PyMC model here. Pass to_arviz(result) to "
-            "pm.sample_posterior_predictive."
-        )
+        return BoundPyMCModel(self, draws, binding)

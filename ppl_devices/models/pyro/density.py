@@ -22,6 +22,7 @@ from ppl_devices.core.random import private_randomness
 from ppl_devices.core.torch_private import tree_map_only
 from ppl_devices.models.density import REMEDY, Share, require_finite
 from ppl_devices.models.errors import ModelError, kind_of, without_values
+from ppl_devices.models.labels import Labels
 from ppl_devices.models.layout import Block, Layout
 from ppl_devices.models.pyro._init import Initializer, read_init
 from ppl_devices.models.pyro._run import Run, Site
@@ -42,6 +43,7 @@ class PyroDensity:
     """The `Density` of a model with a fixed set of sites. `Model.density` explains the options."""
 
     origin: Tensor | float = 0.0
+    labels: Labels | None = None
 
     def __init__(
         self,

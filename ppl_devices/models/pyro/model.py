@@ -17,6 +17,7 @@ class PyroModel:
     placement: Placement
     wrapped_at: Placement | None = None  # if the user has passed `source` in a `policy.wrap`
     library: Literal["pyro", "pymc"] = "pyro"
+    labels: None = None
 
     def density(
         self, *, jacobian: bool, params: bool = False, init: object = None, hessian: bool = False

@@ -1,0 +1,83 @@
+"""Drawing from a PyMC model, by PyMC's own random variables, on the host."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pymc.distributions.shape_utils import change_dist_size
+from pymc.pytensorf import compile as compile_function
+from pymc.pytensorf import find_rng_nodes
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
+
+from ppl_devices.core.errors import InvalidValueError, first_line
+
+_REMEDY = (
+    "After pm.set_data or set_value, all data must have the same rows, and a mixture or a censored "
+    "variable needs dims= or shape= that follow them. A flat prior cannot be drawn from."
+)
+
+
+class Sampler:
+    """Draws the variables in `names`, given values of the `fixed` ones and the data of `given`.
+
+    It has generators of its own, so the model's are left as they were.
+    """
+
+    def __init__(
+        self, model: Any, names: Collection[str], fixed: Collection[str], given: Collection[str]
+    ) -> None:
+        variables = _following_the_data(model)
+        inputs = {model[name]: model[name].type() for name in fixed}
+        data = {model[name]: model.rvs_to_values[model[name]] for name in given}
+        # Each variable's generator has its place among all of them, whichever are asked for.
+        self._generators = {
+            old: pytensor.shared(np.random.default_rng(0))
+            for old in find_rng_nodes(list(variables.values()))
+        }
+        wanted = [model[name] if name in given else variables[name] for name in names]
+        outputs = clone_replace(wanted, {**inputs, **data, **self._generators})
+        self._names, self._inputs = list(names), {rv.name: free for rv, free in inputs.items()}
+        self._function = compile_function(
+            list(inputs.values()), outputs, on_unused_input="ignore", random_seed=0
+        )
+
+    def seeded(self, seed: int) -> Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]:
+        """Start the generators afresh, and give the function that makes the next draw."""
+        seeds = np.random.SeedSequence(seed).spawn(len(self._generators))
+        for generator, own in zip(self._generators.values(), seeds, strict=True):
+            generator.set_value(np.random.default_rng(own), borrow=True)
+        return self._draw
+
+    def _draw(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        arguments = [np.array(values[name], free.dtype) for name, free in self._inputs.items()]
+        try:
+            return dict(zip(self._names, self._function(*arguments), strict=True))
+        except (ValueError, IndexError, AssertionError, NotImplementedError) as error:
+            raise InvalidValueError(
+                f"PyMC cannot draw from the model: {first_line(error).rstrip('.')}. {_REMEDY}"
+            ) from error
+
+
+def _following_the_data(model: Any) -> dict[str, Any]:
+    """The model's variables by name, each observed one with as many rows as its parameters have.
+
+    PyMC takes that size from the observations, which a prediction for new rows does not have.
+    """
+    variables = {v.name: v for v in (*model.basic_RVs, *model.deterministics)}
+    read = set(ancestors(x for v in variables.values() if v.owner for x in v.owner.inputs))
+    for rv in model.observed_RVs:
+        node, op = rv.owner, rv.owner.op
+        has_size = getattr(op, "ndims_params", None) and op.size_param(node) is not None
+        if rv in read or not has_size or not isinstance(rv.type, pt.TensorType):
+            continue
+        size = [rv.shape[axis] for axis in range(op.batch_ndim(node))]
+        for parameter, core in zip(op.dist_params(node), op.ndims_params, strict=True):
+            for axis in range(1, min(parameter.ndim - core, len(size)) + 1):
+                if parameter.type.shape[-core - axis] != 1:
+                    size[-axis] = parameter.shape[-core - axis]
+        if size:
+            variables[rv.name] = change_dist_size(rv, size)
+    return variables
