@@ -23,7 +23,6 @@ from ppl_devices.checkpoint.modules import Declared, ModuleIndex, declared_in, t
 from ppl_devices.checkpoint.optimizers import encode_optimizer, is_torch_optimizer
 from ppl_devices.checkpoint.pyro_optim import encode_pyro_optim, trained_by
 from ppl_devices.checkpoint.results import encode_engine
-from ppl_devices.core.calls import is_pymc_model
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.results.fit import FitResult
@@ -65,8 +64,7 @@ def encode_stateful(obj: Any) -> Stored:
 
 
 def is_guide(obj: Any) -> bool:
-    is_other = isinstance(obj, _NOT_GUIDES)
-    return callable(obj) and not (is_other or is_pymc_model(obj))
+    return callable(obj) and not isinstance(obj, _NOT_GUIDES)
 
 
 def _role(name: str, root: object, svi: SVI | None = None) -> _Role:

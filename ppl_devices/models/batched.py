@@ -20,7 +20,7 @@ from ppl_devices.core.placement import CPU
 from ppl_devices.core.staging import placed_on
 from ppl_devices.core.tolerances import agree, posterior_allowance
 from ppl_devices.models.density import Density
-from ppl_devices.models.errors import ModelError, is_rejection, without_values
+from ppl_devices.models.errors import is_rejection
 
 _UNFAITHFUL = "its graph gives other values than it does at new points"
 _CHECKED_POINTS = 3
@@ -145,7 +145,7 @@ class BatchedModel:
         The first checks were far from the posterior, where one huge term can hide all others.
         """
         points, log_density = points[:_CHECKED_POINTS], log_density[:_CHECKED_POINTS]
-        truth = self._validated(points.to(self.density.placement.device)).to(CPU)
+        truth = self._evaluate_each(points.to(self.density.placement.device))[0].to(CPU)
         if self.graph is None or ((log_density - truth).abs() <= posterior_allowance(truth)).all():
             return True
         self.distrust_graph()
@@ -177,22 +177,6 @@ class BatchedModel:
             pieces.append([value.unflatten(0, (chains, width))[:, wanted] for value in values])
         joined = (torch.cat(parts, dim=1) for parts in zip(*pieces, strict=True))
         return dict(zip(self._names, joined, strict=True))
-
-    def _validated(self, points: Tensor) -> Tensor:
-        """Unvalidated, a probability above 1 or a negative rate can have a finite density."""
-        try:
-            return torch.stack([self.check(point, "a last draw") for point in points])
-        except ModelError as error:
-            if error.kind in ("parameter", "support"):
-                # For a parameter, torch's own message fits better than the advice on starts.
-                cause = error.__cause__ if error.kind == "parameter" else None
-                found = without_values(cause or error)
-                warn(
-                    f"The posterior is probably wrong, as a chain ended where the model is not "
-                    f"valid: {found}. Constrain the latent sites so that this cannot happen, "
-                    f"with a prior on the right support or with a link function."
-                )
-        return self._evaluate_each(points)[0]
 
     def _go_eager(self, error: UntraceableError) -> None:
         self.graph, self.guards = None, []

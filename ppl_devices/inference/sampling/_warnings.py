@@ -16,6 +16,8 @@ from ppl_devices.inference.sampling._diagnostics import (
     plain_r_hat,
     suspects,
 )
+from ppl_devices.models.batched import Model
+from ppl_devices.models.errors import ModelError, without_values
 from ppl_devices.results.sample import SampleResult
 
 _FEWEST_DRAWS = 8
@@ -31,6 +33,30 @@ _LOW_ESS_A_CHAIN, _LOW_ESS = 100, 400
 _LOW_BFMI, _FEWEST_FOR_BFMI = 0.3, 50
 _MOST_DIAGNOSED, _FEWEST_AFTER_THINNING = 2**16, 50  # draws in all, and a chain
 _MOST_COMPARED = 500  # draws, in the search for what goes with divergences
+_VALIDATED_COORDINATES = 4
+
+
+def warn_if_invalid(model: Model, positions: Tensor) -> None:
+    """Steps are not validated, so a probability above 1 or a negative rate can go unnoticed.
+
+    Of `positions` (chain, draw, dimension), the outermost are the likeliest to be invalid.
+    """
+    chains, draws, dimension = positions.shape
+    columns = positions[..., :: math.ceil(dimension / _VALIDATED_COORDINATES)].flatten(0, 1)
+    rows = {*columns.argmin(0).tolist(), *columns.argmax(0).tolist(), chains * draws - 1}
+    try:
+        for row in sorted(rows):
+            model.check(positions[divmod(row, draws)].cpu(), "a draw")
+    except ModelError as error:
+        if error.kind in ("parameter", "support"):
+            # Torch's own message fits better than ours, which has advice on starting points.
+            found = without_values(error.__cause__ or error)
+            where = f' (site "{error.site}")' if error.site else ""
+            warn(
+                f"The posterior is probably wrong, as it has draws at which the model is not "
+                f"valid{where}: {found}. Constrain the latent sites so that this cannot happen, "
+                f"with a prior on the right support or with a link function."
+            )
 
 
 def warn_of_trouble(run: SampleResult) -> None:

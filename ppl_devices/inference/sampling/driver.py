@@ -21,7 +21,7 @@ from ppl_devices.core.torch_private import tree_map
 from ppl_devices.inference.sampling._buffer import DrawBuffer, Segment
 from ppl_devices.inference.sampling._checkpoint import Checkpoint
 from ppl_devices.inference.sampling._fingerprint import extended, most_positions
-from ppl_devices.inference.sampling._warnings import warn_of_trouble
+from ppl_devices.inference.sampling._warnings import warn_if_invalid, warn_of_trouble
 from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.models.batched import BatchedModel
 from ppl_devices.models.density import Density
@@ -102,6 +102,8 @@ def run_segment(
         return None
     if checkpoint is not None:
         checkpoint.save(run, runner.is_trusted, is_last=True)
+    if latest.draws is not None:
+        warn_if_invalid(runner.model, latest.draws.positions)
     if not buffer.missing:
         warn_of_trouble(run)
         return run

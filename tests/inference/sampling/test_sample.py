@@ -205,6 +205,15 @@ def test_draws_at_which_the_model_is_invalid_are_warned_of():
         sample(COMPILED, log_binomial, torch.ones(30), init={"log_risk": -1}, warmup=50, draws=5)
 
 
+def test_a_few_draws_outside_a_support_that_only_a_factor_knows_are_warned_of():
+    def model():
+        x = pyro.sample("x", dist.Normal(0.0, 1.0))
+        pyro.factor("y", dist.Exponential(1.0).log_prob(2.5 - x))
+
+    with pytest.warns(PplDevicesWarning, match="probably wrong.*within the support"):
+        sample(COMPILED, model, warmup=50, draws=100)
+
+
 def impossible():
     x = pyro.sample("x", dist.Normal(0.0, 1.0))
     pyro.factor("never", x - math.inf)
