@@ -32,6 +32,9 @@ def kind_of(error: BaseException) -> Kind:
         return error.kind
     if isinstance(error, torch.linalg.LinAlgError | ArithmeticError):
         return "arithmetic"
+    # GPyTorch raises these in place of torch's error for a failed factorisation.
+    if type(error).__name__ in ("NanError", "NotPSDError"):
+        return "arithmetic"
     if not isinstance(error, ValueError) or error.__traceback__ is None:
         return "structure"
     if isinstance(error.__cause__, ValueError):  # Pyro's traces raise it again, with their shapes.

@@ -10,6 +10,9 @@ import torch
 from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 from gpytorch.priors import LogNormalPrior
 
+from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.models.batched import BatchedModel
+from ppl_devices.models.model import as_model
 from tests.inference.fitting.support import TRACED, beside_stock, no_guide
 from tests.inference.sampling.support import sample, short_runs
 
@@ -27,7 +30,8 @@ class ExactGP(gpytorch.models.ExactGP):
         return gpytorch.distributions.MultivariateNormal(0 * x[:, 0], self.kernel(x))
 
 
-def test_a_sampled_exact_gp_is_traced_and_has_the_closed_form_density():
+@pytest.fixture
+def model():
     gp = ExactGP().double()
 
     def model():  # as in GPyTorch's own example of NUTS
@@ -35,6 +39,10 @@ def test_a_sampled_exact_gp_is_traced_and_has_the_closed_form_density():
             drawn = gp.pyro_sample_from_prior()
             pyro.sample("y", drawn.likelihood(drawn(X)), obs=Y)
 
+    return model
+
+
+def test_a_sampled_exact_gp_is_traced_and_has_the_closed_form_density(model):
     run = sample(TRACED, model, chains=1, warmup=5, draws=3, max_depth=3)
     assert run.engine.kind == "traced"
     (lengths,) = run.samples.values()
@@ -43,6 +51,14 @@ def test_a_sampled_exact_gp_is_traced_and_has_the_closed_form_density():
         prior = -0.5 * length.log() ** 2 - 0.5 * math.log(2 * math.pi)
         expected = prior + dist.MultivariateNormal(0 * Y, covariance).log_prob(Y)
         assert found.item() == pytest.approx(expected.item(), rel=1e-6)
+
+
+def test_a_point_at_which_gpytorch_cannot_factorise_is_rejected_and_the_graph_kept(model):
+    density = as_model(model, placement=Placement(CPU, torch.float64)).density(jacobian=True)
+    batched = BatchedModel(density)
+    batched.trace(density.start)
+    log_density, _ = batched(torch.tensor([[0.0], [-700.0]], dtype=torch.float64))
+    assert log_density.isnan().tolist() == [False, True] and batched.graph is not None
 
 
 def test_a_trained_kernel_is_traced_and_follows_stock_svi():
