@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_devices.compiler.trace.recorder import Arguments, Keywords
+from ppl_devices.compiler.trace.recorder import Arguments, Keywords, is_random
 from ppl_devices.core.torch_private import (
     DisableTorchFunction,
     DispatchMode,
@@ -57,7 +57,7 @@ class Drawing(DispatchMode):
         kwargs = kwargs or {}
         with DisableTorchFunction():
             # A generator of the user's own must go on advancing, so it is left alone.
-            if torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None:
+            if is_random(op) and kwargs.get("generator") is None:
                 result = self._split(op, args, kwargs)
                 if result is not None:
                     return result

@@ -166,7 +166,7 @@ class Recorder(DispatchMode):
         varying = packet not in _SHAPE_ONLY and any(
             map(self.varies, tensors_in((*args, *kwargs.values())))
         )
-        if torch.Tag.nondeterministic_seeded in op.tags and not _is_switched_off(op, args, kwargs):
+        if is_random(op) and not _is_switched_off(op, args, kwargs):
             self.refuse("it draws random numbers outside its sample sites")
         if not varying:
             return self._add(op, *args, varying=False, **kwargs)
@@ -253,7 +253,7 @@ class Recorder(DispatchMode):
             return self.varies(args[1])
         if op is aten.index.Tensor:
             return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
-        return torch.Tag.dynamic_output_shape in op.tags
+        return _has_dynamic_shape(op)
 
     def _without_fixed_masks(self, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Masks made of data become positions, so that the result's shape is fixed."""
@@ -307,9 +307,19 @@ class Recorder(DispatchMode):
             self.refuse("it builds a sparse tensor from sampled values")
 
 
+@functools.cache
+def is_random(op: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+@functools.cache
+def _has_dynamic_shape(op: Operator) -> bool:
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
 def mutated_arguments(op: object, args: Sequence[Any], kwargs: Keywords) -> list[Any]:
     """The tensors, or nodes, that a call writes to."""
-    found = []
+    found: list[Any] = []
     for index, name in _mutated_parameters(op):
         value = args[index] if index < len(args) else kwargs.get(name)
         found += value if isinstance(value, list | tuple) else [value]
