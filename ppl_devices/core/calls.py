@@ -1,6 +1,5 @@
 """Checks on a user's model and its arguments, which every call that runs a model makes."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,16 +18,6 @@ def checked_arguments(args: object, kwargs: object) -> tuple[tuple[Any, ...], di
     if not isinstance(kwargs, Mapping | None):
         raise UnsupportedTypeError(f"kwargs must be a dict; found {type(kwargs).__name__}.")
     return tuple(args or ()), dict(kwargs or {})
-
-
-def is_pymc_model(model: object) -> bool:
-    """Without importing PyMC: if it is not loaded, no model of its exists."""
-    return "pymc" in sys.modules and isinstance(model, sys.modules["pymc"].Model)
-
-
-def is_packed_sequence(value: object) -> bool:
-    """It is a tuple, but must be moved as a whole, since its batch sizes stay on the host."""
-    return isinstance(value, torch.nn.utils.rnn.PackedSequence)
 
 
 def require_values(device: torch.device, task: str) -> None:

@@ -1,9 +1,10 @@
 """The one way from a user's Pyro or PyMC model to an algorithm."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
 
-from ppl_devices.core.calls import checked_arguments, is_pymc_model
+from ppl_devices.core.calls import checked_arguments
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.models.density import Density
@@ -60,7 +61,7 @@ def as_model(
 ) -> Model:
     """Check a user's model and arguments. Nothing is run or moved yet."""
     # Each library takes seconds to import, so only the model's own is.
-    if is_pymc_model(model):
+    if "pymc" in sys.modules and isinstance(model, sys.modules["pymc"].Model):
         if (args is not None and len(args)) or kwargs:
             raise InvalidValueError(
                 "A PyMC model holds its own data, so it takes no args or kwargs. Change the data "

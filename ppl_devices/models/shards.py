@@ -31,8 +31,11 @@ def checked_sites(shard_sites: object) -> tuple[str, ...]:
         return ()
     if isinstance(shard_sites, str):
         return (shard_sites,)
-    is_list = isinstance(shard_sites, Collection) and not isinstance(shard_sites, Mapping)
-    if not is_list or not all(isinstance(name, str) for name in shard_sites):
+    if (
+        not isinstance(shard_sites, Collection)
+        or isinstance(shard_sites, Mapping)
+        or not all(isinstance(name, str) for name in shard_sites)
+    ):
         raise UnsupportedTypeError(
             f'shard_sites must be a list of site names, such as ["y"]; found {shard_sites!r}.'
         )

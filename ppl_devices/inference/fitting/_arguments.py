@@ -32,8 +32,11 @@ def checked_call(
     batches: Any,
 ) -> Call:
     require_values(placement.device, "fit")
-    refusal = "policy.fit takes a Pyro model, and found a PyMC model. Use pm.fit for it."
-    checked = as_model(model, args, kwargs, placement, pyro_only=refusal)
+    if as_model(model).library == "pymc":
+        raise UnsupportedTypeError(
+            "policy.fit takes a Pyro model, and found a PyMC model. Use pm.fit for it."
+        )
+    checked = as_model(model, args, kwargs, placement)
     expected: dict[str, tuple[Any, Any, str]] = {
         "model": (model, Callable, "a Pyro model"),
         "guide": (guide, Callable, "a guide, such as AutoNormal(model)"),

@@ -16,7 +16,9 @@ from tests.models.pymc.support import without_compilers
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:.*(effective|R-hat|ESS|warm-up|divergence|tree depth|energy)"),
+    pytest.mark.filterwarnings(
+        "ignore:.*(effective|R-hat|ESS|warm-up|divergence|tree depth|energy)"
+    ),
 ]
 
 HOST = DevicePolicy("cpu")
@@ -169,7 +171,9 @@ def test_predictions_follow_new_rows_whatever_the_blocks(run):
     model = with_new_rows()
     found = HOST.predict(model, run, draws=100, seed=0)
     assert list(found) == ["mean", "y"] and found["y"].shape == (4, 100, 7)
-    np.testing.assert_allclose(found["mean"], run.samples["beta"][:, ::5].numpy() @ X[:7].T.toarray() + 100)
+    np.testing.assert_allclose(
+        found["mean"], run.samples["beta"][:, ::5].numpy() @ X[:7].T.toarray() + 100
+    )
     noise = (found["y"] - found["mean"]).flatten(0, 1)
     np.testing.assert_allclose(noise.T.cov(), np.eye(7), atol=0.25)
     small = DevicePolicy("cpu", memory_limit=50_000)
