@@ -82,8 +82,11 @@ def _finish_stage(state: ChainState, stage: Stage) -> ChainState:
     log_step = state.step_size.log_step_average
     if stage.refines_step:
         draws = stage.end - stage.start
-        log_step = refined_log_step(state.step_size, state.step_centre, draws)
-        log_step -= log_retreat(int(state.failures) / (draws * len(log_step)))
+        if _shares_metric(state):  # Their median will remove the noise, with no lag.
+            log_step = state.step_size.log_step
+        else:
+            log_step = refined_log_step(state.step_size, state.step_centre, draws)
+        log_step = log_step - log_retreat(int(state.failures) / (draws * len(log_step)))
     return with_step(state, _pooled_step(log_step) if _shares_metric(state) else log_step)
 
 

@@ -10,17 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_devices.nuts.metric import Metric, rank_for, strongest_directions
+from ppl_devices.nuts.metric import MANY_CHAINS, Metric, rank_for, strongest_directions
 
 _MOST_KEPT_DRAWS = 300
 _MOST_KEPT_NUMBERS = 2**24
 _FEWEST_KEPT_DRAWS = 10
 
-_POOLED_DRAWS = 4096  # of all chains together
-_POOLED_NUMBERS = 2**22
-_FEWEST_POOLED_DRAWS = 4  # of each chain
+# A shared metric is fitted to this many draws of all chains together. More would add little.
+_POOLED_DRAWS_A_DIMENSION, _FEWEST_POOLED_DRAWS, _MOST_POOLED_DRAWS = 20, 1024, 4096
+_MOST_POOLED_NUMBERS = 2**22
+_FEWEST_DRAWS_A_CHAIN = 4
 _LARGEST_DENSE_FIT = 600  # the order of the eigenproblems
-_CHAINS_FOR_A_MEDIAN = 128
 _LARGEST_INFLUENCE = 3.0  # of one chain on a shared metric, in times the median chain's
 
 _SMALLEST_STRETCH = 1.3  # Less than this is mostly noise, and gains little.
@@ -49,9 +49,13 @@ def empty_window(position: Tensor) -> Window:
 
 
 def pooled_draws(chains: int, dimension: int) -> int:
-    """How many of each chain's last draws a shared metric is fitted to. More would add little."""
-    wanted = min(_POOLED_DRAWS, _POOLED_NUMBERS // dimension)
-    return max(_FEWEST_POOLED_DRAWS, wanted // chains)
+    """How many of each chain's last draws go into the window of a shared metric."""
+    return max(_FEWEST_DRAWS_A_CHAIN, _pooled_total(dimension) // chains)
+
+
+def _pooled_total(dimension: int) -> int:
+    wanted = max(_FEWEST_POOLED_DRAWS, _POOLED_DRAWS_A_DIMENSION * dimension)
+    return min(wanted, _MOST_POOLED_DRAWS, _MOST_POOLED_NUMBERS // dimension)
 
 
 def extend_window(window: Window, draws: Tensor, gradients: Tensor) -> Window:
@@ -92,9 +96,10 @@ def fit_metric(window: Window, previous: Metric) -> Metric:
 
     The new metric has the shapes of `previous`, so it is shared if that one is.
     """
-    variances, recent = _variances(window), _centred(window.recent.double())
-    if len(previous.scale) < len(recent):
-        variances, recent = _pooled(variances, recent)
+    if len(previous.scale) < len(window.seen):
+        variances, recent = _pooled(window)
+    else:
+        variances, recent = _variances(window), window.recent.double()
     scale = _scales(variances)
     scale = torch.where(scale.isnan(), previous.scale, scale)
     if recent.shape[2] == 0:
@@ -123,14 +128,18 @@ def _scales(variances: Tensor) -> Tensor:
     return torch.where(scale.isfinite() & (scale > 0), scale, torch.nan)
 
 
-def _pooled(variances: Tensor, recent: Tensor) -> tuple[Tensor, Tensor]:
-    """All chains as one. Each is centred on its own mean, so separate modes widen nothing.
+def _pooled(window: Window) -> tuple[Tensor, Tensor]:
+    """The variances and recent draws of the chains, as those of one.
 
+    Each chain is centred on its own mean, so that separate modes widen nothing.
     A chain that is still far from the others has huge steps or gradients, and is weighted down.
     Draws and gradients get the same weight, which keeps the fit exact for a Gaussian.
     """
-    some = variances[:: math.ceil(len(variances) / _CHAINS_FOR_A_MEDIAN)]
-    typical = some.masked_fill(some == 0, torch.nan).nanmedian(0).values
+    chains, _, dimension = window.mean.shape
+    needed = max(MANY_CHAINS, _pooled_total(dimension) // int(window.seen[0]))
+    window = Window(*(field[:: max(1, chains // needed)] for field in window))
+    variances, recent = _variances(window), _centred(window.recent.double())
+    typical = variances.masked_fill(variances == 0, torch.nan).nanmedian(0).values
     size = (variances / typical).nanmean(2).amax(1)
     limit = _LARGEST_INFLUENCE * size.masked_fill(size == 0, torch.nan).nanmedian()
     weight = (limit / size).clamp(max=1).nan_to_num(0)[:, None, None]
