@@ -54,11 +54,17 @@ def after_block(state: ChainState, block: Block, stage: Stage, planned_end: int)
         start = iteration - block.positions.shape[1]
         unused = max(0, _first_used(state, stage) - start)
         positions, gradients = (draws[:, unused:].to(CPU) for draws in block[:2])
-        window = set_aside(state.window, positions, gradients)
-        if iteration == (stage.end if _shares_metric(state) else planned_end):
-            window, positions, gradients = take_back(window, _draws_aside(state, stage, iteration))
-            window = extend_window(window, positions, restore_gradients(state.metric, gradients))
+        window, count = state.window, _draws_aside(state, stage, iteration)
+        if iteration < (stage.end if _shares_metric(state) else planned_end):
+            window = set_aside(window, positions, gradients)
+        else:
+            if count > positions.shape[1]:
+                window = set_aside(window, positions, gradients)
+                window, positions, gradients = take_back(window, count)
+            gradients = restore_gradients(state.metric, gradients.contiguous())
+            window = extend_window(window, positions, gradients)
         state = state._replace(window=window)
+        del window, positions, gradients  # For a large model, the fit needs their room.
     elif stage.refines_step:
         failed = (block.summary.acceptance < FAILED_ACCEPTANCE) | (block.summary.diverging > 0)
         state = state._replace(failures=state.failures + failed.sum())

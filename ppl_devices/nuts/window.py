@@ -97,10 +97,9 @@ def fit_metric(window: Window, previous: Metric) -> Metric:
     The new metric has the shapes of `previous`, so it is shared if that one is.
     """
     if len(previous.scale) < len(window.seen):
-        variances, recent = _pooled(window)
+        scale, recent = _pooled(window)
     else:
-        variances, recent = _variances(window), window.recent.double()
-    scale = _scales(variances)
+        scale, recent = chain_scales(window), window.recent.double()
     scale = torch.where(scale.isnan(), previous.scale, scale)
     if recent.shape[2] == 0:
         return previous._replace(scale=scale)
@@ -117,19 +116,19 @@ def fit_metric(window: Window, previous: Metric) -> Metric:
 def _variances(window: Window) -> Tensor:
     """Zero where the spread is only rounding: a chain has not moved, or a gradient is constant."""
     variances = window.squares / window.seen[:, None, None]
-    rounding = 4 * torch.finfo(variances.dtype).eps * window.mean.abs()
-    return variances.masked_fill_(variances.sqrt() <= rounding, 0)
+    rounding = window.mean.mul(4 * torch.finfo(variances.dtype).eps).square_()
+    return variances.masked_fill_(variances <= rounding, 0)
 
 
 def _scales(variances: Tensor) -> Tensor:
-    """Where the gradient is constant, the draws alone give the scale."""
-    spread, slope = variances.sqrt().unbind(1)
+    """Where the gradient is constant, the draws alone give the scale. Overwrites `variances`."""
+    spread, slope = variances.sqrt_().unbind(1)
     scale = torch.where(slope > 0, (spread / slope).sqrt(), spread)
     return torch.where(scale.isfinite() & (scale > 0), scale, torch.nan)
 
 
 def _pooled(window: Window) -> tuple[Tensor, Tensor]:
-    """The variances and recent draws of the chains, as those of one.
+    """The scales and recent draws of the chains, as those of one.
 
     Each chain is centred on its own mean, so that separate modes widen nothing.
     A chain that is still far from the others has huge steps or gradients, and is weighted down.
@@ -145,7 +144,7 @@ def _pooled(window: Window) -> tuple[Tensor, Tensor]:
     weight = (limit / size).clamp(max=1).nan_to_num(0)[:, None, None]
     variances = (weight * variances).nan_to_num(0).mean(0, keepdim=True)
     recent = recent.mul_(weight.sqrt()[..., None]).nan_to_num_(0)
-    return variances, recent.permute(1, 2, 0, 3).flatten(1, 2)[None]
+    return _scales(variances), recent.permute(1, 2, 0, 3).flatten(1, 2)[None]
 
 
 def _centred(values: Tensor) -> Tensor:
