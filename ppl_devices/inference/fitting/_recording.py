@@ -71,14 +71,16 @@ def record_step(
     return gradient, RecordedStep(recordings[0], flat, before, rates, given, unclipped, python)
 
 
-def require_faithful(step: RecordedStep, python: PythonState) -> None:
-    """Raises if the step did more than its graph would. `python` is the state after it."""
+def require_faithful(step: RecordedStep) -> None:
+    """Raises if the step's tensors did more than its graph's would."""
     recording, flat = step.recording, step.flat
     if (refusal := recording.refusal) is not None:
         # The recorder sees only torch's operations, and so has no line for a draw by Python.
-        raise refusal if refusal.line else UntraceableError(f"{refusal}{python.at_line('random')}")
-    if path := step.python.difference(python, but=[*flat.buffers, *recording.written]):
-        raise UntraceableError(f"`{path}` changes from step to step{python.at_line(path)}")
+        raise (
+            refusal
+            if refusal.line
+            else UntraceableError(f"{refusal}{step.python.at_line('random')}")
+        )
     if written := [
         flat.parameters[i] for i in recording.written_inputs if i < len(flat.parameters)
     ]:

@@ -77,6 +77,7 @@ class _Specialization:
     seen: int
     buffers: list[Tensor] = field(default_factory=list)
     moments: list[_Moment] = field(default_factory=list)
+    has_changed: bool = False  # whether Python state changed in the first recording
     earlier: Recording | None = None
     compiled: CompiledStep | None = None
     guards: _Guards | None = None
@@ -143,7 +144,8 @@ class Tracer:
         if known is not None and known.compiled is None:
             known.seen += 1
             moment = _Moment(done, known.seen, encode_states(self._state.random_states()))
-            is_wanted = known.moments or self._is_worth_recording(self._calls(moment))
+            has_begun = known.moments or known.has_changed
+            is_wanted = has_begun or self._is_worth_recording(self._calls(moment))
             if is_wanted and (gradient := self._try_recording(known, batch, moment)):
                 return gradient
         gradient = self._state.gradient(batch)
@@ -307,7 +309,13 @@ class Tracer:
     ) -> None:
         """Compile the recorded step if it is the second of two alike."""
         recording, self._python = step.recording, self._state.python_state()
-        require_faithful(step, self._python)
+        require_faithful(step)
+        if path := step.python.difference(self._python, [*known.buffers, *recording.written]):
+            if known.has_changed or known.moments:
+                line = self._python.at_line(path)
+                raise UntraceableError(f"`{path}` changes from step to step{line}")
+            known.has_changed = True  # A cache may need two steps to settle, so try once more.
+            return
         self._require_same_parameters(step.flat.parameters, known, gradient)
         known.moments.append(moment)
         earlier, known.earlier = known.earlier, None

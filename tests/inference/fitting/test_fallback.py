@@ -188,6 +188,19 @@ def test_what_cannot_be_traced_is_stock_svi_from_the_first_step(model, reason):
     assert line and "def " not in linecache.getline(line[1], int(line[2]))
 
 
+def test_a_cache_that_settles_in_the_second_step_is_traced():
+    def make():
+        calls = []
+
+        def factor():
+            calls[:] = [*calls, None][:2]
+            return len(calls)
+
+        return scaled_by(factor), point(regression)
+
+    assert beside_stock(TRACED, make, (X, Y)).engine.kind == "traced"
+
+
 def test_a_branch_that_is_seldom_taken_is_left_to_the_model():
     def model(x, y):
         regression(x, y)
