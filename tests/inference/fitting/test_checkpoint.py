@@ -37,6 +37,7 @@ from tests.inference.fitting.support import (
     stored,
 )
 
+pytestmark = pytest.mark.slow
 STEPS = 36
 
 

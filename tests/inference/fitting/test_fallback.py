@@ -201,6 +201,7 @@ def test_a_cache_that_settles_in_the_second_step_is_traced():
     assert beside_stock(TRACED, make, (X, Y)).engine.kind == "traced"
 
 
+@pytest.mark.slow
 def test_a_branch_that_is_seldom_taken_is_left_to_the_model():
     def model(x, y):
         regression(x, y)

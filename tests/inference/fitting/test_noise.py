@@ -70,6 +70,7 @@ def test_discrete_draws_have_their_laws(sample, shares):
 
 
 @given(st.integers(1, 200), st.floats(0, 1), st.sampled_from([None, 2000]))
+@pytest.mark.slow
 def test_subsamples_have_no_repeats_and_cover_the_rows_evenly(size, share, memory_limit):
     width = max(1, int(size * share))
     layout = NoiseLayout([Draw(PERMUTATION, (size,), (width,), torch.int64)])
