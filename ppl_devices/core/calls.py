@@ -20,6 +20,11 @@ def checked_arguments(args: object, kwargs: object) -> tuple[tuple[Any, ...], di
     return tuple(args or ()), dict(kwargs or {})
 
 
+def is_packed_sequence(value: object) -> bool:
+    """It is a tuple, but must be moved as a whole, since its batch sizes stay on the host."""
+    return isinstance(value, torch.nn.utils.rnn.PackedSequence)
+
+
 def require_values(device: torch.device, task: str) -> None:
     if device.type == "meta":
         raise InvalidValueError(f'{task} needs values, and "meta" holds none. Use a real device.')
