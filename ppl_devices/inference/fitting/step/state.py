@@ -69,7 +69,7 @@ class _Group:
         """Equal for parameters that may share a group."""
         optimizer = optimizer_in(optim.optim_objs[parameter])
         step = float(optimizer.state.get(parameter, {}).get("step", 0))
-        return type(optimizer), repr(_options(optimizer)), step, parameter.dtype
+        return id(type(optimizer)), repr(_options(optimizer)), step, parameter.dtype
 
     def states(self) -> list[dict[str, Any]]:
         pairs = zip(self.optimizers, self.parameters, strict=True)
