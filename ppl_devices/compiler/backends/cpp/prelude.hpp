@@ -10,7 +10,7 @@ constexpr int LANES = 1, LANE = 0;
 #define PRAGMA(text) _Pragma(#text)
 #define SIMD_SUM(...) PRAGMA(omp simd reduction(+ : __VA_ARGS__))
 #define UNALIASED __restrict__
-#define OUT_OF_LINE static
+#define OUT_OF_LINE static inline
 #define ALWAYS_INLINE static inline
 #define INFINITE __builtin_inf()
 #define NOT_A_NUMBER __builtin_nan("")
