@@ -1,16 +1,17 @@
 """Us, stock Pyro and NumPyro on one GPU; and a sparse mode there against our own CPU time.
 
-    python benchmarks/gpu.py [logistic radon clicks]
+    python benchmarks/gpu.py [eight_schools radon logistic fit clicks]
     python benchmarks/gpu.py --device cpu --size 0.01    # to try the script itself
 
-- logistic: NUTS on a generated logistic regression of 581,012 x 55, with 4 chains.
-- radon: NUTS with 1,024 chains.
+- eight_schools: NUTS with 4 chains of 1,000 + 1,000 draws, which is nearly all set-up.
+- radon: NUTS with 1,024 chains of 500 + 500.
+- logistic: NUTS on a generated logistic regression of 581,012 x 55, with 4 chains of 500 + 500.
+- fit: 10,000 steps of `AutoNormal` on `radon`.
 - clicks: `find_map` on a sparse logistic regression of 1,000,000 x 100,000.
 
-Each figure is from a new process, in float64, from call to result with compiling included. A chain
-makes 500 + 500 draws. A peer is stopped at its cap. Pyro, which runs one chain after another, then
-gives the time of a gradient; it adapts as NumPyro does, so it is credited with NumPyro's number of
-gradients and effective draws, and marked with ~.
+Each figure is from a new process, in float64, from call to result with compiling included. A peer
+is stopped at its cap. Pyro, which runs one chain after another, then gives the time of a gradient.
+It adapts as NumPyro does, so it is credited with NumPyro's ESS per gradient, and marked with ~.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -28,8 +30,8 @@ import harness
 import nuts_runs
 from harness import Row
 
-PROBLEMS = ("logistic", "radon", "clicks")
-ROWS, COLUMNS, CHAINS, LENGTH = 581_012, 55, 1024, 500
+PROBLEMS = ("eight_schools", "radon", "logistic", "fit", "clicks")
+ROWS, COLUMNS, CHAINS, STEPS = 581_012, 55, 1024, 10_000
 OUR_CAP, SECONDS_TO_START = 150, 30
 LARGEST_SHIFT = 0.5  # of a posterior mean from NumPyro's, in standard deviations
 
@@ -43,18 +45,20 @@ def logistic(x, y):
         pyro.sample("y", dist.Bernoulli(logits=x @ beta), obs=y)
 
 
-def sizes(name, size):
-    """Rows and chains."""
-    return (round(ROWS * size), 4) if name == "logistic" else (919, max(2, round(CHAINS * size)))
+def request_for(name, size, device, cap=0.0):
+    chains = max(2, round(CHAINS * size)) if name == "radon" else 4
+    length = 1000 if name == "eight_schools" else 500
+    return nuts_runs.Request(name, chains, length, length, device=device, cap=cap)
 
 
-def problem(name, rows):
+def problem(name, size):
     import torch
 
     from problems.posteriors import load
 
-    if name == "radon":
+    if name != "logistic":
         return load(name)[:2]
+    rows = round(ROWS * size)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(rows, COLUMNS)) + 0.5 * rng.normal(size=(rows, 1))
     x[:, 0] = 1
@@ -82,17 +86,44 @@ def why_not_numpyro(device):
     return None
 
 
+def fit(device, steps):
+    from pyro.infer.autoguide import AutoNormal
+
+    from ppl_devices import DevicePolicy
+
+    (model, args), start = problem("radon", 1), time.perf_counter()
+    result = DevicePolicy(device).fit(model, AutoNormal(model), args, steps=steps, progress=False)
+    return {"seconds": time.perf_counter() - start, "engine": str(result.engine)}
+
+
+def seconds_for_products(x, chains, repeats=200):
+    beta = x[:chains].clone()
+
+    def products():
+        for _ in range(repeats):
+            gradient = (beta @ x.T) @ x
+        gradient.cpu()
+
+    return harness.best_of(2, products)[0] / repeats
+
+
 def work(sampler, name, device, size, cap):
+    import pyro  # noqa: F401  (before the clock starts)
     import torch
 
     if sampler != "numpyro":
         torch.zeros(1, device=device)
     elif missing := why_not_numpyro(device):
         return {"missing": missing}
-    rows, chains = sizes(name, float(size))
-    options = {"compile": True} if sampler == "ours" else {}
-    run = getattr(nuts_runs, sampler)
-    found = run(name, *problem(name, rows), chains, LENGTH, float(cap), device, **options)
+    if name == "fit":
+        return fit(device, round(STEPS * float(size)))
+    model, args = problem(name, float(size))
+    request = request_for(name, float(size), device, float(cap))
+    with harness.timing_ticks() as ticks:
+        found = getattr(nuts_runs, sampler)(request, model, args)
+    if (sampler, name) == ("ours", "logistic"):
+        found["tick"] = sum(s for s, _ in ticks) / sum(count for _, count in ticks)
+        found["products"] = seconds_for_products(args[0].to(device), request.chains)
     if "samples" in found:
         columns = nuts_runs.columns_of(found.pop("samples"))
         found["ess"] = min(map(nuts_runs.plain_ess, columns))
@@ -128,16 +159,17 @@ def sampler_row(name, label, run, ours=None, mark=""):
 
 
 def sampling(name, options):
-    rows, chains = sizes(name, options.size)
+    chains = request_for(name, options.size, options.device).chains
     with tempfile.TemporaryDirectory() as cache:
         for state in ("empty", "warm"):
             ours = in_own_process("ours", name, options, OUR_CAP, cache)
-            row = sampler_row(
-                name, f"sample, {rows:,} rows, {chains:,} chains, {state} cache", ours
-            )
+            row = sampler_row(name, f"sample, {chains:,} chains, {state} cache", ours)
             if fallback := ours.get("fallback"):
                 row = row._replace(result=f"{row.result}, but {fallback}")
             yield row.failing_unless("ess" in ours and not fallback)
+        if "tick" in ours:
+            result = f"{1e6 * ours['tick']:,.0f} us, {ours['tick'] / ours['products']:.2f} times"
+            yield Row(name, "a tick, and over its two products", result=result)
 
         twin = in_own_process("numpyro", name, options, options.numpyro_cap, cache)
         yield sampler_row(name, "NumPyro", twin, ours)
@@ -148,6 +180,8 @@ def sampling(name, options):
                 shift < LARGEST_SHIFT
             )
 
+        if not options.pyro_cap:
+            return
         stock = in_own_process("pyro", name, options, options.pyro_cap, cache)
     if "seconds_per_gradient" not in stock:
         yield sampler_row(name, "Pyro", stock, ours)
@@ -157,8 +191,17 @@ def sampling(name, options):
         name, "Pyro", result=f"stopped at its cap; {1e3 * each:.3g} ms a gradient of one chain"
     )
     if "gradients" in twin:
-        scaled = twin | {"seconds": each * twin["gradients"]}
+        scaled = twin | {"seconds": each * 2 * twin["gradients"]}  # with warm-up
         yield sampler_row(name, "Pyro, scaled to a whole run", scaled, ours, mark="~")
+
+
+def fitting(name, options):
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("empty", "warm"):
+            run = in_own_process("ours", name, options, OUR_CAP, cache)
+            seconds = f"{run['seconds']:.1f}" if "seconds" in run else ""
+            row = Row(name, f"radon, {state} cache", seconds, run.get("engine", run.get("missing")))
+            yield row.failing_unless("seconds" in run)
 
 
 def sparse_mode(name, options):
@@ -187,7 +230,7 @@ def main():
     parser.add_argument("problems", nargs="*", default=PROBLEMS, help=", ".join(PROBLEMS))
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--size", type=float, default=1, help="a share of the rows, or the chains")
-    parser.add_argument("--pyro-cap", type=float, default=15, metavar="SECONDS")
+    parser.add_argument("--pyro-cap", type=float, default=15, metavar="SECONDS", help="0: none")
     parser.add_argument("--numpyro-cap", type=float, default=120, metavar="SECONDS")
     parser.add_argument(
         "--rows-to", type=Path, help="a file that gets each row, in place of a table"
@@ -202,7 +245,7 @@ def main():
     harness.print_hardware(DevicePolicy(options.device).device)
     rows = []
     for name in options.problems:
-        for row in (sparse_mode if name == "clicks" else sampling)(name, options):
+        for row in {"clicks": sparse_mode, "fit": fitting}.get(name, sampling)(name, options):
             rows.append(row)
             print(*row[:-1], sep="  ", file=sys.stderr, flush=True)
             if options.rows_to:

@@ -31,12 +31,15 @@ OPTIONAL = ("pymc", "arviz", "numpyro", "xdist")
 _MEMORY = "tests/gpu/test_memory.py"
 _INFERENCE = ["tests/inference", "tests/checkpoint", "tests/distributed"]
 TESTS = {
-    "cuda": ("tests of what only CUDA has", ["tests/gpu", f"--ignore={_MEMORY}"]),
+    "cuda": ("tests of what only CUDA has", ["tests/gpu", "tests/compiler", f"--ignore={_MEMORY}"]),
     "memory": ("tests that fill the card", [_MEMORY]),
     "inference": ("tests of inference, checkpoints and ranks", _INFERENCE),
-    "rest": ("all other tests", ["tests", *(f"--ignore={x}" for x in ["tests/gpu", *_INFERENCE])]),
+    "rest": (
+        "all other tests",
+        ["tests", *(f"--ignore={x}" for x in ["tests/gpu", "tests/compiler", *_INFERENCE])],
+    ),
 }
-PARTS = (*TESTS, "copies", "logistic", "radon", "clicks")
+PARTS = (*TESTS, "copies", "eight_schools", "radon", "logistic", "fit", "clicks")
 
 
 def describe_gpu():

@@ -1,5 +1,6 @@
 """What the benchmarks share: timing, peak memory, fresh processes and the table of results."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -8,9 +9,10 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 # The data loaders are in examples/, and the simulated device in tests/.
@@ -27,6 +29,20 @@ def best_of(rounds: int, *works: Callable[[], object]) -> list[float]:
     """The shortest time of each. They take turns, so that drift in the machine affects all."""
     times = [[seconds(work) for work in works] for _ in range(rounds)]
     return [min(column) for column in zip(*times, strict=True)]
+
+
+@contextlib.contextmanager
+def timing_ticks() -> Iterator[list[tuple[float, int]]]:
+    """Collects the seconds and the count of each batch of the sampler's ticks."""
+    from ppl_devices.nuts.block import BlockRun
+
+    batches, advance = [], BlockRun.advance
+
+    def timed(block: BlockRun, ticks: int) -> None:
+        batches.append((seconds(lambda: advance(block, ticks)), ticks))
+
+    with mock.patch.object(BlockRun, "advance", timed):
+        yield batches
 
 
 def peak_memory() -> int:

@@ -1,12 +1,12 @@
-"""`policy.sample` against Pyro, NumPyro and nutpie: smallest bulk ESS per second, call to result.
+"""`policy.sample` against NumPyro, nutpie and Pyro: the smallest bulk ESS per second, on one core.
 
-Each figure is from a new process on one core: 4 chains of 1,000 + 1,000 draws in float64. Ours is
-run with an empty compile cache ("cold"), and then again ("warm").
+Each run is a new process with 4 chains in float64, and 1,000 draws of warm-up.
+- Call to result: 1,000 draws, compiling included. Our cache is empty ("cold"), then warm.
+- Long run: the extra ESS of a longer run, over its extra time.
 
-Peers are slow, so they have time caps, and a figure that was scaled is marked with ~:
-- NumPyro, stopped at its cap, is run again with one short chain. ESS and time shrink alike.
-- Pyro, stopped at its cap, gives the time of a gradient. It adapts as NumPyro does, so it is
-  credited with NumPyro's ESS and number of gradients.
+A peer tries each of its metrics. The quicker counts from call to result, and the one with more ESS
+per gradient makes the long run. Pyro is stopped at its cap and gives the time of a gradient. It
+adapts as NumPyro does, so it is credited with NumPyro's ESS per gradient, and marked with ~.
 """
 
 import argparse
@@ -15,103 +15,131 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from importlib.util import find_spec
 from os import environ
 from pathlib import Path
 
 import harness
+import nuts_scaling
+from nuts_runs import Request
 from problems.posteriors import NAMES
 
-PEERS = ("pyro", "numpyro", "nutpie")
-PYMC_TWINS = ("eight_schools", "radon", "diamonds")
-CHAINS, LENGTH, SHORT_LENGTH = 4, 1000, 150
-SECONDS_FOR_IMPORTS = 15
+PEERS = ("numpyro", "nutpie", "pyro")
+SHORT, TRIAL, LONGEST = 1000, 6000, 150_000
+OUR_SECONDS, PEER_SECONDS = 3.0, 1.0  # that we would take over a long run's extra gradients
 ONE_THREAD = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
     "JAX_PLATFORMS": "cpu",
 }
 
 
-def run(sampler, name, *, chains=CHAINS, length=LENGTH, cap=0, timeout=None, cache=None):
+def run(sampler, request, cache=None, timeout=None):
+    """`None` if it runs out of time, or the sampler has no twin of the model."""
     script = Path(__file__).with_name("nuts_runs.py")
-    command = [sys.executable, script, sampler, name, str(chains), str(length), str(cap)]
-    env = environ | ONE_THREAD | ({"PPL_DEVICES_CACHE_DIR": cache} if cache else {})
-    output = subprocess.check_output(command, env=env, text=True, timeout=timeout)
+    with tempfile.TemporaryDirectory() as empty:
+        caches = {"PPL_DEVICES_CACHE_DIR": cache or empty, "NUMBA_CACHE_DIR": empty}
+        env = environ | ONE_THREAD | caches | {"PYTENSOR_FLAGS": f"base_compiledir={empty}"}
+        command = [sys.executable, script, sampler, json.dumps(request)]
+        try:
+            output = subprocess.check_output(command, env=env, text=True, timeout=timeout)
+        except subprocess.TimeoutExpired:
+            return None
     return json.loads(output.splitlines()[-1])
 
 
-def measure(name, options):
+def long_run(sampler, request, short, gradients, cache=None):
+    """The rate over about so many more gradients than `short` took."""
+    extra = min(LONGEST, max(SHORT, round(SHORT * gradients / short["gradients"])))
+    long = run(sampler, request._replace(draws=SHORT + extra), cache)
+    return (long["ess"] - short["ess"]) / (long["seconds"] - short["seconds"])
+
+
+def measure_ours(request):
     with tempfile.TemporaryDirectory() as cache:
-        found = {state: run("ours", name, cache=cache) for state in ("cold", "warm")}
-    if {"numpyro", "pyro"} & set(options.peers) and find_spec("numpyro"):
-        try:
-            timeout = options.numpyro_cap + SECONDS_FOR_IMPORTS
-            found["numpyro"] = run("numpyro", name, timeout=timeout)
-        except subprocess.TimeoutExpired:
-            short = run("numpyro", name, chains=1, length=SHORT_LENGTH)
-            found["numpyro"] = short | {"scaled": True}
-    if "pyro" in options.peers:
-        found["pyro"] = run("pyro", name, cap=options.pyro_cap)
-        if "seconds" not in found["pyro"] and "numpyro" not in found:
-            print(f"{name}: Pyro was stopped at its cap, and scaling it needs NumPyro")
-            del found["pyro"]
-        elif each := found["pyro"].get("seconds_per_gradient"):
-            twin = found["numpyro"]
-            found["pyro"] |= {
+        cold, warm = (run("ours", request, cache) for _ in range(2))
+        trial = run("ours", request._replace(draws=TRIAL), cache)
+        pace = (trial["gradients"] - warm["gradients"]) / max(
+            0.05, trial["seconds"] - warm["seconds"]
+        )
+        long = long_run("ours", request, warm, OUR_SECONDS * pace, cache)
+    return {"cold": cold, "warm": warm | {"long": long, "pace": pace}}
+
+
+def measure_peer(peer, request, pace, cap):
+    runs = {dense: run(peer, request._replace(dense=dense), timeout=cap) for dense in (False, True)}
+    if not (runs := {dense: found for dense, found in runs.items() if found}):
+        return None
+    dense = max(runs, key=lambda key: runs[key]["ess"] / runs[key]["gradients"])
+    long = long_run(peer, request._replace(dense=dense), runs[dense], PEER_SECONDS * pace)
+    return max(runs.values(), key=rate) | {"long": long, "dense": dense}
+
+
+def measure(request, found, options):
+    """Adds to what an earlier piece of the benchmark has `found`."""
+    found = found | measure_ours(request)
+    for peer in ("numpyro", "nutpie"):
+        if peer in options.peers:
+            found[peer] = measure_peer(peer, request, found["warm"]["pace"], options.cap)
+    if "pyro" in options.peers and (twin := found.get("numpyro")):
+        found["pyro"] = run("pyro", request._replace(cap=options.pyro_cap))
+        if each := found["pyro"].get("seconds_per_gradient"):
+            # Warm-up is taken to need no more gradients than sampling, which is generous.
+            found["pyro"] = {
                 "ess": twin["ess"],
-                "seconds": each * twin["gradients"],
-                "scaled": True,
+                "seconds": each * 2 * twin["gradients"],
+                "mark": "~",
             }
-    if "nutpie" in options.peers and name in PYMC_TWINS:
-        found["nutpie"] = run("nutpie", name)
-    return found
+    return {key: value for key, value in found.items() if value}
 
 
 def rate(result):
     return result["ess"] / result["seconds"]
 
 
-def shown(result):
-    if result is None:
-        return ""
-    if result.get("scaled"):
-        return f"~{rate(result):.3g}"
-    return f"{rate(result):.0f} ({result['seconds']:.1f} s)"
+def long_rate(result):
+    return result["long"]
 
 
-def report(results):
-    columns = ("warm", "cold", *PEERS)
+def report(title, results, ours, peers, figure):
+    def shown(result):
+        return (
+            "" if result is None else f"{result.get('mark', '')}{float(f'{figure(result):.3g}'):,g}"
+        )
+
+    columns = (*ours, *peers)
     rows = [[name, *(shown(found.get(key)) for key in columns)] for name, found in results.items()]
-    harness.print_table(["ESS per second", *columns], rows)
-    rows = []
-    for state in ("warm", "cold"):
-        for peer in PEERS:
-            ratios = [rate(r[state]) / rate(r[peer]) for r in results.values() if peer in r]
-            if ratios:
+    harness.print_table([title, *columns], rows)
+    for state in ours:
+        for peer in peers:
+            ratios = [figure(r[state]) / figure(r[peer]) for r in results.values() if peer in r]
+            if ratios and min(ratios) > 0:
                 mean, least = statistics.geometric_mean(ratios), min(ratios)
-                rows.append([f"{state} / {peer}", len(ratios), f"{mean:.1f}", f"{least:.1f}"])
+                print(f"{state} / {peer}: mean {mean:.1f} of {len(ratios)}, least {least:.1f}")
     print()
-    harness.print_table(["ratio", "models", "geometric mean", "least"], rows)
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--models", nargs="*", choices=NAMES, default=NAMES)
+    parser.add_argument("--models", nargs="*", default=NAMES)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--pyro-cap", type=float, default=4, help="seconds a model")
-    parser.add_argument("--numpyro-cap", type=float, default=50, help="seconds a model")
+    parser.add_argument("--pymc", action="store_true", help="give us nutpie's own PyMC models")
+    parser.add_argument("--scaling", action="store_true", help="many chains, threads and memory")
+    parser.add_argument("--cap", type=float, default=60, help="seconds for a peer's short run")
+    parser.add_argument("--pyro-cap", type=float, default=3, help="seconds a model")
     parser.add_argument("--keep", type=Path, help="a JSON file that gathers runs made in pieces")
     options = parser.parse_args()
     harness.print_hardware()
+    if options.scaling:
+        return nuts_scaling.main()
     options.peers = harness.installed(options.peers)
     results = json.loads(options.keep.read_text()) if options.keep and options.keep.exists() else {}
     for name in options.models:
-        results[name] = results.get(name, {}) | measure(name, options)
+        results[name] = measure(Request(name, pymc=options.pymc), results.get(name, {}), options)
         if options.keep:
             options.keep.write_text(json.dumps(results))
-    report(results)
+    report("call to result", results, ("warm", "cold"), PEERS, rate)
+    report("long run", results, ("warm",), ("numpyro", "nutpie"), long_rate)
 
 
 if __name__ == "__main__":

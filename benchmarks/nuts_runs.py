@@ -10,6 +10,7 @@ import sys
 import time
 import warnings
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,54 +20,83 @@ import harness  # noqa: F401  (sets the path)
 TARGET_ACCEPT = {"gp_poisson": 0.99}
 
 
-def ours(name, model, args, chains, length, cap, device="cpu", compile="auto"):
+class Request(NamedTuple):
+    name: str
+    chains: int = 4
+    warmup: int = 1000
+    draws: int = 1000
+    dense: bool = False  # whether a peer uses its metric for correlated parameters
+    pymc: bool = False  # whether we are given the PyMC twin
+    device: str = "cpu"
+    cap: float = math.inf  # seconds, for Pyro
+
+    @property
+    def target_accept(self):
+        return TARGET_ACCEPT.get(self.name, 0.8)
+
+
+def pymc_twin(name, args):
+    import pymc as pm
+
+    import nuts_pymc
+
+    if not hasattr(nuts_pymc, name):
+        return None
+    with pm.Model() as twin:
+        getattr(nuts_pymc, name)(*(arg.numpy() for arg in args))
+    return twin
+
+
+def ours(request, model, args):
     from ppl_devices import DevicePolicy
 
-    policy = DevicePolicy(device, compile=compile)
+    if request.pymc:
+        model, args = pymc_twin(request.name, args), ()
     start = time.perf_counter()
-    run = policy.sample(
+    run = DevicePolicy(request.device).sample(
         model,
         args,
-        draws=length,
-        warmup=length,
-        chains=chains,
+        draws=request.draws,
+        warmup=request.warmup,
+        chains=request.chains,
         seed=0,
-        target_accept=TARGET_ACCEPT.get(name, 0.8),
+        target_accept=request.target_accept,
         progress=False,
     )
     seconds = time.perf_counter() - start
     assert run.engine.kind == "compiled", run.engine
-    return {"seconds": seconds, "samples": run.samples, "fallback": run.engine.reason}
+    found = {"gradients": int(run.stats["n_steps"].sum()), "fallback": run.engine.reason}
+    return found | {"seconds": seconds, "samples": run.samples}
 
 
-def numpyro(name, model, args, chains, length, cap, device="cpu"):
+def numpyro(request, model, args):
     import jax
     from numpyro.infer import MCMC, NUTS
 
     import nuts_numpyro
 
-    kernel = NUTS(getattr(nuts_numpyro, name), target_accept_prob=TARGET_ACCEPT.get(name, 0.8))
+    twin, on_gpu = getattr(nuts_numpyro, request.name), request.device != "cpu"
+    kernel = NUTS(twin, target_accept_prob=request.target_accept, dense_mass=request.dense)
     arrays = [arg.numpy() for arg in args]
     start = time.perf_counter()
     mcmc = MCMC(
         kernel,
-        num_warmup=length,
-        num_samples=length,
-        num_chains=chains,
-        chain_method="vectorized",  # On one core, "sequential" takes about as long.
+        num_warmup=request.warmup,
+        num_samples=request.draws,
+        num_chains=request.chains,
+        # On the CPU, `parallel` compiles once, and no chain waits for another's tree.
+        chain_method="vectorized" if on_gpu else "parallel",
         progress_bar=False,
-        jit_model_args=device
-        != "cpu",  # Or XLA compiles the data in, which is slow if it is large.
+        jit_model_args=on_gpu,  # Or XLA compiles the data in, which is slow if it is large.
     )
     mcmc.run(jax.random.PRNGKey(0), *arrays, extra_fields=["num_steps"])
     samples = jax.block_until_ready(mcmc.get_samples(group_by_chain=True))
     seconds = time.perf_counter() - start
-    # Warm-up is taken to need no more gradients than sampling, which is generous.
-    gradients = 2 * int(mcmc.get_extra_fields()["num_steps"].sum())
+    gradients = int(mcmc.get_extra_fields()["num_steps"].sum())
     return {"seconds": seconds, "samples": samples, "gradients": gradients}
 
 
-def pyro(name, model, args, chains, length, cap, device="cpu"):
+def pyro(request, model, args):
     """Stopped at the cap, it gives only the time of a gradient."""
     import torch
     from pyro.infer import MCMC, NUTS
@@ -76,24 +106,24 @@ def pyro(name, model, args, chains, length, cap, device="cpu"):
         pass
 
     torch.set_default_dtype(torch.float64)
-    if device != "cpu":
-        torch.set_default_device(device)
-        args = [arg.to(device) for arg in args]
+    if request.device != "cpu":
+        torch.set_default_device(request.device)
+        args = [arg.to(request.device) for arg in args]
     torch.manual_seed(0)
     clock, gradient_of = [], integrator.potential_grad
 
     def counted(*arguments):
         clock.append(time.perf_counter())
-        if clock[-1] - clock[0] > cap and len(clock) > 2:
+        if clock[-1] - clock[0] > request.cap and len(clock) > 2:
             raise OutOfTime
         return gradient_of(*arguments)
 
     integrator.potential_grad = counted
     start, runs = time.perf_counter(), []
     try:
-        for _ in range(chains):
-            kernel = NUTS(model, target_accept_prob=TARGET_ACCEPT.get(name, 0.8))
-            mcmc = MCMC(kernel, length, length, disable_progbar=True)
+        for _ in range(request.chains):
+            kernel = NUTS(model, target_accept_prob=request.target_accept)
+            mcmc = MCMC(kernel, request.draws, request.warmup, disable_progbar=True)
             mcmc.run(*args)
             runs.append(mcmc.get_samples())
     except OutOfTime:
@@ -105,29 +135,30 @@ def pyro(name, model, args, chains, length, cap, device="cpu"):
     return {"seconds": seconds, "samples": samples}
 
 
-def nutpie(name, model, args, chains, length, cap):
+def nutpie(request, model, args):
     import nutpie
-    import pymc as pm
 
-    import nuts_pymc
-
-    with pm.Model() as twin:
-        getattr(nuts_pymc, name)(*(arg.numpy() for arg in args))
+    if (twin := pymc_twin(request.name, args)) is None:
+        return None
     start = time.perf_counter()
     trace = nutpie.sample(
         nutpie.compile_pymc_model(twin),
-        draws=length,
-        tune=length,
-        chains=chains,
+        draws=request.draws,
+        tune=request.warmup,
+        chains=request.chains,
         cores=1,
         seed=0,
         progress_bar=False,
-        # Its best setting for correlated coefficients, and not its default.
-        low_rank_modified_mass_matrix=name == "diamonds",
+        target_accept=request.target_accept,
+        low_rank_modified_mass_matrix=request.dense,
     )
     seconds = time.perf_counter() - start
-    samples = {variable.name: trace.posterior[variable.name] for variable in twin.free_RVs}
-    return {"seconds": seconds, "samples": samples}
+    samples = {x.name: trace.posterior[x.name] for x in (*twin.free_RVs, *twin.deterministics)}
+    return {
+        "seconds": seconds,
+        "samples": samples,
+        "gradients": int(trace.sample_stats.n_steps.sum()),
+    }
 
 
 def columns_of(samples):
@@ -163,10 +194,10 @@ if __name__ == "__main__":
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     from problems.posteriors import load
 
-    warnings.filterwarnings("ignore", message=".*ended in a divergence")
-    sampler, name, chains, length, cap = sys.argv[1:]
-    model, args, _ = load(name)
-    found = globals()[sampler](name, model, args, int(chains), int(length), float(cap))
-    if "samples" in found:
+    warnings.simplefilter("ignore")
+    sampler, request = sys.argv[1], Request(*json.loads(sys.argv[2]))
+    os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={request.chains}"
+    found = globals()[sampler](request, *load(request.name)[:2])
+    if found and "samples" in found:
         found["ess"] = smallest_ess(found.pop("samples"))
     print(json.dumps(found))
