@@ -27,8 +27,8 @@ F64 = torch.float64
 @pytest.mark.parametrize("name", [name for name in posteriors.NAMES if name != "radon"])
 def test_a_published_posterior_is_reproduced(name):
     model, args, reference = posteriors.load(name)
-    target = 0.99 if name == "gp_poisson" else 0.8
-    run = sample(DevicePolicy("cpu"), model, *args, target_accept=target)
+    options = {"target_accept": 0.99, "draws": 2000} if name == "gp_poisson" else {}
+    run = sample(DevicePolicy("cpu"), model, *args, **options)
     assert (run.engine.kind, run.engine.reason) == ("compiled", None)
     assert run.stats["diverging"].double().mean() < 0.01
     for label, published in reference.items():
