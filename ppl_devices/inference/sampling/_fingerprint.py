@@ -4,7 +4,6 @@ The total at the last draw is not enough. A prior can be lost in the rounding of
 and a bound or a truncation may change the density only in a tail.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -14,7 +13,7 @@ from torch import Tensor
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.tolerances import term_allowance
 from ppl_devices.inference.sampling.runner import Runner
-from ppl_devices.models.errors import ModelError, is_rejection
+from ppl_devices.models.errors import is_rejection, kind_of
 from ppl_devices.results.sample import Fingerprint, SampleResult
 
 Figures = dict[str, float]
@@ -25,7 +24,9 @@ _MOST_NUMBERS = 2**18
 _POSITIONS_WITH_VALUES = 3
 _NUDGES = (-8, -4, -2, 2, 4, 8)  # in units of the last bit
 _ROUNDING_MARGIN = 20
-_REST = "the other sites"
+# Shares of the draws. Their values lose digits near a bound, and float64 cannot repeat float32.
+_TOLERATED_IN_TOTALS, _TOLERATED_ACROSS_DTYPES = 0.02, 0.25
+_TOTAL, _REST = "the log density", "the term of the other sites"
 
 
 def most_positions(dimension: int, has_checkpoint: bool) -> int:
@@ -48,50 +49,44 @@ def extended(old: Fingerprint | None, positions: Sequence[Tensor], runner: Runne
 
 def checked(stored: Fingerprint, runner: Runner) -> Fingerprint | str:
     """The model's own fingerprint at the same positions, or else how the two differ."""
-    dtype = runner.model.density.start.dtype
-    positions = stored.positions.to(CPU).to(dtype)
+    dtypes = stored.positions.dtype, runner.model.density.start.dtype
+    positions = stored.positions.to(CPU).to(dtypes[1])
     own = extended(None, positions.unbind(), runner)
-    expected, found = ({k: v.tolist() for k, v in each.figures.items()} for each in (stored, own))
-    shared = expected.keys() & found.keys()
+    shared = stored.figures.keys() & own.figures.keys()
+
+    def rows(fingerprint: Fingerprint) -> list[Figures]:
+        columns = zip(*(column.tolist() for column in fingerprint.figures.values()), strict=True)
+        return [_pooled(dict(zip(fingerprint.figures, x, strict=True)), shared) for x in columns]
 
     def nudged(row: int, factor: float) -> Figures:
         return _pooled(_figures(runner, positions[row] * factor, row), shared)
 
-    for row in range(len(positions)):
-        theirs, ours = (
-            _pooled({name: x[row] for name, x in each.items()}, shared)
-            for each in (expected, found)
-        )
-        again = functools.partial(nudged, row)
-        if why := _difference(theirs, ours, again, stored.positions.dtype, dtype):
-            return why
-    return own
+    return _difference(rows(stored), rows(own), nudged, *dtypes, tolerated=0) or own
 
 
 def difference_in_totals(run: SampleResult, runner: Runner) -> str | None:
     """For a run from the first release, which stored only the total log density of each draw."""
     density, lp = runner.model.density, run.stats["lp"].to(CPU)
-    shapes, chains = density.layout.shapes, len(lp)
+    count = min(lp.numel(), most_positions(density.layout.size, True))
+    places = [(number % len(lp), number * lp.shape[1] // count) for number in range(count)]
 
-    def total(chain: int, draw: int, factor: float = 1.0) -> Figures:
-        values = {name: run.samples[name][chain, draw] * factor for name in shapes}
-        terms = runner.terms(density.initial_point(values))
-        return {"the log density": math.fsum(terms.values())}
-
-    count, offset = min(lp.numel(), most_positions(density.layout.size, True)), None
-    for number in range(count):
-        place = number % chains, number * lp.shape[1] // count
+    def total(row: int, factor: float = 1.0) -> Figures:
+        values = {name: run.samples[name][places[row]] * factor for name in density.layout.shapes}
         try:
-            found = total(*place)
-            # Engines add up in different orders, so only the changes from draw to draw count.
-            offset = found["the log density"] - float(lp[place]) if offset is None else offset
-            expected, again = float(lp[place]) + offset, functools.partial(total, *place)
-            dtypes = lp.dtype, density.start.dtype
-            if why := _difference({"the log density": expected}, found, again, *dtypes):
-                return why
-        except ModelError:  # A draw can have been rounded onto the edge of its support.
-            continue
-    return None
+            return {_TOTAL: sum(runner.terms(density.initial_point(values)).values())}
+        except Exception as error:
+            # A draw can have been rounded onto the edge of its support.
+            if not is_rejection(error) and kind_of(error) != "start":
+                raise
+            return {_TOTAL: math.nan}
+
+    found = [total(row) for row in range(count)]
+    gaps = lp.new_tensor([each[_TOTAL] - lp[at] for each, at in zip(found, places, strict=True)])
+    # Engines add up in different orders, so only the changes from draw to draw count.
+    offset = float(gaps.nanmedian()) if count else 0.0
+    expected = [{_TOTAL: float(lp[place]) + offset} for place in places]
+    dtypes = lp.dtype, density.start.dtype
+    return _difference(expected, found, total, *dtypes, tolerated=_TOLERATED_IN_TOTALS)
 
 
 def _figures(runner: Runner, point: Tensor, row: int) -> Figures:
@@ -119,22 +114,41 @@ def _pooled(figures: Mapping[str, float], shared: set[str]) -> Figures:
 
 
 def _difference(
-    expected: Figures,
-    found: Figures,
-    again: Callable[[float], Figures],
+    expected: Sequence[Figures],
+    found: Sequence[Figures],
+    nudged: Callable[[int, float], Figures],
     stored_dtype: torch.dtype,
     dtype: torch.dtype,
+    *,
+    tolerated: float,
 ) -> str | None:
-    """`again(factor)` evaluates at the point times `factor`.
+    """What differs, if more than the share `tolerated` of the rows differ beyond rounding.
 
-    Moving a point by its last bits shows how far this model magnifies rounding, or is random.
+    `nudged(row, factor)` evaluates at the row's point times `factor`. Moving a point by its last
+    bits shows how far this model magnifies rounding, or is random.
     """
-    eps, nudged = max(torch.finfo(each).eps for each in (stored_dtype, dtype)), None
-    for name, value in expected.items():
-        own = found[name]
-        excess = abs(own - value) - term_allowance(value, stored_dtype, dtype)
-        if own != value and not excess <= 0:
-            nudged = nudged or [again(1 + nudge * eps) for nudge in _NUDGES]
-            if not any(excess <= _ROUNDING_MARGIN * abs(x.get(name, own) - own) for x in nudged):
-                return f"At one of the run's draws, {name} is {own:.8g}, and was {value:.8g}"
+    eps = max(torch.finfo(each).eps for each in (stored_dtype, dtype))
+    spare = len(expected) * (tolerated if stored_dtype is dtype else _TOLERATED_ACROSS_DTYPES)
+    for row, (theirs, ours) in enumerate(zip(expected, found, strict=True)):
+        excess = {
+            name: abs(ours[name] - value) - term_allowance(value, stored_dtype, dtype)
+            for name, value in theirs.items()
+        }
+        off = [name for name, each in excess.items() if not each <= 0]
+        if not off or not _is_finite(theirs):
+            continue
+        nearby = [nudged(row, 1 + nudge * eps) for nudge in _NUDGES]
+        if any(_is_finite(each) != _is_finite(ours) for each in nearby):
+            continue  # Rounding decides whether there is a density, as for a Cholesky factor.
+        for name in off:
+            noise = max(abs(each.get(name, 0.0) - ours[name]) for each in nearby)
+            if not excess[name] <= _ROUNDING_MARGIN * noise:
+                if (spare := spare - 1) < 0:
+                    now, then = ours[name], theirs[name]
+                    return f"At one of the run's draws, {name} is {now:.8g}, and was {then:.8g}"
+                break
     return None
+
+
+def _is_finite(figures: Figures) -> bool:
+    return math.isfinite(sum(figures.values()))

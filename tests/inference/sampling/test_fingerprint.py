@@ -1,5 +1,6 @@
 """A stored run is never returned or continued as the posterior of another model."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -72,3 +73,22 @@ def test_a_folder_of_the_first_release_is_judged_by_its_log_densities(tmp_path):
     run = sample(SINGLE, many_rows, checkpoint=folder, **OPTIONS | {"draws": 55})
     assert torch.equal(run.samples["x"][:, :50], stored.samples["x"])
     assert_same_draws(SINGLE.load(folder), run)
+
+
+def rounds_badly():
+    """In float32, draws fall on the bounds, and rounding decides whether the factor exists."""
+    share = pyro.sample("share", dist.Beta(0.1, 0.1))
+    pyro.sample("u", dist.Uniform(1000.0, 1001.0 + share))
+    length = pyro.sample("length", dist.LogNormal(1.0, 0.5))
+    kernel = (-(((torch.arange(6.0) - torch.arange(6.0)[:, None]) / length) ** 2) / 2).exp()
+    pyro.factor("volume", torch.linalg.cholesky(kernel).diagonal().log().sum() / 100)
+
+
+@pytest.mark.filterwarnings("ignore:The posterior is probably wrong")
+def test_a_model_that_magnifies_rounding_is_known_again(tmp_path):
+    run = sample(SINGLE, rounds_badly, checkpoint=tmp_path, max_depth=5, **OPTIONS)
+    assert_same_draws(
+        sample(SINGLE, rounds_badly, checkpoint=tmp_path, max_depth=5, **OPTIONS), run
+    )
+    as_released = dataclasses.replace(run, state=run.state._replace(fingerprint=None))
+    assert SINGLE.resume(as_released, extra_draws=1, progress=False).samples["u"].shape == (2, 51)
