@@ -3,8 +3,10 @@
 Torch reports most such failures as a plain `RuntimeError`, so here its text has to be read.
 """
 
+import ctypes
 import math
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -66,3 +68,9 @@ def checked_memory_limit(limit: object) -> int | None:
             f"found {limit!r}."
         )
     return int(limit)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MiB, and gaps between them can exceed what is in use."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

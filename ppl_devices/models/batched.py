@@ -122,6 +122,10 @@ class BatchedModel:
         """Evaluate with a faster form of `graph`, which `matches` has accepted."""
         self._run_graph = functools.partial(_in_batches, function, rows)
 
+    def drop_examples(self) -> None:
+        """Free what `matches` compares with, which in a large model is several copies of a draw."""
+        self._examples = [self._examples[0][:1].clone()]
+
     def check_guards(self, points: Tensor) -> None:
         """Confirm that the model has no density at these points, at which a guard failed.
 

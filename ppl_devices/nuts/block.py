@@ -50,8 +50,9 @@ class Block(NamedTuple):
 def block_length(position: Tensor, settings: Settings, memory_limit: int | None) -> int:
     """How many draws a chain makes between two copies to the host."""
     chains, dimension = position.shape
-    shortest = _SHORTEST_BLOCK if dimension <= _LARGEST_SMALL_DIMENSION else 1
-    length = min(_LONGEST_BLOCK, max(shortest, _BLOCK_NUMBERS // position.numel()))
+    length = min(_LONGEST_BLOCK, max(_SHORTEST_BLOCK, _BLOCK_NUMBERS // position.numel()))
+    if dimension > _LARGEST_SMALL_DIMENSION:
+        length = max(1, _BLOCK_NUMBERS // 2 // position.numel())
     if memory_limit is None:
         return length
     # In vectors a chain, temporaries included. A half of the limit is left for the model.

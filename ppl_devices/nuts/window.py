@@ -39,13 +39,9 @@ class Window(NamedTuple):
 
 def empty_window(position: Tensor) -> Window:
     chains, dimension = position.shape
-    zeros = position.new_zeros
-    return Window(
-        zeros(chains),
-        zeros(chains, 2, dimension),
-        zeros(chains, 2, dimension),
-        zeros(chains, 2, 0, dimension),
-    )
+    nothing = position.new_zeros(()).expand(chains, 2, dimension)  # It takes no memory.
+    recent = position.new_zeros(chains, 2, 0, dimension)
+    return Window(position.new_zeros(chains), nothing, nothing, recent)
 
 
 def pooled_draws(chains: int, dimension: int) -> int:

@@ -97,6 +97,7 @@ def run_segment(
                 raise
             buffer.add(latest)
         _describe(bar, latest.state, False, buffer)
+    runner.end()
 
     if (run := confirmed_run()) is None:
         return None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ppl_devices.compiler.engine import Engine
 from ppl_devices.compiler.errors import UntraceableError
+from ppl_devices.core.memory import return_freed_memory
 from ppl_devices.core.options import RunOptions
 from ppl_devices.inference.sampling.engine import TickEngine
 from ppl_devices.models.batched import BatchedModel, Model
@@ -17,6 +18,8 @@ from ppl_devices.nuts.schedule import Settings
 from ppl_devices.nuts.state import ChainState
 from ppl_devices.nuts.stepper import EagerStepper, Stepper
 from ppl_devices.nuts.tick import Workspace
+
+_LARGE_STATE = 2**19  # numbers
 
 
 class Runner:
@@ -69,9 +72,11 @@ class Runner:
             why_not,
             with_ticks=self._fuses_ticks,
         )
+        model.drop_examples()
 
     def begin(self, state: ChainState, settings: Settings) -> int:
         """Make the buffers and the ticks. Returns the most draws that a block can have."""
+        self._make_room()
         length = block_length(state.position, settings, self.options.memory_limit)
         has_guards = bool(self._batched.guards)
         work = new_workspace(state, settings, length, self.device, has_guards=has_guards)
@@ -93,6 +98,7 @@ class Runner:
         Args:
             watch: is told now and then how many of the draws all chains have made.
         """
+        self._make_room()
         while True:
             run = BlockRun(self._stepper, state, draws, max_depth=max_depth, adapting=adapting)
             interrupted = False
@@ -109,6 +115,11 @@ class Runner:
             self.engine = self._ticks.engine
         run.finished = self._finished_by_all(run.finished)
         return Advance(*run.collect(), interrupted)
+
+    def end(self) -> None:
+        """Free what `begin` made."""
+        vars(self).pop("_stepper", None)
+        self._make_room()
 
     def site_values(
         self, positions: Tensor, first: int, device_bytes: float = 0
@@ -131,6 +142,10 @@ class Runner:
             self._distrust()
             return False
         return True
+
+    def _make_room(self) -> None:
+        if self._chains * self._batched.density.layout.size >= _LARGE_STATE:
+            return_freed_memory()
 
     def _new_stepper(
         self, state: ChainState, settings: Settings, work: Workspace
