@@ -427,12 +427,11 @@ class DevicePolicy:
         from ppl_devices.inference.mode.find_map import find_map
 
         return find_map(
-            self._placement,
+            self._options(progress),
             model,
             args,
             kwargs,
             init=init,
-            progress=progress,
             tol=tol,
             max_steps=max_steps,
             max_evaluations=max_evaluations,

@@ -117,6 +117,8 @@ ELEMENTWISE = {
     "bounded logit": lambda x, y: x.logit(0.01),
     "erfinv in the tails": lambda x, y: (x.clamp(-2.5, 2.5) * 2).erf().erfinv().clamp(-2, 2),
     "log_ndtr": lambda x, y: torch.special.log_ndtr(x * 1.1),
+    "erfcx": lambda x, y: torch.special.erfcx(x.clamp(min=-5) * 1.1),
+    "trigamma": lambda x, y: (x.clamp(-9, 1e30) + 0.3).polygamma(1).log(),
     "logit gradient": lambda x, y: aten.logit_backward(y, x.nan_to_num(), 0.01),
     "logits": lambda x, y: F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="none"),
     "softplus gradient": lambda x, y: aten.softplus_backward(y, x.nan_to_num(), 2, 10),

@@ -66,6 +66,30 @@ OUT_OF_LINE double digamma(double x) {
     return total + log(x) - 0.5 / x - series;
 }
 
+// In the same three steps (Abramowitz and Stegun 6.4).
+OUT_OF_LINE double trigamma(double x) {
+    double total = 0, sign = 1;
+    if (x < 0) {
+        const double sine = sin(PI * (x - trunc(x)));
+        total = -PI * PI / (sine * sine);
+        sign = -1;
+        x = 1 - x;
+    }
+    for (; x < 10; x += 1) total += 1 / (x * x);
+    const double terms[] = {7. / 6, -691. / 2730, 5. / 66, -1. / 30, 1. / 42, -1. / 30, 1. / 6};
+    double series = 0;
+    for (double term : terms) series = (series + term) / (x * x);
+    return sign * (total + (1 + 0.5 / x + series) / x);
+}
+
+// exp(x * x) * erfc(x). Where erfc underflows, by the series of Abramowitz and Stegun 7.1.23.
+OUT_OF_LINE double scaled_erfc(double x) {
+    if (!(x > 20)) return exp(x * x) * erfc(x);
+    double series = 0;
+    for (int odd = 13; odd > 0; odd -= 2) series = -(1 + series) * odd / (2 * x * x);
+    return (1 + series) / (x * sqrt(PI));
+}
+
 // Winitzki's approximation, refined by Halley's method.
 OUT_OF_LINE double inverse_erf(double y) {
     const double size = fabs(y), tail = log1p(-size) + log1p(size);

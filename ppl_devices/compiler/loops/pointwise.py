@@ -23,7 +23,15 @@ UNARY_FUNCTIONS = (
 )
 BINARY_FUNCTIONS = ("pow", "atan2", "fmod", "hypot")
 # These have no form in vector instructions.
-SCALAR_FUNCTIONS = ("lgamma", "digamma", "fmod", "inverse_erf", "log_ndtr")
+SCALAR_FUNCTIONS = (
+    "lgamma",
+    "digamma",
+    "fmod",
+    "inverse_erf",
+    "log_ndtr",
+    "scaled_erfc",
+    "trigamma",
+)
 
 _LARGER = "Maximum()({0}, {1})"
 _SMALLER = "Minimum()({0}, {1})"
@@ -74,6 +82,7 @@ _OF_REALS = {
     "elu": "{2} * either({0} > 0, {0}, {1} * expm1$({0} * {3}))",
     "erfinv": "inverse_erf({0})",
     "special_log_ndtr": "log_ndtr({0})",
+    "special_erfcx": "scaled_erfc({0})",
 }
 _OF_FLAGS = {
     **dict.fromkeys(("logical_and", "bitwise_and", "mul"), "{0} & {1}"),
@@ -147,6 +156,8 @@ def _template(name: str, args: Sequence[Any], dtype: torch.dtype) -> str:
         template = _OF_NUMBERS.get(name)
     elif name == "pow" and isinstance(args[1], int | float) and args[1] in _POWERS:
         template = _POWERS[args[1]]
+    elif name == "polygamma":
+        template = "trigamma({1})" if args[0] == 1 else None
     elif name in ("div", "binary_cross_entropy_with_logits") and any(map(_is_set, args[2:])):
         template = None  # a rounding mode, weights or a reduction
     else:

@@ -21,14 +21,23 @@ T = TypeVar("T")
 
 
 def with_objective(
-    density: Density, ranks: Ranks, task: Callable[[Objective], T], *, use_differences: bool
+    density: Density,
+    ranks: Ranks,
+    task: Callable[[Objective], T],
+    *,
+    use_differences: bool,
+    own: Differentiate | None = None,
 ) -> T:
-    """The plain data that `task` makes of the whole objective. It runs on rank 0 only."""
+    """The plain data that `task` makes of the whole objective. It runs on rank 0 only.
+
+    Args:
+        own: gives this rank's derivatives, in place of autograd.
+    """
 
     def run(summed: Differentiate) -> T:
         return task(_objective(density, summed, use_differences))
 
-    own = functools.partial(_derivatives, density)
+    own = own or functools.partial(derivatives_at, density)
     with _sharing_cores(density):
         return with_summed_derivatives(ranks, own, density.start, run)
 
@@ -39,7 +48,9 @@ def has_wrong_curvature(density: Density) -> bool:
         if not has_foreign_backward(density.log_prob(density.start.clone().requires_grad_())):
             return False
     probe = Probes(density.start).draw()
-    objective = _objective(density, functools.partial(_derivatives, density), use_differences=False)
+    objective = _objective(
+        density, functools.partial(derivatives_at, density), use_differences=False
+    )
     point = objective.at(density.start + 0.01 * probe)
     expected = point.curvature_by_differences(probe)
     return bool((point.curvature(probe) - expected).norm() > 0.01 * expected.norm())
@@ -64,7 +75,7 @@ def _objective(density: Density, differentiate: Differentiate, use_differences: 
     )
 
 
-def _derivatives(density: Density, position: Tensor) -> Derivatives:
+def derivatives_at(density: Density, position: Tensor) -> Derivatives:
     def evaluate(flat: Tensor) -> Evaluation:
         tape = Tape()
         try:

@@ -14,8 +14,10 @@ from ppl_devices.compiler.engine import joined_reasons
 from ppl_devices.core.autograd import differentiating, without_autocast
 from ppl_devices.core.checks import is_number
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
+from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.progress import progress_bar
+from ppl_devices.inference.mode._compiled import Compiling
 from ppl_devices.inference.mode._mode import Mode
 from ppl_devices.inference.mode._objective import has_wrong_curvature, values_at, with_objective
 from ppl_devices.models.density import Density
@@ -75,20 +77,19 @@ class _Limits(NamedTuple):
 
 
 def find_map(
-    placement: Placement,
+    options: RunOptions,
     model: object,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     init: object = None,
-    progress: bool = True,
     tol: float | None = None,
     max_steps: int = 500,
     max_evaluations: int = 100_000,
     shard_sites: str | Sequence[str] | None = None,
 ) -> MapResult:
     """See `DevicePolicy.find_map`."""
-    sites = checked_sites(shard_sites)
+    sites, placement = checked_sites(shard_sites), options.placement
     joined = join_ranks(placement.device, "find_map") if sites else nullcontext(ALONE)
     with joined as ranks, differentiating(), without_autocast():
         placement, moved_because = working_placement(placement, "find_map")
@@ -104,13 +105,18 @@ def find_map(
             density.check(density.start)
             use_differences = any(ranks.gather(has_wrong_curvature(density)))
 
-        found = with_objective(
-            density,
-            ranks,
-            lambda objective: _search(density, objective, limits, progress),
-            use_differences=use_differences,
-        )
-        position = found.pop("position").to(density.placement.device)
+        for compile in (options.compile, False):
+            own = Compiling(density, compile, with_curvature=not use_differences)
+            found = with_objective(
+                density,
+                ranks,
+                lambda objective: _search(density, objective, limits, options.progress),
+                use_differences=use_differences,
+                own=own,
+            )
+            position = found.pop("position").to(density.placement.device)
+            if not any(ranks.gather(own.is_wrong_at(position))):
+                break
         mode = Mode(density, position, found["logp"], use_differences, found.pop("on_kink"))
 
         confirm_shares(density, ranks, position)
@@ -122,7 +128,7 @@ def find_map(
             warn(f"find_map did not converge. {found['message']}")
     return MapResult(
         **found,
-        engine=replace(density.engine, reason=joined_reasons(moved_because, density.engine.reason)),
+        engine=replace(own.engine, reason=joined_reasons(moved_because, own.engine.reason)),
         _params=density.param_names,
         _labels=density.labels,
         _fit=Held(mode),

@@ -17,6 +17,7 @@ from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.tensor.blockwise import Blockwise
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ppl_devices.models.pymc.lowering._linalg import is_linalg
 from ppl_devices.models.pymc.lowering._opaque import Lower
@@ -285,10 +286,15 @@ def _linear_recurrence(first: Tensor, slope: Tensor, offset: Tensor, steps: int)
 
     `first` has a leading axis of length 1. `slope` and `offset` may lack the axis of time.
     """
-    varies = slope.dim() == first.dim()
+
+    def delayed(x: Tensor, lag: int) -> Tensor:
+        return pad(x, (*(0, 0) * (x.dim() - 1), lag, -lag))
+
     series, lag = torch.cat([first, offset.expand(steps, *first.shape[1:])]), 1
+    if varies := slope.dim() == first.dim():
+        slope = torch.cat([torch.zeros_like(slope[:1]), slope])
     while lag <= steps:
-        series = torch.cat([series[:lag], series[lag:] + slope * series[:-lag]])
-        slope = slope[lag:] * slope[:-lag] if varies else slope * slope
+        series = series + slope * delayed(series, lag)
+        slope = slope * (delayed(slope, lag) if varies else slope)
         lag *= 2
     return series[1:]

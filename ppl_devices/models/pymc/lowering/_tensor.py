@@ -267,7 +267,7 @@ def _inc_subtensor(builder: Builder, node: Any, x: Value, y: Value, *inputs: Val
         # Of repeated indices the last wins, as in NumPy.
         unique, from_end = np.unique(flat[::-1], return_index=True)
         flat, y = unique, builder.emit(torch.index_select, y, 0, Known(len(flat) - 1 - from_end))
-    write = torch.index_copy if sets else torch.index_add
+    write = torch.scatter if sets else torch.index_add
     return builder.emit(
         lambda x, i, y: write(x.reshape(-1), 0, i, y).reshape(x.shape), x, Known(flat), y
     )
