@@ -66,20 +66,17 @@ OUT_OF_LINE double digamma(double x) {
     return total + log(x) - 0.5 / x - series;
 }
 
-// In the same three steps (Abramowitz and Stegun 6.4).
+// In the same three steps (Abramowitz and Stegun 6.4), with as many terms as torch takes.
 OUT_OF_LINE double trigamma(double x) {
     double total = 0, sign = 1;
-    if (x < 0) {
-        const double sine = sin(PI * (x - trunc(x)));
-        total = -PI * PI / (sine * sine);
+    if (x < 0.5) {
+        total = -PI * PI / (sin(PI * x) * sin(PI * x));
         sign = -1;
         x = 1 - x;
     }
-    for (; x < 10; x += 1) total += 1 / (x * x);
-    const double terms[] = {7. / 6, -691. / 2730, 5. / 66, -1. / 30, 1. / 42, -1. / 30, 1. / 6};
-    double series = 0;
-    for (double term : terms) series = (series + term) / (x * x);
-    return sign * (total + (1 + 0.5 / x + series) / x);
+    for (int step = 0; step < 6; ++step, x += 1) total += 1 / (x * x);
+    const double small = 1 / (x * x);
+    return sign * (total + (1 + 0.5 / x + small * (1. / 6 - small * (1. / 30 - small / 42))) / x);
 }
 
 // exp(x * x) * erfc(x). Where erfc underflows, by the series of Abramowitz and Stegun 7.1.23.
