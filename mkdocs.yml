@@ -21,6 +21,7 @@ nav:
       - Sampling: sampling.md
       - Fitting: fitting.md
       - Posterior modes: map.md
+      - PyMC models: pymc.md
       - Sparse matrices: sparse.md
       - Prediction: prediction.md
       - ArviZ: arviz.md

@@ -36,15 +36,9 @@ class Request(NamedTuple):
 
 
 def pymc_twin(name, args):
-    import pymc as pm
+    from problems.pymc_twins import twin
 
-    import nuts_pymc
-
-    if not hasattr(nuts_pymc, name):
-        return None
-    with pm.Model() as twin:
-        getattr(nuts_pymc, name)(*(arg.numpy() for arg in args))
-    return twin
+    return twin(name, args)
 
 
 def ours(request, model, args):
@@ -138,8 +132,7 @@ def pyro(request, model, args):
 def nutpie(request, model, args):
     import nutpie
 
-    if (twin := pymc_twin(request.name, args)) is None:
-        return None
+    twin = pymc_twin(request.name, args)
     start = time.perf_counter()
     trace = nutpie.sample(
         nutpie.compile_pymc_model(twin),

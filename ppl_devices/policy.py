@@ -217,12 +217,12 @@ class DevicePolicy:
         shard_sites: str | Sequence[str] | None = None,
         progress: bool = True,
     ) -> SampleResult:
-        """Run NUTS on an unchanged Pyro model, with all chains on the device at once.
+        """Run NUTS on an unchanged Pyro or PyMC model, with all chains on the device at once.
 
         It computes in float64 unless the policy has a dtype. Ctrl-C returns the draws so far.
 
         Args:
-            model: a Pyro model, called as `model(*args, **kwargs)`.
+            model: a `pm.Model`, or a Pyro model, called as `model(*args, **kwargs)`.
             draws: how many draws each chain keeps.
             warmup: how many it makes first, and discards, to adapt the step size and the metric.
             chains: how many chains.
@@ -329,7 +329,7 @@ class DevicePolicy:
         The model need not broadcast over draws, which run in blocks that fit the device.
 
         Args:
-            model: a Pyro model, called as `model(*args, **kwargs)`.
+            model: a `pm.Model`, or a Pyro model, called as `model(*args, **kwargs)`.
             posterior: a result of `sample`, `fit` or `find_map`, an `MCMC`, an `SVI`, a dict of
                 samples, an export of `to_arviz`, or `None` for the prior.
             sites: what to return. By default, every site that the posterior does not fix.
@@ -519,12 +519,12 @@ class DevicePolicy:
         chains: Sequence[int] = (4, 256),
         seconds: float = 60.0,
     ) -> ProfileReport:
-        """Is the move worth it? Time a Pyro model's gradient here and on the CPU.
+        """Is the move worth it? Time a model's gradient here and on the CPU.
 
         The report is a table, eager and compiled, with the peak memory and a recommendation.
 
         Args:
-            model: a Pyro model, called as `model(*args, **kwargs)`.
+            model: a `pm.Model`, or a Pyro model, called as `model(*args, **kwargs)`.
             chains: the numbers of chains to time.
             seconds: about how long it may take. What does not fit is estimated or left out.
         """

@@ -41,7 +41,7 @@ def to_arviz(
     device: str | int | torch.device | None = None,
     memory_limit: int | None = None,
 ) -> Any:
-    """Convert a Pyro result, on any device, for ArviZ.
+    """Convert a Pyro or PyMC result, on any device, for ArviZ.
 
     Plates become named dimensions, and deterministic sites join the posterior. The source, the
     parameter store and the global random state are left as they were.

@@ -186,10 +186,15 @@ class BatchedModel:
         self.graph, self.guards = None, []
         where = "" if error.line else f", in {_definition(self.density.model)}"
         self.reason = f"the model cannot be traced: {error}{where}"
+        remedy = (
+            "compute with torch operations alone: torch.where for a branch, and pyro.sample for "
+            "anything random"
+            if callable(self.density.model)
+            else "keep every shape fixed: use pt.switch in place of a mask"
+        )
         warn(
             f"The model runs eagerly, which is far slower, because {error}{where}. To have it "
-            f"compiled, compute with torch operations alone: torch.where for a branch, and "
-            f"pyro.sample for anything random."
+            f"compiled, {remedy}."
         )
 
     def _failed_guard(self, point: Tensor) -> Guard:

@@ -1,16 +1,19 @@
-"""`find_map` of a PyMC model whose rows two ranks divide."""
+"""`find_map` and `sample` of a PyMC model whose rows or chains two ranks divide."""
+
+import warnings
 
 import numpy as np
 import pymc as pm
 import pytest
 
-from ppl_devices import DevicePolicy, PplDevicesError, to_arviz
+from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning, to_arviz
 from tests.distributed.launch import launch
 from tests.inference.mode.support import assert_close, design, fit, logistic_mode
 
 MATRIX, PREDICTOR, RNG = design(rows=120, columns=8)
 CLICKS = (RNG.logistic(size=120) < PREDICTOR).astype(int)
 Y = PREDICTOR + RNG.normal(size=120)
+BRIEF = {"warmup": 3, "draws": 2, "chains": 2, "max_depth": 3, "seed": 0, "progress": False}
 
 
 def logistic(matrix, y):
@@ -49,6 +52,17 @@ def dense(place):
     rows = slice(place.rank, None, 2)
     best = fit(linear(MATRIX[rows].toarray(), Y[rows]), shard_sites=["y", "sign"])
     return best.values, best.logp
+
+
+def sampled(place):
+    rows, policy = slice(place.rank, None, 2), DevicePolicy("cpu", compile=False)
+    whole, own = linear(MATRIX.toarray(), Y), linear(MATRIX[rows].toarray(), Y[rows])
+    with warnings.catch_warnings(action="ignore", category=PplDevicesWarning):
+        return (
+            policy.sample(whole, **BRIEF).samples["beta"],
+            policy.sample(whole, shard_chains=True, **BRIEF).samples["beta"],
+            to_arviz(policy.sample(own, shard_sites=["y", "sign"], **BRIEF))["posterior"]["beta"],
+        )
 
 
 def observe(y, mean, **options):
@@ -105,7 +119,7 @@ def refused(place):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    cases = [sparse, no_rows, dense, refused, one_row_a_group]
+    cases = [sparse, no_rows, dense, refused, one_row_a_group, sampled]
     return launch(cases, tmp_path_factory.mktemp("map"), second_device=True)
 
 
@@ -118,6 +132,13 @@ def test_a_sparse_optimum_and_its_errors_are_those_of_all_rows(job):
 
 def test_one_ranks_log_likelihood_is_not_exported_as_the_whole(job):
     assert [groups for *_, groups in job.values(sparse)] == [[True, False]] * 2
+
+
+def test_a_run_divided_by_chains_or_by_rows_has_the_draws_of_one_process(job):
+    for alone, by_chains, by_rows in job.values(sampled):
+        assert_close(by_chains, alone)
+        assert_close(by_rows, alone)
+        assert list(by_rows["column"].values) == list("abcdefgh")
 
 
 def test_a_rank_may_have_no_rows(job):
