@@ -198,7 +198,7 @@ class DevicePolicy:
     @one_at_a_time
     def sample(
         self,
-        model: Callable[..., Any],
+        model: Any,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
@@ -269,7 +269,7 @@ class DevicePolicy:
         run: Any,
         *,
         extra_draws: int,
-        model: Callable[..., Any] | None = None,
+        model: Any = None,
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
         shard_chains: bool = False,
@@ -310,7 +310,7 @@ class DevicePolicy:
     @one_at_a_time
     def predict(
         self,
-        model: Callable[..., Any],
+        model: Any,
         posterior: Any,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
@@ -512,7 +512,7 @@ class DevicePolicy:
     @one_at_a_time
     def profile(
         self,
-        model: Callable[..., Any],
+        model: Any,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         *,

@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-import pyro
 import torch
 from torch import Tensor
 
@@ -79,10 +78,8 @@ class BatchedModel:
         return value.masked_fill(absent[:, 0], torch.nan), gradient.masked_fill(absent, torch.nan)
 
     def check(self, point: Tensor, where: str) -> Tensor:
-        """The log density, validated even if the caller has switched validation off."""
         point = point.to(self.density.placement.device)
-        with pyro.validation_enabled(True):
-            return self.density.check(point, where, allow_random=True)
+        return self.density.check(point, where, for_sampling=True)
 
     def trace(self, point: Tensor) -> None:
         """Switch to graphs, or warn. The density must be finite at `point`."""

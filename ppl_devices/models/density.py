@@ -86,13 +86,14 @@ class Density(Protocol):
         """
 
     def check(
-        self, flat: Tensor, where: str = "the starting point", *, allow_random: bool = False
+        self, flat: Tensor, where: str = "the starting point", *, for_sampling: bool = False
     ) -> Tensor:
         """The validated log density. A `ModelError` names any site that is at fault.
 
         Args:
             where: names the point in the message.
-            allow_random: accept a model whose density changes from one evaluation to the next.
+            for_sampling: validate even if the caller has switched validation off, and accept a
+                model whose density changes from one evaluation to the next.
         """
 
     def requiring_fixed_state(self) -> AbstractContextManager[None]:

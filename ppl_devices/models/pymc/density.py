@@ -127,7 +127,7 @@ class PyMCDensity:
         return _joined(values).to(self.start)
 
     def check(
-        self, flat: Tensor, where: str = "the starting point", *, allow_random: bool = False
+        self, flat: Tensor, where: str = "the starting point", *, for_sampling: bool = False
     ) -> Tensor:
         flat = flat.detach().requires_grad_()
         with torch.enable_grad():

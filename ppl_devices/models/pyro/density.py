@@ -142,10 +142,11 @@ class PyroDensity:
         return self.layout.join(run.unconstrained).detach()
 
     def check(
-        self, flat: Tensor, where: str = "the starting point", *, allow_random: bool = False
+        self, flat: Tensor, where: str = "the starting point", *, for_sampling: bool = False
     ) -> Tensor:
         try:
-            return self._validated(flat, where, allow_random)
+            with pyro.validation_enabled(True) if for_sampling else nullcontext():
+                return self._validated(flat, where, for_sampling)
         except ModelError as error:
             if error.kind != "structure":
                 with suppress(ValueError, RuntimeError):
@@ -160,7 +161,7 @@ class PyroDensity:
     def surveyor(self, sharded: Collection[str]) -> PyroSurveyor:
         return PyroSurveyor(self, sharded)
 
-    def _validated(self, flat: Tensor, where: str, allow_random: bool) -> Tensor:
+    def _validated(self, flat: Tensor, where: str, for_sampling: bool) -> Tensor:
         flat = flat.detach().requires_grad_()
         with private_randomness([flat.device], 0) as drew, torch.enable_grad():
             try:
@@ -176,7 +177,7 @@ class PyroDensity:
                     kind=kind_of(error),
                 ) from error
             total = self._total(run)
-            if drew() and not allow_random:
+            if drew() and not for_sampling:
                 raise ModelError(
                     "The model draws random numbers outside its latent sites (torch.randn, "
                     "dropout or a blocked site), so its log density changes at each evaluation. "
