@@ -46,17 +46,7 @@ class BoundPyMCModel:
             name: torch.from_numpy(np.array(value)) for name, value in observations.items()
         }
         self.sites = _sites(self._source, draws, self.data, binding.prediction)
-
-    @property
-    def arguments(self) -> Mapping[str, Any]:
-        """PyMC draws a variable afresh if data that its prior reads is not among these."""
-        source = self._source
-        in_priors = set(ancestors(source.free_RVs))
-        return {
-            name: value
-            for name, value in find_constants(source).items()
-            if not isinstance(source[name], Part) or source[name] in in_priors
-        }
+        self.arguments: Mapping[str, Any] = {} if binding.prediction else _constants(self._source)
 
     def rebind(self, draws: Draws, prediction: Prediction) -> BoundModel:
         return BoundPyMCModel(self.model, draws, self._binding._replace(prediction=prediction))
@@ -183,6 +173,16 @@ class _OneByOne(DrawStream[Key]):
             rows = [at(row) for row in range(first, min(first + length, self.count))]
             block = {key: torch.stack([row[key] for row in rows]).to(CPU) for key in self.first}
             consume(slice(first, first + len(rows)), block)
+
+
+def _constants(model: Any) -> dict[str, Any]:
+    """A sparse matrix's arrays are left out, unless PyMC would then draw a variable afresh."""
+    in_priors = set(ancestors(model.free_RVs))
+    return {
+        name: value
+        for name, value in find_constants(model).items()
+        if not isinstance(model[name], Part) or model[name] in in_priors
+    }
 
 
 def _sites(
