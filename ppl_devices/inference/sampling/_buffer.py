@@ -56,7 +56,7 @@ class _Progress(NamedTuple):
     """It is replaced as a whole, so that Ctrl-C cannot leave a block half counted."""
 
     iteration: int
-    count: int  # of the draws kept, the earlier ones included
+    kept: int  # draws a chain, the earlier ones included
     thinned_divergences: int
     positions: tuple[Tensor, ...] = ()
 
@@ -100,7 +100,7 @@ class DrawBuffer:
     @property
     def missing(self) -> int:
         """How many draws a chain there is still room for."""
-        return self._shape[1] - self.progress.count
+        return self._shape[1] - self.progress.kept
 
     def add(self, step: Advance) -> None:
         """Adding a block twice does no harm, so it can be done again after Ctrl-C."""
@@ -110,27 +110,27 @@ class DrawBuffer:
         number, skipped = divmod(before.iteration - self._warmup, self._thin)
         kept = slice(self._thin - 1 - skipped, None, self._thin)
         positions, stats = step.draws.positions[:, kept], statistics(step.draws.summary)
-        end, set_aside = before.count + positions.shape[1], before.positions
+        end, set_aside = before.kept + positions.shape[1], before.positions
         thinned_out = int(stats["diverging"].sum() - stats["diverging"][:, kept].sum())
-        if end > before.count:
+        if end > before.kept:
             self._wait_for_copy()
             for name, room in self._room.stats.items():
-                room[:, before.count : end] = stats[name][:, kept]
+                room[:, before.kept : end] = stats[name][:, kept]
             values = self._site_values(positions, number)
-            targets = [room[:, before.count : end] for room in self._room.samples.values()]
+            targets = [room[:, before.kept : end] for room in self._room.samples.values()]
             self._wait_for_copy = copy_later(targets, [values[name] for name in self._room.samples])
-            set_aside += self._spread_over_the_run(positions, before.count)
+            set_aside += self._spread_over_the_run(positions, before.kept)
         self.progress = _Progress(
             iteration, end, before.thinned_divergences + thinned_out, set_aside
         )
 
     def divergences(self) -> int:
-        return int(self._room.stats["diverging"][:, : self.progress.count].count_nonzero())
+        return int(self._room.stats["diverging"][:, : self.progress.kept].count_nonzero())
 
     def filled(self) -> Draws:
         """Views of the draws so far."""
         self._wait_for_copy()
-        return tree_map(lambda room: room[:, : self.progress.count], self._room)
+        return tree_map(lambda room: room[:, : self.progress.kept], self._room)
 
     def _site_values(self, positions: Tensor, first: int) -> Group:
         with contextlib.suppress(torch.OutOfMemoryError):

@@ -63,6 +63,13 @@ def bfmi(energy: Array) -> Array:
     return np.square(np.diff(energy)).mean(1) / energy.var(1, ddof=1)
 
 
+def f_tail(statistic: Array, between: int, within: int) -> Array:
+    """The F distribution's upper tail, by Paulson's approximation. SciPy is slow to import."""
+    root, a, b = np.cbrt(np.minimum(statistic, 1e30)), 2 / (9 * between), 2 / (9 * within)
+    score = ((1 - b) * root - (1 - a)) / np.sqrt(b * root**2 + a)
+    return torch.special.ndtr(torch.from_numpy(-score)).numpy()
+
+
 def suspects(sites: Mapping[str, Tensor]) -> tuple[list[str], Array]:
     """The elements to diagnose, and each one's site. In a small run, that is all of them.
 

@@ -12,6 +12,7 @@ from ppl_devices.inference.sampling._diagnostics import (
     Array,
     Ranked,
     bfmi,
+    f_tail,
     halves,
     plain_r_hat,
     suspects,
@@ -195,12 +196,8 @@ def _nested_alarm(
 ) -> str | None:
     """Small groups of short chains exceed any fixed limit by chance, so an F test must agree."""
     r_hat, f_statistic = ranked.nested_r_hat(groups)
-    if not (r_hat > _HIGH_NESTED_R_HAT).any():
-        return None
-    from scipy.special import fdtrc
-
     count = len(np.unique(groups))
-    chance = 2 * elements * fdtrc(count - 1, len(groups) - count, f_statistic)
+    chance = 2 * elements * f_tail(f_statistic, count - 1, len(groups) - count)
     significant = np.where(chance < _FALSE_ALARM_RATE, r_hat, 1)
     return _alarm("Nested R-hat", _HIGH_NESTED_R_HAT, names, significant)
 

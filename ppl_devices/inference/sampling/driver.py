@@ -45,7 +45,7 @@ def run_segment(
     length = runner.begin(state.chains, settings)
     buffer = DrawBuffer(runner, segment, most_positions(dimension, checkpoint is not None))
     begun, until = int(state.chains.iteration[0]), buffer.until
-    fingerprint = state.fingerprint if buffer.progress.count else None
+    fingerprint = state.fingerprint if buffer.progress.kept else None
     fingerprinted, seconds_a_draw = 0, math.inf
 
     def confirmed_run() -> SampleResult | None:

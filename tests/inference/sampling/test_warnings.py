@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppl_devices import SampleResult
-from ppl_devices.inference.sampling._diagnostics import Ranked, bfmi, suspects
+from ppl_devices.inference.sampling._diagnostics import Ranked, bfmi, f_tail, suspects
 from ppl_devices.inference.sampling._warnings import warn_of_trouble
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.results.sample import SampleState
@@ -83,6 +83,15 @@ def test_nested_r_hat_is_the_papers_and_its_test_an_analysis_of_variance(draws):
         r_hat = (1 + x.mean((0, 2, 3)).var(ddof=1) / within) ** 0.5
         expected.append([r_hat, f_oneway(*x.mean((0, 3))).statistic])
     np.testing.assert_allclose(np.ravel(ranked.nested_r_hat(groups)), np.max(expected, 0))
+
+
+@pytest.mark.parametrize("degrees", [(15, 16), (7, 32), (15, 1008)])
+def test_the_tail_of_f_is_never_understated_by_much(degrees):
+    from scipy.stats import f
+
+    chances = np.array([1e-2, 1e-4, 1e-6])
+    ratios = f_tail(f.isf(chances, *degrees), *degrees) / chances
+    assert ((ratios > 0.9) & (ratios < 5)).all()
 
 
 @pytest.mark.parametrize("fault", ["shifted", "narrow", "slow"])
