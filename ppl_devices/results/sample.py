@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -102,6 +103,10 @@ class _Samples(dict[str, Tensor]):
 
     def __missing__(self, name: str) -> Tensor:
         return self.unlisted[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a kind of dict that `torch.load` accepts."""
+        return OrderedDict(self).__reduce__()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -89,11 +89,14 @@ def test_a_bad_choice_is_named(options, message):
         sample(COMPILED, regression, Y, **options)
 
 
-def test_get_samples_serves_pyros_predictive_on_new_data(whole):
+def test_get_samples_serves_pyros_predictive_on_new_data(whole, tmp_path):
     flat = whole.get_samples()
     assert list(flat) == ["slope", "sigma"] and flat["mean"].shape == (1200, 5)
     assert torch.equal(flat["slope"][600:], whole.samples["slope"][1])
     assert torch.equal(whole.get_samples(group_by_chain=True)["sigma"], whole.samples["sigma"])
+    torch.save(flat, tmp_path / "draws")
+    for copy in (torch.load(tmp_path / "draws"), COMPILED.move(flat)):
+        torch.testing.assert_close(dict(copy), dict(flat))
     few = {name: value[:2] for name, value in flat.items()}
     assert Predictive(regression, few)(torch.zeros(7))["mean"].shape == (2, 7)
     with pytest.raises(PplDevicesError, match="group_by_chain"):
