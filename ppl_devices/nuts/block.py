@@ -90,7 +90,9 @@ def new_workspace(
         return room
 
     return Workspace(
-        *(zeros(chains).long() for _ in range(3)),
+        steps=zeros(chains).long(),
+        key=zeros(chains).long(),
+        first_iteration=zeros(chains).long(),
         metric=Metric(*(zeros(*field.shape) for field in state.metric)),
         plan=leaf_plan(settings.max_depth, CPU).to(device),
         last_leaf=zeros().long(),

@@ -256,6 +256,16 @@ def test_a_regression_passes_over_its_rows_once():
     assert long.totals == list(long.stores)
 
 
+def test_a_quotient_that_is_rounded_or_compared_is_exact():
+    def function(x):
+        return [(x / 49).floor(), (x / 49.0 + 0).long(), x / x[1] >= 1]
+
+    rows = torch.arange(0.0, 49 * 64, 49, dtype=F64).repeat(2, 1)
+    torch.testing.assert_close(
+        [x[0] for x in compiled(function, rows)(rows)], function(rows[0]), rtol=0, atol=0
+    )
+
+
 def test_a_sampled_index_that_is_out_of_bounds_gives_nan():
     def function(x):
         index = x[:2].long()

@@ -18,8 +18,10 @@ def emit(groups: Sequence[Group], outputs: Sequence[Tensor]) -> list[Kernel | To
     steps = [_step(group) for group in groups]
     read = {buffer_id(tensor) for tensor in outputs}
     for step in steps:
-        is_kernel = isinstance(step, Kernel)
-        read.update((x.id for x in step.reads) if is_kernel else map(buffer_id, step.inputs))
+        if isinstance(step, Kernel):
+            read.update(buffer.id for buffer in step.reads)
+        else:
+            read.update(map(buffer_id, step.inputs))
     kept: list[Kernel | TorchCall] = []
     for step in steps:
         if isinstance(step, TorchCall) or step.routine is not None:
@@ -50,8 +52,8 @@ def _step(group: Group) -> Kernel | TorchCall:
     kernel = Kernel("reduce", tuple(shape), tuple(body.values), body.stores)
     if first.bounds is None:
         return kernel
-    axes = (*shape[:-1], -(-shape[-1] // shape[0]))
-    return kernel._replace(kind="scatter", axes=axes, bounds=_buffer(first.bounds, None))
+    sizes = (*shape[:-1], -(-shape[-1] // shape[0]))
+    return kernel._replace(kind="scatter", axes=sizes, bounds=_buffer(first.bounds, None))
 
 
 def _buffer(tensor: Tensor, dims: Sequence[int] | None) -> Buffer:

@@ -36,7 +36,7 @@ def _positions(build: Builder, value: Value, op: Any, options: Sequence[Any]) ->
             return [known(item) for item in option]
         if not isinstance(option, Value):
             return option
-        if build.is_constant(option):
+        if isinstance(option, Tensor) and build.is_constant(option):
             return option.to(CPU)
         if option.dtype not in (torch.int64, torch.int32):
             raise NoRule

@@ -13,7 +13,7 @@ from ppl_devices.compiler.loops._emit import emit
 from ppl_devices.compiler.loops._fusion import fuse
 from ppl_devices.compiler.loops.builder import Builder, TorchCall
 from ppl_devices.compiler.loops.kernel import Kernel
-from ppl_devices.compiler.loops.pointwise import pointwise
+from ppl_devices.compiler.loops.pointwise import pointwise, quick_quotient
 from ppl_devices.compiler.loops.values import C_TYPES, Formula, NoRule, Value, buffer_id, viewed
 from ppl_devices.compiler.trace.record import Trace
 from ppl_devices.core.torch_private import schema_of
@@ -25,6 +25,7 @@ _VIEWS = frozenset(
     {aten.select, aten.slice, aten.permute, aten.transpose, aten.t, aten.diagonal, aten.unfold}
 )
 _SPLITS = frozenset({aten.split, aten.split_with_sizes, aten.unbind})
+_ROUNDINGS = frozenset({aten.floor, aten.ceil, aten.trunc, aten.round, aten.fmod, aten.remainder})
 
 
 class Lowered(NamedTuple):
@@ -44,10 +45,11 @@ def lower(trace: Trace, rows: int = 1) -> Lowered:
     inputs = [build.buffer(node.meta["shape"], node.meta["dtype"]) for node in placeholders[:count]]
     constants = [constant.resolve_conj().resolve_neg() for constant in trace.constants]
     values: dict[fx.Node, Any] = dict(zip(placeholders, inputs + constants, strict=True))
+    exact = _rounded_later(trace)
     for node in trace.operations:
         args = _arguments(node, values)
         try:
-            value = _by_rule(build, node, args)
+            value = _by_rule(build, node, args, is_exact=node in exact)
         except NoRule:
             value = _by_torch(build, node, values)
         # A formula is computed inside the loop of its reader, unless it has several.
@@ -59,6 +61,20 @@ def lower(trace: Trace, rows: int = 1) -> Lowered:
     read = (tensor for statement in build.statements for tensor in statement.inputs)
     known = {buffer_id(tensor): tensor for tensor in read if build.is_constant(tensor)}
     return Lowered(emit(fuse(build.statements), outputs), inputs, outputs, build.buffers, known)
+
+
+def _rounded_later(trace: Trace) -> set[fx.Node]:
+    """The nodes whose last bit can matter, as that of 49 / 49 does to its floor."""
+    sources: set[fx.Node] = set()  # of a rounding or an integer, however far back
+    compared: set[fx.Node] = set()
+    for node in reversed(trace.operations):
+        dtype, packet = node.meta.get("dtype"), getattr(node.target, "overloadpacket", None)
+        is_integer = dtype in (torch.int32, torch.int64)
+        if node in sources or is_integer or packet in _ROUNDINGS or "rounding_mode" in node.kwargs:
+            sources.update(node.all_input_nodes)
+        elif dtype is torch.bool:
+            compared.update(node.all_input_nodes)
+    return sources | compared
 
 
 def _is_shared(node: fx.Node) -> bool:
@@ -78,7 +94,7 @@ def _parameters(op: Any) -> list[tuple[str, Any]]:
     return [(argument.name, argument.default_value) for argument in arguments]
 
 
-def _by_rule(build: Builder, node: fx.Node, args: Sequence[Any]) -> Any:
+def _by_rule(build: Builder, node: fx.Node, args: Sequence[Any], *, is_exact: bool) -> Any:
     op: Any = node.target
     if op is operator.getitem:
         return args[0][args[1]]
@@ -101,6 +117,8 @@ def _by_rule(build: Builder, node: fx.Node, args: Sequence[Any]) -> Any:
     result = _rules.Result(op, meta.get("shape", ()), meta.get("dtype", torch.float64))
     if op in _RULES:
         return _RULES[op](build, result, *args)
+    if op in (aten.div.Tensor, aten.div.Scalar) and not is_exact:
+        return quick_quotient(build, result.dtype, *args)
     if op.name() == "ppl_devices::csr_product":
         return _indexing.sparse_product(build, result, *args)
     if op.namespace != "aten" or "shape" not in meta:

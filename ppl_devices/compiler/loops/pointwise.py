@@ -122,11 +122,15 @@ def pointwise(build: Builder, name: str, args: Sequence[Any], dtype: torch.dtype
         common = torch.result_type(*map(_stand_in, args))
         operands = [build.cast(arg, common) for arg in args]
         return build.apply(f"{{0}} {_COMPARISONS[name]} {{1}}", operands, dtype)
-    template = _template(name, args, dtype)
-    if template == _OF_REALS["div"] and _shares_divisor(*args[:2]):
-        inverse = formula(build, _OF_REALS["reciprocal"], args[1:2], dtype)
-        template, args = _OF_NUMBERS["mul"], [args[0], inverse]
-    return formula(build, template, args, dtype)
+    return formula(build, _template(name, args, dtype), args, dtype)
+
+
+def quick_quotient(build: Builder, dtype: torch.dtype, dividend: Any, divisor: Any) -> Value:
+    """May differ from the quotient in its last bit."""
+    if not _shares_divisor(dividend, divisor):
+        return formula(build, "{0} / {1}", [dividend, divisor], dtype)
+    inverse = formula(build, "1 / {0}", [divisor], dtype)
+    return formula(build, "{0} * {1}", [dividend, inverse], dtype)
 
 
 def _shares_divisor(dividend: Any, divisor: Any) -> bool:

@@ -86,8 +86,8 @@ class TickEngine:
                 engine = Engine(kind="traced", device=self._device, reason=reason)
         needs_graph = self._device.type == "cuda" and stepper.batch is None
         if needs_graph and not adopt_cuda_graph(stepper, state):
-            reason = joined_reasons(engine.reason, "its ticks could not be kept as a CUDA graph")
-            engine = dataclasses.replace(engine, reason=reason)
+            reasons = joined_reasons(engine.reason, "its ticks could not be kept as a CUDA graph")
+            engine = dataclasses.replace(engine, reason=reasons)
         return stepper, engine
 
     def _compiled(

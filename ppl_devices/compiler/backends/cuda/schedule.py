@@ -59,7 +59,7 @@ def schedule(job: Job, lowered: Lowered, card: Card, grid_above: int | None = No
         if isinstance(step, TorchCall) or grid_above is None or not _is_large(step, grid_above):
             steps.append(step)
         else:
-            blocks, first, *rest = _spread(step, most_blocks, lowered)
+            blocks, (first, *rest) = _spread(step, most_blocks, lowered)
             steps += [stage := [first], *rest]
             grids[id(stage)] = blocks
     stages = stages_of(steps)
@@ -81,18 +81,18 @@ def _cost(job: Job, kernels: Sequence[Kernel], card: Card, lanes: int) -> float:
     total = 0.0
     if job.epilogue is not None:
         sizes += [
-            (job.epilogue.width, job.epilogue.work / _BARRIERS_IN_AN_EPILOGUE)
+            (job.epilogue.width, job.epilogue.work // _BARRIERS_IN_AN_EPILOGUE)
         ] * _BARRIERS_IN_AN_EPILOGUE
     for count, work in sizes:
         total += math.ceil(count / lanes) * (work / count + _COST_OF_A_PASS) + barrier * (count > 1)
     return total * max(1, job.rows * lanes / (card.processors * _THREADS_PER_PROCESSOR))
 
 
-def _spread(kernel: Kernel, most_blocks: int, lowered: Lowered) -> tuple[int, *tuple[Kernel, ...]]:
+def _spread(kernel: Kernel, most_blocks: int, lowered: Lowered) -> tuple[int, list[Kernel]]:
     """How many blocks to give a kernel, the kernel for them, and any that finishes its totals."""
     count = math.prod(kernel.axes)
     if kernel.routine is not None:
-        return min(count, most_blocks), kernel
+        return min(count, most_blocks), [kernel]
     if kernel.kind == "map":
         blocks = parts = min(most_blocks, math.ceil(count / _GRID_LANES))
         kept = []
@@ -104,11 +104,11 @@ def _spread(kernel: Kernel, most_blocks: int, lowered: Lowered) -> tuple[int, *t
         group = group_size(kernel._replace(parts=parts), threads)
         blocks = min(most_blocks, math.ceil(results * parts * group / _GRID_LANES))
     if parts == 1 or not kernel.totals:
-        return blocks, kernel
+        return blocks, [kernel]
 
     sizes = (*(kernel.axes[axis] for axis in kept), parts)
     stores = [store for store in kernel.stores if store.reduction is None]
-    loads, finished = [], []
+    loads, finished = list[Load](), list[Store]()
     for store in kernel.totals:
         partial = torch.empty(sizes, dtype=store.buffer.dtype, device="meta")
         lowered.buffers[buffer_id(partial)] = partial
@@ -121,4 +121,4 @@ def _spread(kernel: Kernel, most_blocks: int, lowered: Lowered) -> tuple[int, *t
         finished.append(Store(target, store.shift, len(loads), store.reduction))
         loads.append(Load(buffer))
     second = Kernel("reduce" if kept else "map", sizes, tuple(loads), tuple(finished))
-    return blocks, kernel._replace(stores=tuple(stores), parts=parts), second
+    return blocks, [kernel._replace(stores=tuple(stores), parts=parts), second]
