@@ -25,6 +25,7 @@ nav:
       - Sparse matrices: sparse.md
       - Prediction: prediction.md
       - ArviZ: arviz.md
+      - Engines: engines.md
       - Checkpoints: checkpoints.md
       - Several devices: distributed.md
   - Reference:

@@ -1,4 +1,4 @@
-"""A step of SVI under Inductor and as a CUDA graph, against stock SVI on the CPU."""
+"""A step of SVI compiled and as a CUDA graph, against stock SVI on the CPU."""
 
 import pyro
 import pyro.distributions as dist
@@ -9,6 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ppl_devices import DevicePolicy, NonFiniteLossError
+from ppl_devices.compiler.backends.inductor import InductorBackend
+from ppl_devices.compiler.build import preferring
 from tests.inference.fitting.support import (
     X,
     Y,
@@ -30,6 +32,11 @@ def full_rank(model):
 def test_compiled_steps_are_stock_svi(guide, compiled):
     result = beside_stock(compiled, lambda: (regression, guide(regression)), (X, Y), steps=60)
     assert (result.engine.kind, result.engine.reason) == ("compiled", None)
+
+
+def test_inductor_can_stand_in(compiled):
+    with preferring(InductorBackend()):
+        test_compiled_steps_are_stock_svi(AutoNormal, compiled)
 
 
 def test_a_graph_that_is_not_compiled_is_still_captured(device):

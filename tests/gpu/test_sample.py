@@ -1,4 +1,4 @@
-"""The sampler's tick under Inductor and as a CUDA graph, against Pyro and the CPU."""
+"""The sampler's tick compiled and as a CUDA graph, against Pyro and the CPU."""
 
 import os
 
@@ -9,6 +9,8 @@ import torch
 from pyro.infer.mcmc.util import initialize_model
 
 from ppl_devices import DevicePolicy
+from ppl_devices.compiler.backends.inductor import InductorBackend
+from ppl_devices.compiler.build import preferring
 from problems import posteriors
 from tests.inference.sampling.support import (
     TRACED,
@@ -79,6 +81,11 @@ def test_a_seed_fixes_every_bit_and_a_run_in_two_parts_equals_one(name, compiled
     part = sample(compiled, model, *args, draws=20, **options)
     whole = compiled.resume(part, extra_draws=30, progress=False)
     assert_same_draws(whole, sample(compiled, model, *args, draws=50, **options))
+
+
+def test_inductor_can_stand_in(device):
+    with preferring(InductorBackend()):
+        test_whole_trees_are_those_that_the_cpu_builds("grouped", True, device)
 
 
 def test_many_chains_reproduce_a_published_posterior(compiled, device):
