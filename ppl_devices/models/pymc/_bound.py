@@ -63,7 +63,7 @@ class BoundPyMCModel:
         source, fixed = self._source, self._fixed(draws, CPU)
         self._warn_of_priors(draws, fixed)
         given = [name for name, site in self.sites.items() if site.given]
-        sampler, dtype = Sampler(source, names, fixed, given), self.model.placement.dtype
+        sampler, dtype = Sampler(source, names, fixed, given, count), self.model.placement.dtype
 
         def start() -> Callable[[int], dict[str, Tensor]]:
             draw = sampler.seeded(seed)

@@ -1,6 +1,6 @@
 """Drawing from a PyMC model, by PyMC's own random variables, on the host."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,16 @@ import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.pytensorf import compile as compile_function
 from pymc.pytensorf import find_rng_nodes
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.replace import clone_replace
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, graph_inputs, toposort
+from pytensor.scan.op import Scan
 
 from ppl_devices.core.errors import InvalidValueError, first_line
 
+# PyTensor's compilers take seconds. Python is done sooner with this many numbers of data, counted
+# once for each draw; a draw's own overhead counts as so many more.
+_MOST_NUMBERS_IN_PYTHON, _NUMBERS_PER_DRAW = 10_000_000, 500
 _REMEDY = (
     "After pm.set_data or set_value, all data must have the same rows, and a mixture or a censored "
     "variable needs dims= or shape= that follow them. A flat prior cannot be drawn from."
@@ -21,13 +26,18 @@ _REMEDY = (
 
 
 class Sampler:
-    """Draws the variables in `names`, given values of the `fixed` ones and the data of `given`.
+    """Makes `count` draws of `names`, given values of the `fixed` ones and the data of `given`.
 
     It has generators of its own, so the model's are left as they were.
     """
 
     def __init__(
-        self, model: Any, names: Collection[str], fixed: Collection[str], given: Collection[str]
+        self,
+        model: Any,
+        names: Collection[str],
+        fixed: Collection[str],
+        given: Collection[str],
+        count: int,
     ) -> None:
         variables = _following_the_data(model)
         inputs = {model[name]: model[name].type() for name in fixed}
@@ -41,7 +51,11 @@ class Sampler:
         outputs = clone_replace(wanted, {**inputs, **data, **self._generators})
         self._names, self._inputs = list(names), {rv.name: free for rv, free in inputs.items()}
         self._function = compile_function(
-            list(inputs.values()), outputs, on_unused_input="ignore", random_seed=0
+            list(inputs.values()),
+            outputs,
+            on_unused_input="ignore",
+            random_seed=0,
+            mode=_mode(outputs, count),
         )
 
     def seeded(self, seed: int) -> Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]:
@@ -59,6 +73,23 @@ class Sampler:
             raise InvalidValueError(
                 f"PyMC cannot draw from the model: {first_line(error).rstrip('.')}. {_REMEDY}"
             ) from error
+
+
+def _mode(outputs: Sequence[Any], count: int) -> str | None:
+    data = (
+        v.get_value(borrow=True) if hasattr(v, "get_value") else getattr(v, "data", ())
+        for v in graph_inputs(outputs)
+    )
+    numbers = count * (_NUMBERS_PER_DRAW + sum(getattr(array, "size", 0) for array in data))
+    return None if numbers > _MOST_NUMBERS_IN_PYTHON or _has_loop(outputs) else "FAST_COMPILE"
+
+
+def _has_loop(outputs: Sequence[Any]) -> bool:
+    ops = [node.op for node in toposort(outputs)]
+    return any(
+        isinstance(op, Scan) or (isinstance(op, OpFromGraph) and _has_loop(op.inner_outputs))
+        for op in ops
+    )
 
 
 def _following_the_data(model: Any) -> dict[str, Any]:

@@ -23,6 +23,7 @@ pytestmark = [
 
 HOST = DevicePolicy("cpu")
 X, ETA, RNG = design(60, 3)
+X = sp.csr_array(X + np.eye(3)[np.arange(60) % 3])  # With an empty row, az.loo has no tail to fit.
 OFFSET = RNG.normal(size=60)
 Y = ETA + OFFSET + RNG.normal(size=60)
 COVARIANCE = np.linalg.inv((X.T @ X).toarray() + np.eye(3))
