@@ -186,7 +186,7 @@ class BatchedModel:
         remedy = (
             "compute with torch operations alone: torch.where for a branch, and pyro.sample for "
             "anything random"
-            if callable(self.density.model)
+            if self.density.labels is None  # Only a PyMC model has labels.
             else "keep every shape fixed: use pt.switch in place of a mask"
         )
         warn(

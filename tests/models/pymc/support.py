@@ -1,5 +1,7 @@
 """PyMC's own log density and gradient, taken in its Python mode, against which ours are checked."""
 
+import contextlib
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -30,14 +32,20 @@ def gradient(density, flat):
 def assert_is_pymcs(density, flat):
     model, pieces = density.model, density.layout.split(flat.cpu())
     values = [model.rvs_to_values[rv] for rv in model.free_RVs]
-    total = rewrite_pregrad(model.logp())
-    outputs = [total, pm.pytensorf.gradient(total, values)]
-    for mode in (AS_WRITTEN, "FAST_COMPILE"):  # Only rewrites keep NaN out of some gradients.
+
+    def evaluate(total, mode):
+        outputs = [total, pm.pytensorf.gradient(total, values)]
         function = pytensor.function(values, outputs, mode=mode, on_unused_input="ignore")
         with np.errstate(all="ignore"):
-            value, slope = function(*(piece.numpy() for piece in pieces.values()))
-        if np.isfinite(slope).all():
-            break
+            return function(*(piece.numpy() for piece in pieces.values()))
+
+    # Rewrites take most of the time. Named dimensions and CAR need them, as do some gradients.
+    value = slope = np.nan
+    if not hasattr(values[0].type, "dims"):
+        with contextlib.suppress(np.exceptions.AxisError):
+            value, slope = evaluate(model.logp(), AS_WRITTEN)
+    if not np.isfinite(slope).all():
+        value, slope = evaluate(rewrite_pregrad(model.logp()), "FAST_COMPILE")
     assert np.isfinite(value) and np.isfinite(slope).all()
     assert density.log_prob(flat).item() == pytest.approx(value, rel=1e-7)
     np.testing.assert_allclose(gradient(density, flat)[1].detach().cpu(), slope, 1e-6, 1e-8)

@@ -112,6 +112,14 @@ def test_an_op_on_the_host_is_named_and_the_rest_is_compiled():
     assert run.engine.kind == "compiled" and "Owens_t" in run.engine.reason
 
 
+def test_a_shape_that_varies_runs_eagerly_with_pymcs_remedy():
+    with pm.Model() as model:
+        x = pm.Normal("x", shape=3)
+        pm.Potential("p", -x[x > 0].sum())
+    with pytest.warns(PplDevicesWarning, match="eagerly.*pt.switch"):
+        assert HOST.sample(model, **SHORT).engine.kind == "eager"
+
+
 def test_a_discrete_variable_is_named_with_the_remedy():
     with pm.Model() as model:
         pm.Normal("y", pm.Poisson("k", 3), observed=1.0)

@@ -7,7 +7,7 @@ unrolled.
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,9 +155,9 @@ class _Loop:
             self.constants[node.outputs[0]] = RULES[name](builder, node, first)
             return
         if name in (*IDENTITIES, *CHECKS):
-            self.series[node.outputs[0]] = RULES[name](
-                builder, node, *map(self._as_series, node.inputs)
-            )
+            rest = (self.series.get(v) or self.constants[v] for v in node.inputs[1:])
+            first = self._as_series(node.inputs[0])
+            self.series[node.outputs[0]] = RULES[name](builder, node, first, *rest)
             return
         varying = [variable for variable in node.inputs if variable in self.series]
         given = {v: self.constants[v] for v in node.inputs if v in self.constants}
@@ -239,12 +239,11 @@ class _Loop:
 
         return line(expression)
 
-    def _unroll(self, outputs: list[Any], states: Any) -> list[Value]:
+    def _unroll(self, outputs: list[Any], states: Collection[_State]) -> list[Value]:
         """`outputs` at each time. They begin with the updates of `states`."""
         builder = self._builder
-        needed = list(graph_inputs(outputs, blockers=[*self.series, *self.constants]))
         nodes = toposort(outputs, blockers=[*self.series, *self.constants])
-        read = {*needed, *outputs, *(variable for node in nodes for variable in node.inputs)}
+        read = {*outputs, *(variable for node in nodes for variable in node.inputs)}
         constants = {v: value for v, value in self.constants.items() if v in read}
         entries = {v: self._entries(series) for v, series in self.series.items() if v in read}
         pasts = [self._entries(state.initial) for state in states]
@@ -271,8 +270,8 @@ def _is_fixed(value: Any) -> bool:
 
 
 def _scalar_name(variable: Any) -> str:
-    op = getattr(variable.owner, "op", None)
-    return op_name(op.scalar_op) if op_name(op) == "Elemwise" else ""  # type: ignore[union-attr]
+    op: Any = getattr(variable.owner, "op", None)
+    return op_name(op.scalar_op) if op_name(op) == "Elemwise" else ""
 
 
 def _is_square(variable: Any) -> bool:

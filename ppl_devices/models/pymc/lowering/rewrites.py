@@ -27,6 +27,7 @@ _STABLE_SPECIALISATIONS = (
 _HARMFUL = (
     "local_greedy_distributor",  # It can turn 0 * log(0) into NaN.
     "local_view_op",  # It removes grad_clip, zero_grad and their kin.
+    "solve_sylvester_of_structured",  # Its eigenvectors have no gradient at repeated eigenvalues.
 )
 
 

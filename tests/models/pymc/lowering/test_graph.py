@@ -115,7 +115,11 @@ def linear_recurrences():
 
     def step(x, smooth, faster, rate):
         smooth = rate * x + (1 - rate) * smooth
-        return smooth, smooth - faster * pt.tanh(x) / 2, pt.exp(-smooth).sum()
+        return (
+            smooth,
+            smooth - faster * pt.tanh(x) / 2,
+            pt.specify_shape(smooth[:, None], (2, None)),
+        )
 
     starts = [level, level**2, None]
     observe(
