@@ -7,8 +7,10 @@ Run it on one core, as with `taskset -c 0`.
 """
 
 import argparse
+import atexit
 import functools
 import os
+import shutil
 import tempfile
 
 import numpy as np
@@ -43,6 +45,11 @@ def garch(options):
 
 
 def sparse(options):
+    empty = tempfile.mkdtemp()  # Neither side has anything compiled.
+    atexit.register(shutil.rmtree, empty)  # After PyTensor's own handler, which reads it.
+    os.environ |= dict.fromkeys(("PPL_DEVICES_CACHE_DIR", "NUMBA_CACHE_DIR"), empty)
+    os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={empty}"
+
     import nutpie
     import pymc as pm
 
@@ -88,10 +95,7 @@ def main():
     parser.add_argument("--draws", type=int, default=1000, help="and as many of warm-up")
     options = parser.parse_args()
     harness.print_hardware()
-    with tempfile.TemporaryDirectory() as empty:  # Neither side has anything compiled.
-        os.environ |= dict.fromkeys(("PPL_DEVICES_CACHE_DIR", "NUMBA_CACHE_DIR"), empty)
-        os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={empty}"
-        globals()[options.part](options)
+    globals()[options.part](options)
 
 
 if __name__ == "__main__":
