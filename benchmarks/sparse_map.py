@@ -101,7 +101,7 @@ def fit_ours(matrix, y, is_logistic, device):
     seconds = time.perf_counter() - start
     if not best.converged:
         raise RuntimeError(best.message)
-    passes = sum(kernel.passes for kernel in best._fit.get().kernels())
+    passes = sum(kernel.passes for kernel in best._fit.get().density.kernels)
     memory = harness.peak_memory() - before
     return best.values["beta"].numpy(), {"seconds": seconds, "passes": passes, "memory": memory}
 
