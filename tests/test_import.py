@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import sys
 import ppl_devices
@@ -28,5 +30,6 @@ assert not loaded("pyro", "arviz", "pymc", "pytensor", "scipy", "pandas")
 """
 
 
+@pytest.mark.slow
 def test_dependencies_load_only_when_used_and_no_global_state_changes():
     subprocess.run([sys.executable, "-c", SCRIPT], check=True)

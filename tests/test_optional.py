@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 BLOCKED = ("pymc", "pytensor", "arviz", "jax", "nutpie", "matplotlib")
 PYRO_FOLDERS = "checkpoint|core|diagnose|distributed|gpu|guards|inference|nuts|svi|transfer"
 RUN = "test_a_run_opens_and_resumes"

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # A new process, since an earlier test may already have made a change that happens only once.
 SCRIPT = """
 import json, torch

@@ -15,6 +15,8 @@ from ppl_devices import to_arviz, to_cpu
 from tests.inference.sampling.support import short_runs
 from tests.support import CPU, assert_all_on
 
+pytestmark = pytest.mark.slow
+
 
 def test_map_then_nuts_then_arviz_with_host_data_and_a_captured_matrix(policy, device):
     rotation = torch.tensor([[0.6, -0.8], [0.8, 0.6]])

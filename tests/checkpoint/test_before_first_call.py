@@ -26,6 +26,7 @@ def saved(build, path):
     return svi, steps(svi)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("twin_of", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_of_the_store_is_apart_from_it(twin_of, path):
     saved(SUBJECTS["function"], path)

@@ -60,6 +60,7 @@ def assert_unchanged(path):
     assert_same(read_checkpoint(path).content, {"x": torch.arange(6.0).view(2, 3), "n": 7})
 
 
+@pytest.mark.slow
 @given(content=plain)
 def test_plain_data_comes_back(content, path, monkeypatch):
     monkeypatch.setattr(_file, "_PIECE_BYTES", 24)
@@ -88,6 +89,7 @@ def test_the_file_is_as_documented(path):
     }
 
 
+@pytest.mark.slow
 def test_no_changed_byte_and_no_truncation_goes_unnoticed(path):
     whole = path.read_bytes()
     flipped = [

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from ppl_devices import PplDevicesError
 from ppl_devices.checkpoint.folder import Folder, Growing, read_checkpoint
 
+pytestmark = pytest.mark.slow
+
 DRAWS = torch.arange(4000.0).view(2, 1000, 2)
 
 

@@ -80,6 +80,7 @@ def test_a_store_is_filled_in_place_or_not_at_all(path):
         pyro.param("b", torch.ones(2), constraint=constraints.positive)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["autoencoder", "AutoMultivariateNormal", "function"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_store_and_an_optimiser_saved_apart_continue(name, order, tmp_path, policy):

@@ -10,7 +10,10 @@ from ppl_devices import DevicePolicy, PplDevicesError, to_arviz
 from ppl_devices.checkpoint.file import read_file, write_file
 from tests.checkpoint.subjects import SUBJECTS, X, Y, assert_equal, new_svi, regression, steps
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(divergence|R-hat|depth|sample size|transient)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*(divergence|R-hat|depth|sample size|transient)"),
+]
 HOST = DevicePolicy("cpu", compile=False)
 MODEL = {"model": regression, "args": (X, Y)}
 

@@ -178,6 +178,7 @@ def test_it_goes_between_devices_and_dtypes(path, policy):
         assert_all_on(loaded, target.device, target.dtype, host_scalars=len(values))
 
 
+@pytest.mark.slow
 def test_it_continues_in_another_process(path, policy):
     names = ["list with a flow and a function", "modules in a closure"]
     expected = []
@@ -205,6 +206,7 @@ def large(size=2**16):
     return model, AutoNormal(model)
 
 
+@pytest.mark.slow
 def test_saving_changes_nothing_and_takes_no_device_memory(path, policy, sim):
     twin = policy.move(new_svi(large, 0))
     expected = steps(twin, 3)

@@ -88,6 +88,7 @@ def evaluate(expression, x):
     return (UNARY | BINARY)[name](*(evaluate(operand, x) for operand in operands))
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(expressions, expressions)
 def test_any_expression_keeps_its_values_and_is_finite_at_the_same_points(first, second):

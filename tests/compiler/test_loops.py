@@ -19,6 +19,8 @@ from ppl_devices.compiler.trace.functionalize import trace_pure
 from ppl_devices.compiler.trace.record import Trace
 from tests import cuda_emulator
 
+pytestmark = pytest.mark.slow
+
 aten = torch.ops.aten
 F64 = torch.float64
 EDGES = [0.0, 1.0, -1.0, 0.3, -0.7, 2.5, -12.25, 30.0, -800.0, 1e-12, math.inf, -math.inf, math.nan]

@@ -52,6 +52,7 @@ def test_any_layout_is_copied_as_torch_would(device, tiny_pieces, shape, dtype, 
         assert_same(staging.copy_to(view, target, wanted), view.to(target, wanted))
 
 
+@pytest.mark.slow
 def test_a_large_tensor_goes_in_pieces_and_takes_no_other_memory(policy, sim):
     host = torch.randn(staging.BUFFER_BYTES + 3)
     sim.reset_stats()
@@ -77,6 +78,7 @@ def test_threads_do_not_share_a_buffer(device, tiny_pieces):
         assert all(pool.map(round_trips, range(6)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "size"), [(1, LARGE), (40, 3)])
 def test_derivatives_and_vmap_pass_through_a_move(policy, count, size):
     def total(x):
@@ -98,6 +100,7 @@ def test_buffers_first_made_in_inference_mode_or_in_a_wrap_serve_later(policy, d
     assert torch.equal(policy.tensor(host.numpy()).cpu(), host)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     st.lists(st.tuples(SHAPES, st.sampled_from(DTYPES), st.booleans()), min_size=1, max_size=3),
@@ -121,6 +124,7 @@ def test_packing_keeps_every_bit(policy):
     assert all(torch.equal(each.view(torch.int64), bits) for each in back)
 
 
+@pytest.mark.slow
 def test_many_small_tensors_take_a_few_copies_and_are_freed_one_by_one(policy, sim):
     host = {index: torch.full((1 + index % 7, 2), float(index)) for index in range(2000)}
     before = memory_in_use()

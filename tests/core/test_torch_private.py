@@ -28,6 +28,7 @@ def test_the_pools_of_cuda_graphs_can_still_be_released():
     assert callable(torch._C._cuda_endAllocateToPool) and callable(torch._C._cuda_releasePool)
 
 
+@pytest.mark.slow
 def test_no_other_module_names_a_private_part_of_torch():
     home = Path(private.__file__)
     pattern = re.compile(

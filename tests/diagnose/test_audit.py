@@ -70,6 +70,7 @@ def test_one_run_names_every_stray_with_the_users_line(policy, device):
     assert {each.device for each in report.findings} == {CPU}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", posteriors.NAMES)
 def test_moving_the_data_is_not_enough_but_a_wrap_is(device, name):
     policy = DevicePolicy(device, torch.float64)

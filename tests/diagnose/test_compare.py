@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_map, tree_map_only
 from ppl_devices import DevicePolicy, PplDevicesError
 from problems import posteriors
 
+pytestmark = pytest.mark.slow
+
 aten = torch.ops.aten
 
 

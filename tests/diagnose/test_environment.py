@@ -12,6 +12,8 @@ import torch
 
 from ppl_devices.diagnose import environment as _environment
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -26,6 +26,8 @@ from ppl_devices.diagnose.profiling.report import Timing
 from tests.rounds import changed, global_state
 from tests.support import CPU, memory_in_use
 
+pytestmark = pytest.mark.slow
+
 Y = torch.linspace(-1, 2, 5000, dtype=torch.float64)
 GPU = torch.device("cuda", 0)
 

@@ -18,6 +18,8 @@ from ppl_devices.checkpoint.folder import Folder
 from tests.distributed.launch import die, launch
 from tests.inference.fitting.support import COMPILED, TRACED, X, Y, fit, no_guide, point, regression
 
+pytestmark = pytest.mark.slow
+
 X, Y = X.double(), Y.double()
 IN_DOUBLE = DevicePolicy("cpu", torch.float64, compile=False)
 

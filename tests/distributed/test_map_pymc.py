@@ -10,6 +10,8 @@ from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning, to_arv
 from tests.distributed.launch import launch
 from tests.inference.mode.support import assert_close, design, fit, logistic_mode
 
+pytestmark = pytest.mark.slow
+
 MATRIX, PREDICTOR, RNG = design(rows=120, columns=8)
 CLICKS = (RNG.logistic(size=120) < PREDICTOR).astype(int)
 Y = PREDICTOR + RNG.normal(size=120)

@@ -19,6 +19,8 @@ from ppl_devices.ranks.collectives import join_ranks
 from tests.distributed.launch import die, launch
 from tests.inference.mode.support import assert_close, design, fit, logistic_mode
 
+pytestmark = pytest.mark.slow
+
 MATRIX, PREDICTOR, RNG = design(rows=120, columns=8)
 X = torch.tensor(MATRIX.toarray())
 CLICKS = torch.tensor(RNG.logistic(size=120) < PREDICTOR).double()

@@ -20,6 +20,8 @@ from ppl_devices.ranks.collectives import ALONE, join_ranks
 from ppl_devices.ranks.serve import serve
 from tests.distributed.launch import die, launch
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 TIMEOUT = 6  # A name lookup by torch's store can stall it for 5 seconds.
 

@@ -22,7 +22,7 @@ from tests.inference.sampling.support import (
     short_runs,
 )
 
-pytestmark = short_runs
+pytestmark = [pytest.mark.slow, short_runs]
 BRIEF = {"warmup": 22, "draws": 6, "chains": 3, "max_depth": 3}
 BY_CHAINS, BY_SITES = {"shard_chains": True}, {"shard_sites": ["y"]}
 

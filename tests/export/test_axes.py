@@ -72,6 +72,7 @@ def test_an_argument_may_share_its_name_with_a_plate():
     assert result.constant_data["group"].values.tolist() == [0, 1, 1]
 
 
+@pytest.mark.slow
 def test_observations_in_sequential_plates_are_joined():
     def model(y):
         mu = pyro.sample("mu", dist.Normal(0.0, 1.0))

@@ -12,6 +12,8 @@ from ppl_devices import to_arviz
 from ppl_devices.posterior.energy import imputed_energy
 from tests.export.support import assert_close, run
 
+pytestmark = pytest.mark.slow
+
 
 def bfmi(energy):
     return np.square(np.diff(energy)).mean(-1) / energy.var(-1)

@@ -52,6 +52,7 @@ def test_the_log_prior_is_scipys_and_serves_psense():
         to_arviz(draws, group_by_chain=True, log_prior=True)
 
 
+@pytest.mark.slow
 def test_a_log_prior_that_the_draws_do_not_determine_is_left_out():
     def model():
         pyro.factor("pull", -(pyro.sample("mu", dist.Normal(0.0, 1.0)) ** 2))
@@ -63,6 +64,7 @@ def test_a_log_prior_that_the_draws_do_not_determine_is_left_out():
     assert len(said) == 2 and list(result.log_prior.data_vars) == ["mu"]
 
 
+@pytest.mark.slow
 def test_an_export_predicts_what_predict_does_and_is_taken_back():
     @scope(prefix="a")
     def model(y):
@@ -97,6 +99,7 @@ def test_draws_at_the_depth_limit_are_marked_also_in_an_old_run():
     assert (to_arviz(run).sample_stats["reached_max_treedepth"] >= recorded).all()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ppl_devices.PplDevicesWarning")
 def test_what_a_run_did_not_keep_neither_comes_back_nor_comes_from_the_prior():
     options = {"chains": 1, "warmup": 0, "draws": 3, "max_depth": 1, "progress": False}

@@ -21,6 +21,8 @@ from tests.export.support import (
     regression_log_likelihood,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def fit(model, guide, *args, steps=2):
     svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.1}), Trace_ELBO())

@@ -18,6 +18,8 @@ from scipy.stats import norm
 from ppl_devices import PplDevicesWarning, to_arviz
 from tests.export.support import assert_close, groups_of, randn
 
+pytestmark = pytest.mark.slow
+
 ENUMERATE = {"enumerate": "parallel"}
 MU = torch.linspace(-1.0, 1.0, 5, dtype=torch.float64)
 Y = torch.tensor([0.3, -1.2, 2.0, 0.7], dtype=torch.float64)

@@ -13,6 +13,8 @@ from scipy import stats
 from ppl_devices import PplDevicesWarning, to_arviz
 from tests.inference.mode.support import assert_close, design, fit
 
+pytestmark = pytest.mark.slow
+
 X, ETA, RNG = design(30, 4)
 Y = ETA + RNG.normal(size=30)
 

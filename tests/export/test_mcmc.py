@@ -21,6 +21,8 @@ from tests.export.support import (
     run,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def assert_regression_is_right(result, draws, x, y):
     beta, sigma = array(draws["beta"]), array(draws["sigma"])

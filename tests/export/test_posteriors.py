@@ -15,6 +15,8 @@ from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning, to_arv
 from problems import posteriors
 from tests.export.support import assert_close, groups_of, randn, run
 
+pytestmark = pytest.mark.slow
+
 
 def garch(d, y):
     variance = [0.25]

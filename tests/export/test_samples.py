@@ -19,6 +19,7 @@ from tests.export.support import (
 )
 
 
+@pytest.mark.slow
 @given(chains=st.integers(0, 4), draws=st.integers(2, 4), rows=st.integers(1, 4))
 def test_the_model_tells_whether_there_is_a_chain_axis(chains, draws, rows):
     x, y = regression_data(rows)

@@ -101,6 +101,7 @@ def test_it_halves_on_an_error_and_remembers_what_worked(policy, error):
     assert [len(piece) for piece in pieces] == [5, 5, 2, 12]
 
 
+@pytest.mark.slow
 def test_training_fits_where_the_unsplit_activations_do_not(policy, device, sim):
     layers = torch.nn.Linear(2, 2000), torch.nn.Tanh(), torch.nn.Linear(2000, 1)
     net, x = torch.nn.Sequential(*layers).to(device), torch.randn(500, 2, device=device)

@@ -146,6 +146,7 @@ def test_gradients_are_right_at_repeated_singular_values_under_autocast(policy, 
     assert_near(a.grad, expected, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize("call", ["lstsq", "pinv"])
 def test_a_tall_matrix_stays_within_the_limit_forward_and_backward(device, call, on_device):

@@ -14,6 +14,8 @@ from scripts import run_readme
 from tests.distributed.launch import launch
 from tests.inference.sampling.support import short_runs
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 SIGMA = 18.28  # The published posterior mean in `kid_score`.
 SHOWN = {

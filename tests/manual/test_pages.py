@@ -69,6 +69,7 @@ def test_the_reference_has_the_public_names_and_no_others():
     assert set(re.findall(r"^::: (\S+)", PAGES["api.md"], re.MULTILINE)) == public
 
 
+@pytest.mark.slow
 def test_the_messages_quoted_as_ours_are_in_the_source():
     ours = PAGES["errors.md"].split("## From ppl_devices")[1]
     quoted = re.findall(r'^\| "(.*?)" \|', ours, re.MULTILINE)

@@ -17,6 +17,8 @@ from ppl_devices.nuts.state import start_chains
 from ppl_devices.nuts.stepper import EagerStepper, GraphStepper
 from tests.support import CPU
 
+pytestmark = pytest.mark.slow
+
 F64 = torch.float64
 
 

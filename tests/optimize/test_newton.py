@@ -42,6 +42,7 @@ PRECISIONS = st.builds(
 )
 
 
+@pytest.mark.slow
 @given(PRECISIONS)
 def test_finds_the_centre_of_any_gaussian(precision):
     centre = torch.randn(len(precision), dtype=torch.float64)
@@ -116,6 +117,7 @@ def regression(seed, rows, columns):
     return x, x[:, 1] + torch.randn(rows, dtype=torch.float64)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.integers(0, 99), st.sampled_from([5, 30]), st.sampled_from([0.0, 1.0]))
 def test_a_lasso_ends_where_zero_is_a_subgradient(seed, rows, start):
@@ -127,6 +129,7 @@ def test_a_lasso_ends_where_zero_is_a_subgradient(seed, rows, start):
     assert ((slope - 3 * found.position.sign())[~is_zero].abs() < 1e-3).all()
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(st.integers(0, 99))
 def test_least_absolute_deviations_reach_the_value_of_their_linear_programme(seed):

@@ -247,6 +247,7 @@ def smooth(x):
     return (x.sin() * x).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "transform",
     [
@@ -279,6 +280,7 @@ def dataset(device):
     return x, x.sum(-1) + torch.randn(20, device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("autoguide", [AutoNormal, AutoDelta, AutoMultivariateNormal])
 def test_svi(autoguide):
     def compute(device):
@@ -299,6 +301,7 @@ def run_nuts(device, **options):
     return mcmc
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"full_mass": True}, {"jit_compile": True}])
 def test_nuts(options):
     assert_matches_cpu(lambda device: run_nuts(device, **options).get_samples().values())

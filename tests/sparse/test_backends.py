@@ -30,7 +30,7 @@ from tests.sparse.twins import (
     twins,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:Numba will use object mode")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:Numba will use object mode")]
 
 MATRIX = example()
 RNG = np.random.default_rng(2)

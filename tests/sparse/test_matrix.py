@@ -100,11 +100,13 @@ def assert_twins_agree(build, parameters=PARAMETERS):
     assert_all_close(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DERIVED)
 def test_derived_matrix_equals_its_dense_twin(name):
     assert_twins_agree(lambda x: uses(DERIVED[name](x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rows of columns", "scaled repeats", "rows of hstack"])
 def test_rewrites_change_nothing(name):
     sparse, dense = (DERIVED[name](x) for x in twins(MATRIX, V.w))
@@ -112,6 +114,7 @@ def test_rewrites_change_nothing(name):
     assert_all_close(run(found, POINT, Mode("py", "fast_run")), run(expected, POINT))
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.lists(st.sampled_from(["T", "rows", "scale", "map", "stack"]), min_size=2, max_size=4))
 def test_any_chain_of_operations_equals_its_dense_twin(steps):
@@ -171,6 +174,7 @@ def test_second_derivatives_in_values_and_operand(name):
     assert_twins_agree(curvature)
 
 
+@pytest.mark.slow
 def test_stored_values_can_be_replaced_on_any_derived_matrix():
     x = SparseMatrix(MATRIX)
     derived = SparseMatrix.hstack([x[[4, 4, 0]], x.T[:3] * 2])
@@ -190,6 +194,7 @@ def test_normalising_leaves_empty_rows_and_columns_empty():
     assert np.isfinite(run(pytensor.grad((by_row @ V.c).sum(), V.w), POINT)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "select",
     [

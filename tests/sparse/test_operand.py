@@ -19,6 +19,8 @@ from tests.sparse.twins import (
     too_large,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("mode", [PYTHON, "FAST_COMPILE"], ids=["no rewrites", "rewrites"])
 def test_every_operation_and_gradient_runs_on_a_large_matrix(mode):

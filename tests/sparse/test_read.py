@@ -25,6 +25,7 @@ def held(matrix):
     return [part.get_value(borrow=True) for part in product.owner.inputs[:3]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["array", "matrix"])
 @pytest.mark.parametrize("form", ["csr", "csc", "coo", "lil", "dok", "dia", "bsr"])
 def test_every_scipy_format(form, kind):
@@ -56,6 +57,7 @@ def test_pandas_frames_with_sparse_and_dense_columns():
     assert SparseMatrix(frame).toarray().tolist() == [[0.5, 1, 0], [0, 0, 1], [2, 1, 0]]
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(0, 3), st.integers(0, 2), st.integers(-2, 2)), max_size=12),
     st.sampled_from(["int32", "int64"]),

@@ -51,10 +51,12 @@ def trace():
     return pm.sample(model=regression(prior_from_matrix=True)[0], nuts_sampler="pymc", **SAMPLE)
 
 
+@pytest.mark.slow
 def test_the_default_sampler_finds_the_closed_form_posterior(trace):
     assert_is_the_posterior(trace)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Numba will use object mode")
 def test_nutpie_finds_the_closed_form_posterior():
     pytest.importorskip("nutpie")

@@ -13,9 +13,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ppl_devices import DevicePolicy, PplDevicesWarning, to_cpu
 from tests.support import CPU, HostNoise, assert_all_on
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"),
+]
 Y = torch.tensor([0.3, -1.2, 0.8], dtype=torch.float64)
 UPPER = torch.tensor([2.0, 3.0], dtype=torch.float64)
 

@@ -159,6 +159,7 @@ def test_a_users_object_moves_in_place_and_the_values_it_was_given_do_not(policy
     assert holder.lock is lock
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_halfway_changes_nothing_and_leaks_nothing(policy, sim):
     net = nn.Sequential(*(nn.Linear(100, 100) for _ in range(5)))
     before, in_use = copy.deepcopy(net.state_dict()), memory_in_use()

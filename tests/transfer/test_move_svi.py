@@ -16,9 +16,10 @@ from pyro.nn import PyroModule, PyroParam, PyroSample
 from ppl_devices import DevicePolicy, PplDevicesError, to_cpu
 from tests.support import CPU, HostNoise, assert_all_on, memory_in_use
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"),
+]
 Y = torch.tensor([0.3, -1.2, 0.8, 2.0])
 UPPER = torch.tensor([2.0, 3.0])
 

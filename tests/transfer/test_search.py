@@ -63,6 +63,7 @@ def test_tensors_have_the_paths_of_format_1():
     ]
 
 
+@pytest.mark.slow
 @given(
     size=st.sampled_from([1, 1000, 1001, 3000]),
     place=st.floats(0, 1),
@@ -87,6 +88,7 @@ def test_a_change_is_seen_unless_the_search_says_that_it_was_cut_short(
         assert "state" in before.difference(PythonState({"model": lambda: state}))
 
 
+@pytest.mark.slow
 def test_too_many_objects_give_a_warning_that_says_where():
     rows = [[(float(i),) for i in range(300)] for _ in range(200)]
     with pytest.warns(PplDevicesWarning, match=r"Python .* cut short at `rows\["):

@@ -47,6 +47,7 @@ def run_everything(model, args):
     return losses, kernel.potential_fn(start).item(), (samples, Predictive(model, samples)(*args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", posteriors.NAMES)
 def test_real_models_run_under_svi_nuts_and_predictive(device, name):
     model, args, _ = posteriors.load(name)

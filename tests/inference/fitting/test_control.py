@@ -38,6 +38,8 @@ from tests.inference.fitting.support import (
 )
 from tests.support import memory_in_use
 
+pytestmark = pytest.mark.slow
+
 # The last is smaller.
 BATCHES = list(DataLoader(TensorDataset(X, Y), batch_size=8))
 
@@ -222,7 +224,6 @@ def test_an_interrupt_keeps_the_steps_taken():
     assert_near(torch.cat([result.losses, rest]), expected)
 
 
-@pytest.mark.slow
 def test_ctrl_c_ends_a_long_fit_with_the_optimiser_in_step():
     timer = threading.Timer(1.0, _thread.interrupt_main)
 
@@ -280,7 +281,6 @@ def test_a_fit_ignores_the_callers_autograd_modes():
     assert result.engine.kind == "traced" and result.losses[-1] < result.losses[0]
 
 
-@pytest.mark.slow
 def test_the_export_is_of_the_result_whatever_happens_to_the_store(policy):
     import arviz as az
 

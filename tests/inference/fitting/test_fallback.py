@@ -29,6 +29,8 @@ from tests.inference.fitting.support import (
     regression,
 )
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = types.SimpleNamespace(step=0)
 
 
@@ -201,7 +203,6 @@ def test_a_cache_that_settles_in_the_second_step_is_traced():
     assert beside_stock(TRACED, make, (X, Y)).engine.kind == "traced"
 
 
-@pytest.mark.slow
 def test_a_branch_that_is_seldom_taken_is_left_to_the_model():
     def model(x, y):
         regression(x, y)

@@ -39,6 +39,8 @@ from tests.inference.fitting.support import (
 )
 from tests.support import assert_all_on
 
+pytestmark = pytest.mark.slow
+
 
 def guide_list(model):
     guide = autoguide.AutoGuideList(model)
@@ -75,7 +77,6 @@ GUIDES = [
 
 
 @pytest.mark.parametrize("guide", GUIDES)
-@pytest.mark.slow
 def test_each_guide_compiles_to_stock_svi(guide):
     result = beside_stock(COMPILED, lambda: (regression, guide(regression)), (X, Y))
     assert (result.engine.kind, result.engine.reason) == ("compiled", None)
@@ -129,7 +130,6 @@ def mixture(y):
 
 
 @pytest.mark.parametrize("enumerated_by", ["model", "guide"])
-@pytest.mark.slow
 def test_enumeration_compiles_to_stock_svi(enumerated_by):
     @config_enumerate
     def guide(y):
@@ -174,7 +174,6 @@ def test_each_optimiser_is_left_as_stock_svi_leaves_it(name):
 
 
 @pytest.mark.parametrize("name", ["DCTAdam", "Adamax", "NAdam"])
-@pytest.mark.slow
 def test_an_optimiser_without_a_rule_gets_its_gradient_from_the_graph(name, policy):
     policy = {"DCTAdam": COMPILED, "Adamax": policy, "NAdam": TRACED}[name]
     clip = [{"clip_norm": 5.0}] if name == "NAdam" else []
@@ -269,7 +268,6 @@ def decaying(steps, rate=0.05):
     return optimisers.ClippedAdam({"lr": rate, "lrd": 0.005 ** (1 / steps), "clip_norm": 1e6})
 
 
-@pytest.mark.slow
 def test_subsampling_reaches_the_posterior_of_all_the_data():
     # Sorted, so that any fixed or partial set of rows would give another mean.
     y = torch.linspace(-2, 4, 203)
@@ -290,7 +288,6 @@ def test_subsampling_reaches_the_posterior_of_all_the_data():
     )
 
 
-@pytest.mark.slow
 def test_local_parameters_of_a_subsampled_plate_are_all_trained():
     y = torch.linspace(-3, 3, 12)
 
@@ -303,7 +300,6 @@ def test_local_parameters_of_a_subsampled_plate_are_all_trained():
     torch.testing.assert_close(result.params["AutoDelta.z"], y / 2, atol=0.01, rtol=0)
 
 
-@pytest.mark.slow
 def test_conjugate_guides_with_rejection_samplers_reach_their_posteriors():
     counts = torch.tensor([3.0, 1.0, 6.0])
 
@@ -324,7 +320,6 @@ def test_conjugate_guides_with_rejection_samplers_reach_their_posteriors():
     torch.testing.assert_close(result.params, expected, rtol=0.12, atol=0)
 
 
-@pytest.mark.slow
 def test_score_function_terms_reach_a_discrete_posterior():
     prior, locs = torch.tensor([0.2, 0.3, 0.5]), torch.tensor([0.0, 1.0, 2.0])
 
@@ -346,7 +341,6 @@ def test_score_function_terms_reach_a_discrete_posterior():
     torch.testing.assert_close(result.params, expected, atol=0.04, rtol=0)
 
 
-@pytest.mark.slow
 def test_an_amortised_guide_learns_the_exact_posterior_from_a_stream():
     encoder = nn.Linear(1, 2)
 
@@ -379,7 +373,6 @@ def test_noise_is_fresh_in_each_step_and_each_particle(policy):
     assert result.losses.var() == pytest.approx((1 + 4) / 2, rel=0.12)
 
 
-@pytest.mark.slow
 def test_the_host_reads_the_device_once_a_block(policy, sim):
     reads = []
     for steps in (50, 350):

@@ -33,6 +33,7 @@ def run(policy, is_local, steps=20, **options):
         return fit(policy, model, guide, (X, Y), steps=steps, **options)
 
 
+@pytest.mark.slow
 def test_the_fit_is_that_with_global_parameters(policy):
     with fixed_noise():
         expected, found = run(TRACED, False), run(policy, True)
@@ -40,6 +41,7 @@ def test_the_fit_is_that_with_global_parameters(policy):
     assert found.guide.loc.device == policy.device
 
 
+@pytest.mark.slow
 def test_a_checkpoint_continues_it(tmp_path):
     run(TRACED, True, 15, checkpoint=tmp_path)
     found, expected = run(TRACED, True, checkpoint=tmp_path), run(TRACED, True)

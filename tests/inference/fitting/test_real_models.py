@@ -28,6 +28,7 @@ class Level(PyroModule):
         pyro.sample("y", dist.Normal(self.mean, 1.0).to_event(1), obs=torch.tensor([4.0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", [AutoNormalMessenger, AutoNormal, AutoDelta])
 def test_a_guide_that_starts_at_the_priors_mean_is_traced_and_leaves_the_prior(guide):
     model = Level()
@@ -116,6 +117,7 @@ def test_a_loss_that_is_infinite_by_itself_does_not_blame_the_data():
     assert "data" not in str(raised.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bool])
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_bernoulli_data_need_not_be_floating_point(dtype, is_streamed):

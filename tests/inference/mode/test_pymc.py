@@ -23,6 +23,8 @@ from tests.inference.mode.support import (
     logistic_mode,
 )
 
+pytestmark = pytest.mark.slow
+
 X, ETA, RNG = design()
 CLICKED, MEASURED = RNG.logistic(size=300) < ETA, ETA + RNG.normal(size=300)
 sparse = DevicePolicy("cpu").sparse

@@ -29,7 +29,7 @@ PRODUCTS = {
     "linear": (DENSE.to_sparse_csr, lambda x, b: torch.nn.functional.linear(x, b[None])[:, 0]),
     "dense": (DENSE.clone, torch.matmul),
 }
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse CS. tensor support")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Sparse CS. tensor support")]
 
 
 def logistic(x, y, product=torch.matmul):

@@ -18,6 +18,8 @@ from pyro.ops.indexing import Vindex
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning, to_arviz
 from tests.export.support import assert_close, randn, regression, regression_data, regression_draws
 
+pytestmark = pytest.mark.slow
+
 HOST = DevicePolicy("cpu")
 ENUMERATE = {"enumerate": "parallel"}
 MANY = 4000
@@ -129,7 +131,6 @@ def test_hidden_states_have_their_joint_posterior_and_the_chain_goes_on_from_the
     assert_close((found["s_3"] == found["s_2"]).float().mean(), stay, 0.03)
 
 
-@pytest.mark.slow
 def test_a_new_sequence_owes_nothing_to_the_fitted_one(policy):
     def model(y, steps=0):
         chain(y, steps or len(y))

@@ -76,6 +76,7 @@ def test_every_source_predicts_at_its_own_draws(kind, shape, policy):
     assert_close(found["beta"], own, 0.6 if kind == "svi" else 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fitted", "sizes"), [(4, (1, 3, 8, 99)), (1, (4, 8))])
 @pytest.mark.parametrize("kind", SOURCES)
 def test_a_latent_that_no_longer_fits_is_named(kind, fitted, sizes, policy):

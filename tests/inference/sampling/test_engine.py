@@ -22,7 +22,7 @@ from tests.inference.sampling.support import (
 )
 from tests.support import memory_in_use
 
-pytestmark = short_runs
+pytestmark = [pytest.mark.slow, short_runs]
 BRIEF = {"warmup": 5, "draws": 5, "chains": 2}
 NOISE = 0.7
 

@@ -15,7 +15,7 @@ from ppl_devices.models.batched import BatchedModel
 from ppl_devices.models.model import as_model
 from tests.inference.sampling.support import COMPILED, TRACED, assert_moments, sample, short_runs
 
-pytestmark = short_runs
+pytestmark = [pytest.mark.slow, short_runs]
 
 
 def with_factor(term):

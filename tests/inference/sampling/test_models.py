@@ -20,7 +20,7 @@ from torch import nn
 from ppl_devices import DevicePolicy, PplDevicesWarning
 from tests.inference.sampling.support import COMPILED, Y, assert_moments, sample, short_runs
 
-pytestmark = short_runs
+pytestmark = [pytest.mark.slow, short_runs]
 X = torch.arange(15, dtype=torch.float64).sin().view(5, 3)
 PRIOR = dist.Gamma(torch.tensor([2.0], dtype=torch.float64), 1.0).expand([1]).to_event(1)
 SPARSE = X.relu().to_sparse()

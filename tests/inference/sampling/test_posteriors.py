@@ -20,6 +20,8 @@ from tests.inference.sampling.support import (
     short_runs,
 )
 
+pytestmark = pytest.mark.slow
+
 F64 = torch.float64
 
 

@@ -31,7 +31,7 @@ from tests.inference.sampling.support import (
     short_runs,
 )
 
-pytestmark = short_runs
+pytestmark = [pytest.mark.slow, short_runs]
 BRIEF = {"warmup": 45, "draws": 12, "chains": 2, "max_depth": 3}
 
 

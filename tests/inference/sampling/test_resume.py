@@ -22,7 +22,7 @@ from tests.inference.sampling.support import (
     short_runs,
 )
 
-pytestmark = short_runs
+pytestmark = [pytest.mark.slow, short_runs]
 BRIEF = {"warmup": 25, "chains": 2, "max_depth": 3}
 
 

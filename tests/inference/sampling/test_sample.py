@@ -76,6 +76,7 @@ def test_to_arviz_gives_every_group(run):
     assert len(az.summary(data, var_names=["slope"])) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["compiled", "device"])
 def test_a_seed_fixes_the_draws_and_global_state_is_untouched(engine, policy):
     policy = COMPILED if engine == "compiled" else policy
@@ -92,6 +93,7 @@ def test_a_seed_fixes_the_draws_and_global_state_is_untouched(engine, policy):
     assert len(ends.unique()) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode", [torch.no_grad, torch.inference_mode, lambda: torch.device("meta")]
 )
@@ -232,6 +234,7 @@ def subsampled():
         pyro.sample("y", dist.Normal(mu, 1.0), obs=Y[rows])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validating", [True, False])
 @pytest.mark.parametrize(
     ("model", "message"),

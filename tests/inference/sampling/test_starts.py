@@ -26,7 +26,7 @@ from tests.inference.sampling.support import (
     short_runs,
 )
 
-pytestmark = short_runs
+pytestmark = [pytest.mark.slow, short_runs]
 F64 = torch.float64
 
 
@@ -80,14 +80,12 @@ def test_starts_do_not_climb_into_the_neck_of_a_funnel():
     assert starts(funnel, 8)[:, 0].min() > -3.5
 
 
-@pytest.mark.slow
 def test_chains_that_are_put_where_they_cannot_move_are_restarted(series):
     init = {"theta": [1.9, 0.0, -1.5, 1.2]}
     run = sample(COMPILED, moving_average, series, init=init, warmup=150, draws=50)
     assert (run.samples["theta"].mean(1) - 0.4).abs().max() < 0.3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("chains", [8, 64])
 def test_a_wide_mode_and_a_narrow_one_both_get_chains_and_are_warned_of(chains):
     def model():
@@ -165,7 +163,6 @@ def test_a_bad_init_for_one_chain_is_named(init, message):
         starts(vector_and_scale, 4, init)
 
 
-@pytest.mark.slow
 def test_a_shared_metric_is_stored_once_and_its_run_continues_exactly(tmp_path):
     options = {"chains": 32, "warmup": 40}
     COMPILED.save(sample(COMPILED, regression, Y, draws=4, **options), tmp_path / "run")

@@ -36,6 +36,7 @@ def waiting(x, y):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", waiting(ones(()), ones(2)))
 def test_there_is_no_density_outside_a_support_that_moves(form):
     def model():

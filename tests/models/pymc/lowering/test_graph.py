@@ -187,6 +187,7 @@ BRANCHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BRANCHES)
 def test_what_a_switch_discards_has_no_part_in_any_derivative(name, device):
     def derivatives(mean, y):
@@ -225,6 +226,7 @@ def test_a_recording_serves_both_sides_of_a_switch_that_divides_by_zero():
     torch.testing.assert_close(slopes[0], slopes[1], rtol=1e-3, atol=0)
 
 
+@pytest.mark.slow
 def test_a_linear_recurrence_is_not_unrolled():
     def operations(steps):
         with pm.Model() as model:

@@ -25,6 +25,7 @@ def test_gamma(a):
     np.testing.assert_allclose(gammainc(*tensors(a, x), upper=True), special.gammaincc(a, x), 1e-7)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(SHAPES, SHAPES)
 def test_beta(a, b):

@@ -40,6 +40,7 @@ def test_random_draws_are_never_shared_within_a_block(source):
     assert len(map_draws(lambda _: {"b": noise()}, {}, 50, CPU, seed=0)["b"].unique()) == 50
 
 
+@pytest.mark.slow
 def test_blocks_shrink_until_they_fit_the_device(device, sim):
     calls = []
 

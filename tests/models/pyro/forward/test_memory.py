@@ -18,6 +18,8 @@ from tests.export.support import (
 )
 from tests.support import memory_in_use
 
+pytestmark = pytest.mark.slow
+
 ROWS, DRAWS = 1000, 400
 OUTPUT = ROWS * DRAWS * 8
 

@@ -72,6 +72,7 @@ def test_batched_draws_are_independent_and_follow_their_law(law, varies, policy)
         assert abs(stats.spearmanr(one, other).statistic) < 4.5 / len(one) ** 0.5
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(limit=st.integers(300_000, 3_000_000), count=st.integers(2, 300))
 def test_a_seed_gives_the_same_draws_under_any_memory_limit(limit, count, device):
