@@ -48,6 +48,9 @@ class _UnusedStates(dict[str, Any]):
         return super().pop(name, default)
 
 
+_Waiting = _UnusedStates  # Its name in pickles of earlier releases.
+
+
 def encode_pyro_optim(optim: Any, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
     """The state of those `parameters` that `optim` has met, and any state that still waits."""
     names = {id(each): name for name, each in parameters.items()}

@@ -7,6 +7,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pyro
 import pytest
 import torch
 from pyro import poutine
@@ -54,3 +55,11 @@ def test_a_sparse_matrix_opens():
     matrix.set_value(-matrix.get_value())
     product = pytensor.function([], derived @ np.ones(2), mode="FAST_COMPILE")
     assert product().tolist() == [-2, -4, 6]
+
+
+def test_an_optimizer_that_was_loaded_and_pickled_before_its_first_step_keeps_its_state():
+    optim = pickle.loads(Path(__file__).with_name("0.1.0-loaded-optimizer.pickle").read_bytes())
+    location = pyro.param("AutoNormal.locs.z", torch.tensor(0.0)).unconstrained()
+    location.grad = torch.tensor(1.0)
+    optim([location])
+    assert optim.optim_objs[location].state[location]["step"] == 2
