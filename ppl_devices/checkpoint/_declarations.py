@@ -9,7 +9,6 @@ load is completed for them too: a module gets its weights, and a user's constrai
 """
 
 import functools
-import sys
 import threading
 import types
 from collections.abc import Collection, Iterable, Mapping
@@ -31,6 +30,7 @@ from ppl_devices.checkpoint._content import misfit, require_same_shape
 from ppl_devices.core.autograd import outside_inference_mode
 from ppl_devices.core.errors import quoted
 from ppl_devices.core.random import seeded
+from ppl_devices.core.source import calling_frames
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.transfer.adapters import as_leaf_like
 from ppl_devices.transfer.pyro_private import stored_constraints, stored_tensors
@@ -121,9 +121,7 @@ def _interceptor() -> _Interceptor:
 def _goes_on(watch: _Watch, code: types.CodeType, store: ParamStoreDict, name: str) -> bool:
     if watch.table is not stored_tensors(store):
         return False
-    frame: types.FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not code:
-        frame = frame.f_back
+    frame = next((each for each in calling_frames() if each.f_code is code), None)
     if frame is None:
         return True
     if watch.call not in (None, frame):

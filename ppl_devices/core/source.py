@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import linecache
 import sys
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-_LIBRARIES = sys.stdlib_module_names | {"ppl_devices", "torch", "pyro", "opt_einsum", "numpy"}
+_LIBRARIES = sys.stdlib_module_names | {
+    *("torch", "pyro", "ppl_devices", "numpy", "scipy", "pandas", "sklearn", "opt_einsum", "tqdm")
+}
 
 
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
+def calling_frames() -> Iterator[FrameType]:
+    """The call stack, innermost first."""
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
 def user_frames(outermost: FrameType | None = None) -> Iterator[FrameType]:
-    """The frames outside torch, Pyro and this package, innermost first, up to `outermost`."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame is not outermost:
-        if not is_library(module_of(frame)):
-            yield frame
-        frame = frame.f_back
+    """The frames outside the libraries and this package, innermost first, up to `outermost`."""
+    inside = itertools.takewhile(lambda frame: frame is not outermost, calling_frames())
+    return (frame for frame in inside if not is_library(module_of(frame)))
 
 
 def location(frame: FrameType) -> tuple[str, str]:
@@ -32,4 +38,4 @@ def location(frame: FrameType) -> tuple[str, str]:
 
 @functools.lru_cache(maxsize=1024)
 def is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES
+    return module != "__main__" and module.partition(".")[0] in _LIBRARIES

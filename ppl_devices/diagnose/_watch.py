@@ -17,7 +17,7 @@ from torch import Tensor
 from ppl_devices.core import operations
 from ppl_devices.core.operations import Function, FunctionMode, Operation
 from ppl_devices.core.placement import HALF_DTYPES, Placement
-from ppl_devices.core.source import location, module_of, user_frames
+from ppl_devices.core.source import calling_frames, location, module_of, user_frames
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.diagnose.report import Finding
 from ppl_devices.models.pyro.sandbox import sandbox
@@ -176,10 +176,9 @@ class _Operations(FunctionMode):
 
 
 def _is_bookkeeping() -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and module_of(frame).startswith(("ppl_devices.", "torch.overrides")):
-        frame = frame.f_back
-    return frame is not None and module_of(frame).startswith(_BOOKKEEPERS)
+    modules = map(module_of, calling_frames())
+    callers = (each for each in modules if not each.startswith(("ppl_devices.", "torch.overrides")))
+    return next(callers, "").startswith(_BOOKKEEPERS)
 
 
 class _Sites(Messenger):

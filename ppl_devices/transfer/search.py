@@ -15,12 +15,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ppl_devices.core.source import is_library
 from ppl_devices.transfer.wrap import unwrap
 
 SCALARS = (type(None), str, bytes, Number, np.generic)
-_LIBRARIES = sys.stdlib_module_names | {
-    *("torch", "pyro", "ppl_devices", "numpy", "scipy", "pandas", "sklearn", "opt_einsum", "tqdm")
-}
 
 Path = TypeVar("Path")
 
@@ -104,10 +102,6 @@ def users_classes(cls: type) -> list[type]:
 
 def is_users(function: types.FunctionType) -> bool:
     return not is_library(str(function.__globals__.get("__name__")))
-
-
-def is_library(module: str) -> bool:
-    return module != "__main__" and module.partition(".")[0] in _LIBRARIES
 
 
 def joined(path: str, name: str) -> str:

@@ -10,14 +10,13 @@ from torch import Tensor
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace.live import Recording, record_live
 from ppl_devices.core.errors import first_line
-from ppl_devices.core.source import module_of
+from ppl_devices.core.source import is_library, module_of
 from ppl_devices.inference.fitting._bad_step import BadStep
 from ppl_devices.inference.fitting._batches import Batch
 from ppl_devices.inference.fitting._state import FitState, Gradient
 from ppl_devices.inference.fitting.step.losses import LossAsTensor, widened
 from ppl_devices.inference.fitting.step.state import State, flat_state
 from ppl_devices.transfer.python_state import PythonState
-from ppl_devices.transfer.search import is_library
 
 
 class RecordedStep(NamedTuple):
