@@ -74,8 +74,7 @@ def resolve_placement(device: object, dtype: object) -> Placement:
 
 def _resolve_device(requested: object) -> torch.device:
     if isinstance(requested, str) and requested == "auto":
-        accelerator = _available_accelerator()
-        return CPU if accelerator is None else _own_device(accelerator)
+        return _own_device(devices) if (devices := accelerator_devices()) else CPU
     if isinstance(requested, bool) or not isinstance(requested, str | int | torch.device):
         raise UnsupportedTypeError(
             f'device must be "auto", a string, an index or a torch.device; found {requested!r}.'
@@ -86,18 +85,17 @@ def _resolve_device(requested: object) -> torch.device:
         raise DeviceError(
             f"{requested!r} is not a device that torch knows. {_choices()}"
         ) from error
-    if device.type not in ("cpu", "meta") and with_index(device) not in _accelerator_devices():
+    if device.type not in ("cpu", "meta") and with_index(device) not in accelerator_devices():
         raise DeviceError(f"The device {device} is not available on this machine. {_choices()}")
     return with_index(device)
 
 
-def _own_device(accelerator: torch.device) -> torch.device:
+def _own_device(devices: list[torch.device]) -> torch.device:
     """Under torchrun, each rank of a machine takes the device of its own number."""
     local_rank, local_size = (os.environ.get(f"LOCAL_{key}", "") for key in ("RANK", "WORLD_SIZE"))
     if not local_rank.isdecimal() or local_size == "1":
-        return with_index(accelerator)
+        return with_index(torch.device(devices[0].type))
     ranks = max(int(local_rank) + 1, int(local_size) if local_size.isdecimal() else 0)
-    devices = _accelerator_devices()
     # `torchrun --virtual-local-rank` shows each rank its own GPU only, and numbers them all 0.
     is_virtual = local_rank == "0" and len(devices) == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
     if ranks > len(devices) and not is_virtual:
@@ -109,17 +107,10 @@ def _own_device(accelerator: torch.device) -> torch.device:
     return devices[int(local_rank)]
 
 
-def _available_accelerator() -> torch.device | None:
+def accelerator_devices() -> list[torch.device]:
     # Counting devices does not start the CUDA driver, as `is_available` would; a process that has
     # started it can no longer fork workers.
     accelerator = torch.accelerator.current_accelerator()
-    if accelerator is None or torch.get_device_module(accelerator).device_count() == 0:
-        return None
-    return accelerator
-
-
-def _accelerator_devices() -> list[torch.device]:
-    accelerator = _available_accelerator()
     if accelerator is None:
         return []
     count = torch.get_device_module(accelerator).device_count()
@@ -138,5 +129,5 @@ def with_index(device: torch.device) -> torch.device:
 
 
 def _choices() -> str:
-    names = ", ".join(f'"{device}"' for device in [CPU, *_accelerator_devices()])
+    names = ", ".join(f'"{device}"' for device in [CPU, *accelerator_devices()])
     return f'Available: {names}. Use "auto" to take the best one present.'

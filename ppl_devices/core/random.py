@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_devices.core.placement import CPU
+from ppl_devices.core.placement import CPU, accelerator_devices
 from ppl_devices.core.torch_private import DisableTorchFunction, tree_map_only
 
 RandomStates = dict[torch.device, Tensor]
@@ -34,12 +34,11 @@ def set_random_states(states: RandomStates) -> None:
 
 def started_devices() -> list[torch.device]:
     """Those whose generators can be read without starting a device that nothing has used."""
-    accelerator = torch.accelerator.current_accelerator()
-    if accelerator is None:
-        return []
-    module = torch.get_device_module(accelerator)
-    count = module.device_count() if getattr(module, "is_initialized", lambda: True)() else 0
-    return [torch.device(accelerator.type, index) for index in range(count)]
+    return [
+        each
+        for each in accelerator_devices()
+        if getattr(torch.get_device_module(each), "is_initialized", lambda: True)()
+    ]
 
 
 @contextmanager

@@ -57,8 +57,9 @@ def describe_environment() -> tuple[str, bool]:
             f"Run pip install --force-reinstall torch.",
         )
     else:
-        is_usable = True
-        devices = _devices()
+        from ppl_devices.core.placement import CPU, accelerator_devices
+
+        is_usable, devices = True, [CPU, *accelerator_devices()]
         sections["Devices"] = list(_device_rows(devices, missing))
         sections["Compiled path"] = list(_compiler_rows(devices, missing))
     lines = [line for title, rows in sections.items() for line in (title, *aligned(rows))]
@@ -82,16 +83,6 @@ def _version(package: str) -> str | None:
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
     return None
-
-
-def _devices() -> list[torch.device]:
-    import torch
-
-    from ppl_devices.core.placement import CPU, resolve_placement
-
-    best = resolve_placement("auto", None).device
-    count = 0 if best == CPU else torch.get_device_module(best).device_count()
-    return [CPU, *(torch.device(best.type, index) for index in range(count))]
 
 
 def _device_rows(devices: list[torch.device], missing: list[str]) -> Iterator[tuple[str, str]]:
