@@ -1,10 +1,11 @@
-"""Undoing the caller's autograd and autocast switches."""
+"""Undoing the caller's autograd and autocast switches, and walking autograd's graph."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from torch.autograd.graph import Node
 
 
 @contextmanager
@@ -42,3 +43,16 @@ def _device_types() -> list[str]:
     accelerator = torch.accelerator.current_accelerator()
     kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
     return [kind for kind in kinds if torch.amp.is_autocast_available(kind)]
+
+
+def nodes_behind(
+    outputs: Iterable[torch.Tensor], within: Callable[[Node], bool] = lambda node: True
+) -> Iterator[Node]:
+    """Each node of the outputs' autograd graph, up to those that are not `within`."""
+    seen, waiting = set(), [each.grad_fn for each in outputs]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and within(node):
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            yield node

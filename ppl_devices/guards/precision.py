@@ -12,6 +12,7 @@ from torch import Tensor
 from ppl_devices.core import operations
 from ppl_devices.core.autograd import (
     autocasting_device_types,
+    nodes_behind,
     outside_inference_mode,
     without_autocast,
 )
@@ -55,14 +56,9 @@ def call_without_autocast(fn: Callable[..., T], *args: object) -> T:
     with without_autocast():
         result = fn(*args)
     made = range(first, next_autograd_number())
-    pending = [node.value.grad_fn for node in Walk(result, shallow=True).tensors]
-    seen = set()
-    while pending:
-        step = pending.pop()
-        if step is not None and step not in seen and autograd_number(step) in made:
-            seen.add(step)
-            step.register_prehook(_stop_autocast)
-            pending += [earlier for earlier, _ in step.next_functions]
+    outputs = [node.value for node in Walk(result, shallow=True).tensors]
+    for step in nodes_behind(outputs, within=lambda node: autograd_number(node) in made):
+        step.register_prehook(_stop_autocast)
     return result
 
 

@@ -1,11 +1,12 @@
 """Finding, from gradients alone, the latents that have an entry for each row of the data."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
+from ppl_devices.core.autograd import nodes_behind
 from ppl_devices.core.torch_private import tree_leaves
 
 _ROWS_PROBED = 5
@@ -55,18 +56,12 @@ def _used_by_row(log_probs: Tensor, rows: int, shapes: Shapes, gradients: Gradie
 
 def _block_lookups(output: Tensor, rows: int) -> None:
     """From now on, no gradient of `output` passes an `effect[group]` with groups 0, 1, 2, ..."""
-    seen, waiting = set(), [output.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [earlier for earlier, _ in node.next_functions]
+    for node in nodes_behind([output]):
         if _is_lookup(node, rows):
             node.register_prehook(lambda gradients: tuple(map(torch.zeros_like, gradients)))
 
 
-def _is_lookup(node: Any, rows: int) -> bool:
+def _is_lookup(node: Node, rows: int) -> bool:
     """Not so a mask, or the index with which a categorical picks its probabilities."""
     if node.name() not in _INDICES:
         return False

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppl_devices.core.autograd import nodes_behind
 from ppl_devices.models.errors import ModelError
 from ppl_devices.models.products.kernels import Kernel
 
@@ -131,17 +132,11 @@ class _Pullback(torch.autograd.Function):
 
 def has_foreign_backward(output: Tensor) -> bool:
     """Whether a user's own `autograd.Function` lies on the way to `output`."""
-    pending, seen = [output.grad_fn], set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
+    for node in nodes_behind([output]):
         function = getattr(node, "_forward_cls", None)
         if function is not None and (
             not function.__module__.startswith("ppl_devices.")
             or getattr(function, "is_hand_written", False)
         ):
             return True
-        pending.extend(following for following, _ in node.next_functions)
     return False
