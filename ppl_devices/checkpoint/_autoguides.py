@@ -4,6 +4,7 @@ That includes each site's support, which is random where it depends on another s
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,6 +36,7 @@ from ppl_devices.checkpoint._content import (
 from ppl_devices.checkpoint.modules import ModuleIndex
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.random import seeded
+from ppl_devices.core.undo import remember
 from ppl_devices.transfer.move import move
 from ppl_devices.transfer.pyro_private import (
     GUIDE_MODEL,
@@ -125,7 +127,7 @@ def standard_guide(role: Mapping[str, Any], path: str = "") -> Any:
     return guide
 
 
-def restore_sites(guide: Any, saved: Any, remember: Callable[[dict[Any, Any]], None]) -> None:
+def restore_sites(guide: Any, saved: Any, undo: ExitStack) -> None:
     """Check the sites of a guide that is set up, and give them their saved bounds."""
     sites, saved_sites = guide_sites(guide), table(saved, "sites", dict)
     _require_same_sites(sites, saved_sites)
@@ -134,7 +136,7 @@ def restore_sites(guide: Any, saved: Any, remember: Callable[[dict[Any, Any]], N
     for name, site in sites.items():
         support, fn = decode_constraint(saved_sites[name]["support"]), site["fn"]
         if has_tensors(saved_sites[name]["support"]) and not isinstance(support, UsersConstraint):
-            remember(site)
+            remember(undo, site)
             support = move(support, Placement(next(guide.parameters(), torch.empty(0)).device))
             if isinstance(fn, SimpleNamespace):
                 site["fn"] = SimpleNamespace(**vars(fn) | {"support": support})

@@ -23,6 +23,7 @@ from ppl_devices.checkpoint.loader import LoadedRole, Loader
 from ppl_devices.checkpoint.modules import ModuleIndex
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
 from ppl_devices.core.torch_private import DisableTorchFunction
+from ppl_devices.core.undo import remember_attributes
 from ppl_devices.models.pyro.sandbox import sandbox
 from ppl_devices.results.held import Held
 from ppl_devices.transfer.pyro_private import module_context, stored_tensors
@@ -187,9 +188,7 @@ def _dry_run(hooked: Any, pending: Pending, call: Callable[[], Any]) -> None:
         for each in ModuleIndex(filled.root).modules.values()
     ]
     with contextlib.ExitStack() as undo:
-        loader = Loader({}, undo)
-        for each in (hooked, store, *modules):
-            loader.remember_module(each)
+        remember_attributes(undo, hooked, store, *modules)
         remove_hooks(hooked)
         if isinstance(guide := pending.roles["guide"].index.modules.get(""), AutoMessenger):
             remove_hooks(guide)  # It is checked and filled below.
@@ -206,6 +205,7 @@ def _dry_run(hooked: Any, pending: Pending, call: Callable[[], Any]) -> None:
             name for name in lost if name in store and id(stored_tensors(store)[name]) not in own
         ]:
             raise _lost(lost)
+        loader = Loader({}, undo)
         with DisableTorchFunction():
             for role, filled in pending.roles.items():
                 loader.fill_late(role, filled)

@@ -30,7 +30,7 @@ from ppl_devices.checkpoint._content import (
 from ppl_devices.checkpoint.modules import ModuleIndex, is_direct
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.staging import copy_into
-from ppl_devices.core.undo import remember
+from ppl_devices.core.undo import remember, remember_attributes
 from ppl_devices.transfer.adapters import as_leaf_like
 from ppl_devices.transfer.pyro_private import (
     declared_params,
@@ -110,8 +110,7 @@ class Loader:
         for path, module in index.modules.items():
             is_top = isinstance(module, AutoGuide) and module.master is None
             if is_top and can_set_up(module, path, guides):
-                for part in module.modules():
-                    self.remember_module(part)
+                remember_attributes(self.undo, *module.modules())
                 set_up(module, path, guides)
                 rebuilt.append(module)
         index = ModuleIndex(root) if rebuilt else index
@@ -128,7 +127,7 @@ class Loader:
             self.assign(path, own[path], tensors[path])
         for path, module in index.modules.items():
             if path in guides and getattr(module, "prototype_trace", None) is not None:
-                restore_sites(module, loaded.late_guides.pop(path), self.remember)
+                restore_sites(module, loaded.late_guides.pop(path), self.undo)
             self._settle(module)
         self.modules += index.modules.values()
         return loaded
@@ -143,12 +142,11 @@ class Loader:
                 self.assign(path, own[path], saved, own[path].device)
         for path, saved in loaded.late_guides.items():
             if getattr(index.modules.get(path), "prototype_trace", None) is not None:
-                restore_sites(index.modules[path], saved, self.remember)
+                restore_sites(index.modules[path], saved, self.undo)
 
     def fill_store(self, store: ParamStoreDict, reused: set[str]) -> dict[str, Tensor]:
         """A module's tensor that the store has is filled only if its name is to be `reused`."""
-        for each in (stored_tensors(store), stored_constraints(store), stored_names(store)):
-            self.remember(each)
+        remember(self.undo, stored_tensors(store), stored_constraints(store), stored_names(store))
         for name, entry in self.entries.items():
             present, constraint = stored_tensors(store).get(name), entry.constraint
             if (tensor := self.live(entry.value)) is None:
@@ -195,14 +193,6 @@ class Loader:
         swap_contents(tensor, twin)
         self.undo.callback(swap_contents, tensor, twin)
 
-    def remember(self, table: dict[Any, Any]) -> None:
-        remember(self.undo, table)
-
-    def remember_module(self, module: Any) -> None:
-        for each in (vars(module), *vars(module).values()):
-            if isinstance(each, dict):
-                self.remember(each)
-
     def _fit_present(self, name: str, store: ParamStoreDict) -> Constraint:
         entry, found = self.entries[name], stored_tensors(store)[name]
         if found.shape != entry.value.shape:
@@ -221,7 +211,7 @@ class Loader:
         if isinstance(module, Permute):
             vars(module).pop("inv_permutation", None)
         declared = declared_params(module) if isinstance(module, PyroModule) else {}
-        self.remember(declared)
+        remember(self.undo, declared)
         for key, (constraint, event_dim) in list(declared.items()):
             saved = self._saved.get(id(module._parameters.get(f"{key}_unconstrained")))
             if (name := self._names.get(id(saved))) is not None:

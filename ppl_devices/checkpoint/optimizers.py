@@ -49,8 +49,7 @@ def fill_optimizer(held: Any, content: Any, undo: ExitStack | None = None) -> No
     require_same("the size of each parameter group", list(map(len, groups)), sizes)
 
     if undo is not None:
-        for each in (held, optimizer, *getattr(held, "_schedulers", ())):
-            remember(undo, vars(each))
+        remember(undo, *map(vars, (held, optimizer, *getattr(held, "_schedulers", ()))))
     if held is not optimizer:
         held.load_state_dict(field(state, "scheduler", dict))
         optimizer._opt_called = True  # Or the scheduler warns that it was stepped first.

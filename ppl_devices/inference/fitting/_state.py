@@ -277,8 +277,7 @@ class FitState:
         tensors += [x for table in tables for x in table.values() if isinstance(x, Tensor)]
         tables += [self.parameters, self.constraints]
         with ExitStack() as undo:
-            for table in (*tables, stored_tensors(store), stored_constraints(store)):
-                remember(undo, table)
+            remember(undo, *tables, stored_tensors(store), stored_constraints(store))
             for parameter in self.parameters.values():
                 if parameter.grad is None:
                     undo.callback(setattr, parameter, "grad", None)

@@ -16,7 +16,7 @@ from ppl_devices.core.errors import quoted, warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import private_randomness, seeded
 from ppl_devices.core.torch_private import DisableTorchFunction, without_dispatch_modes
-from ppl_devices.core.undo import remember
+from ppl_devices.core.undo import remember_attributes
 from ppl_devices.transfer.pyro_private import module_name, stored_names, stored_tensors
 from ppl_devices.transfer.wrap import unwrap
 
@@ -81,8 +81,7 @@ def _protect(model: object, seen: dict[int, nn.Module], undo: ExitStack, keeps_s
             _set_gradient_aside(parameter, undo)
         if keeps_setup:
             continue
-        for table in (vars(module), *(v for v in vars(module).values() if isinstance(v, dict))):
-            remember(undo, table)
+        remember_attributes(undo, module)
         if isinstance(module, PyroModule):
             displaced += _prefer_own_parameters(module)
     if displaced:
