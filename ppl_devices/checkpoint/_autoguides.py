@@ -35,8 +35,8 @@ from ppl_devices.checkpoint._content import (
 )
 from ppl_devices.checkpoint.modules import ModuleIndex
 from ppl_devices.core.placement import Placement
-from ppl_devices.core.random import seeded
 from ppl_devices.core.undo import remember
+from ppl_devices.models.pyro.sandbox import sandbox
 from ppl_devices.transfer.move import move
 from ppl_devices.transfer.pyro_private import (
     GUIDE_MODEL,
@@ -100,7 +100,7 @@ def set_up(guide: Any, path: str, saved: Mapping[str, Any]) -> None:
     own = {GUIDE_MODEL: getattr(guide, GUIDE_MODEL), "create_plates": guide.create_plates}
     vars(guide).update({GUIDE_MODEL: (_model_of(saved[path]["sites"]),), "create_plates": None})
     try:
-        with seeded(0), poutine.block():
+        with sandbox(grad=True, validate=None, keeps_setup=True):
             set_up_prototype(guide)
             if isinstance(guide, AutoNormalizingFlow):
                 guide.get_posterior()
@@ -147,7 +147,7 @@ def restore_sites(guide: Any, saved: Any, undo: ExitStack) -> None:
 def check_model(guide: Any, args: Any, kwargs: Any) -> bool:
     """Whether the model of a guide that `set_up` has built could be run. It must fit."""
     try:
-        with seeded(0), poutine.block():
+        with sandbox(guide.model, grad=torch.is_grad_enabled(), validate=None, keeps_setup=True):
             trace = poutine.trace(guide.model).get_trace(*args, **kwargs)
     except Exception:  # A trained autoguide may be called without the model's arguments.
         return False

@@ -166,3 +166,18 @@ def test_a_rebuilt_guide_brings_the_models_parameters(path):
     model(X)
     with pytest.raises(PplDevicesError, match='"shift" of another fit'):
         predictive(X)
+
+
+def test_comparing_a_loaded_autoguide_with_its_model_leaves_running_statistics_alone(tmp_path):
+    policy, norm = DevicePolicy("cpu"), torch.nn.BatchNorm1d(1, affine=False)
+
+    def model():
+        scale = norm(torch.arange(4.0)[:, None]).exp().sum()
+        pyro.sample("z", pyro.distributions.Normal(0.0, scale))
+
+    (guide := AutoNormal(model))()
+    policy.save(guide, tmp_path / "guide")
+    pyro.clear_param_store()
+    before = int(norm.num_batches_tracked)
+    policy.load(tmp_path / "guide", into=AutoNormal(model))()
+    assert int(norm.num_batches_tracked) == before
