@@ -41,6 +41,11 @@ def rank_tolerance(dtype: torch.dtype) -> float:
     return 2e-5 if dtype in (torch.float32, torch.complex64, *HALF_DTYPES) else 1e-8
 
 
+def data_tolerance(is_floating: bool) -> float:
+    """By what share of its norm a saved fit's data may differ, as after a cast to float32."""
+    return 3e-6 if is_floating else 1e-12
+
+
 def restart_tolerance(in_float64: bool) -> float:
     """By what share of its size a site's term may differ when a saved fit is evaluated again."""
     return 1e-7 if in_float64 else 3e-4

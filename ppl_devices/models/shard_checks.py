@@ -17,15 +17,13 @@ from ppl_devices.core.placement import CPU
 from ppl_devices.core.tolerances import rank_tolerance
 from ppl_devices.models._row_use import Gradients, Shapes, latents_by_row
 from ppl_devices.models.errors import ModelError
+from ppl_devices.models.sketch import Sketch, Sketches, projected, sketches_agree
 from ppl_devices.ranks.collectives import Ranks
 
 BEFORE_THE_SPLIT = (
     "Compute whatever comes from the data (means, scales, category codes) before the split."
 )
 
-# A tensor's shape, one number made from its entries, and how far rounding can move that number.
-Sketch = tuple[tuple[int, ...], float, float]
-Sketches = dict[str, Sketch]
 Pointwise = tuple[Tensor, Shapes, Gradients]
 
 
@@ -53,9 +51,8 @@ class Surveyor(Protocol):
 
 def sketch_values(values: Mapping[str, Tensor]) -> Sketches:
     def sketch(value: Tensor) -> Sketch:
-        entries = _finite_entries(value)
-        slack = rank_tolerance(value.dtype) * entries.norm().item()
-        return tuple(value.shape), (entries @ fixed_weights(len(entries))).item(), slack
+        projection, norm = projected(_finite_entries(value))
+        return Sketch(str(value.shape), projection, norm, rank_tolerance(value.dtype) * norm)
 
     return {name: sketch(value) for name, value in values.items()}
 
@@ -66,7 +63,7 @@ def sketch_terms(terms: Mapping[str, Tensor], dimension: int = 1) -> Sketches:
     def sketch(term: Tensor) -> Sketch:
         entries = _finite_entries(term)
         size = entries.abs().sum().item() + math.sqrt(dimension)
-        return (), entries.sum().item(), rank_tolerance(term.dtype) * size
+        return Sketch("a sum", entries.sum().item(), rounding=rank_tolerance(term.dtype) * size)
 
     return {name: sketch(term) for name, term in terms.items()}
 
@@ -76,7 +73,7 @@ def differences(by_rank: Sequence[Sketches]) -> dict[str, int]:
     found: dict[str, int] = {}
     for rank, other in enumerate(by_rank[1:], 1):
         for name in by_rank[0] | other:
-            if not _agree(by_rank[0].get(name), other.get(name)):
+            if not sketches_agree(by_rank[0].get(name), other.get(name)):
                 found.setdefault(name, rank)
     return found
 
@@ -122,7 +119,7 @@ def warn_of_copies(
         return (
             data[0][name] == data[rank][name]
             and any(term is not None and term[1] != 0 for term, _ in pairs)
-            and all(_agree(*pair) for pair in pairs)
+            and all(sketches_agree(*pair) for pair in pairs)
         )
 
     for rank in range(1, ranks.size):
@@ -194,23 +191,10 @@ def local_latent(name: str, found: str, otherwise: str = "") -> ModelError:
     return ModelError(message.rstrip(), site=name)
 
 
-def fixed_weights(count: int) -> Tensor:
-    """Uniform, since normal draws round differently on different processors."""
-    generator = torch.Generator(CPU).manual_seed(0)
-    return 2 * torch.rand(count, generator=generator, dtype=torch.float64, device=CPU) - 1
-
-
 def _finite_entries(tensor: Tensor) -> Tensor:
     host = tensor.detach().to(CPU).to_dense()
     host = torch.view_as_real(host) if host.is_complex() else host
     return host.double().flatten().nan_to_num(nan=0.0, posinf=1.0, neginf=-1.0)
-
-
-def _agree(one: Sketch | None, other: Sketch | None) -> bool:
-    if one is None or other is None:
-        return one is other
-    is_close = one[1] == other[1] or abs(one[1] - other[1]) <= max(one[2], other[2])
-    return one[0] == other[0] and is_close
 
 
 def _checksum(tensor: Tensor) -> tuple[tuple[int, ...], int]:

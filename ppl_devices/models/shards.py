@@ -12,12 +12,13 @@ from torch import Tensor
 
 from ppl_devices.core.autograd import differentiating
 from ppl_devices.core.errors import DisagreementError, InvalidValueError, UnsupportedTypeError
-from ppl_devices.core.placement import dtype_name
+from ppl_devices.core.placement import CPU, dtype_name
 from ppl_devices.core.random import private_randomness
 from ppl_devices.models import shard_checks as checks
 from ppl_devices.models.density import Density, Share
 from ppl_devices.models.layout import Layout
-from ppl_devices.models.shard_checks import Pointwise, Sketches, Surveyor
+from ppl_devices.models.shard_checks import Pointwise, Surveyor
+from ppl_devices.models.sketch import Sketches
 from ppl_devices.ranks.collectives import Ranks
 
 # At a start of zeros, a term can be equal on ranks on which it is another function.
@@ -58,7 +59,9 @@ def share_density(density: Density, sites: Sequence[str], ranks: Ranks) -> None:
     _require_same_shapes(layout.shapes, ranks)
     ranks.require_same("the parameters", {"their order": list(layout.slices), **surveyor.labels})
     density.start = ranks.broadcast(density.start.clone())
-    steps = checks.fixed_weights(2 * layout.size).view(2, -1).to(dtype).to(density.start.device)
+    generator = torch.Generator(CPU).manual_seed(0)
+    uniform = torch.rand(2, layout.size, generator=generator, dtype=torch.float64, device=CPU)
+    steps = (2 * uniform - 1).to(dtype).to(density.start.device)
     points = [density.start + far * steps[index % 2] for index, far in enumerate(_DISTANCES)]
 
     for name in sites:

@@ -23,6 +23,7 @@ from ppl_devices.inference.fitting import _identity as identity
 from ppl_devices.inference.fitting._batches import Batch, Batches, Call
 from ppl_devices.inference.fitting._state import FitState, assign
 from ppl_devices.inference.fitting._tracer import Tracer
+from ppl_devices.models.sketch import Sketches
 from ppl_devices.ranks.collectives import Ranks
 from ppl_devices.results.fit import FitResult
 from ppl_devices.transfer.move import move
@@ -194,7 +195,7 @@ class Checkpoint:
             _fill_tensors(state.python_state(), buffers)
             return identity.probe(state, state.call(self._first_batch()))
 
-    def _captured_rows(self, counts: Collection[int]) -> identity.Sketches:
+    def _captured_rows(self, counts: Collection[int]) -> Sketches:
         """The model's own data with these numbers of rows, of which a probe sees a subsample."""
         if not counts:
             return {}

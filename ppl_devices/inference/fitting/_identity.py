@@ -18,20 +18,16 @@ from ppl_devices.compiler.trace.draws import Draw, Drawing
 from ppl_devices.core.checks import is_number
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import seeded
-from ppl_devices.core.tolerances import restart_tolerance
+from ppl_devices.core.tolerances import data_tolerance, restart_tolerance
 from ppl_devices.core.torch_private import keystr, tree_flatten_with_path
 from ppl_devices.inference.fitting._batches import Batch, Call
 from ppl_devices.inference.fitting._state import FitState
-from ppl_devices.models.pyro.scores import log_probs
+from ppl_devices.models.pyro.scores import log_probs_by_name
+from ppl_devices.models.sketch import Sketch, Sketches, projected, sketches_agree
 from ppl_devices.transfer.pyro_private import clip_arguments, optimizer_arguments
 
-_PIECE = 2**18
 _MOST_BATCHES = 64
 _MOST_NAMED = 16
-_DATA_ROUNDING = 3e-6
-
-# By name: a description, a random projection, the norm, and how far rounding may move those two.
-Sketches = dict[str, tuple[str, float, float, float]]
 
 
 def settings_of(optim: Any, loss: Any, seed: int | None, sites: Sequence[str]) -> dict[str, str]:
@@ -102,37 +98,24 @@ def _is_many_numbers(value: Any) -> bool:
     return is_long and all(isinstance(each, Real) for each in value)
 
 
-def _sketch(value: Any) -> tuple[str, float, float, float]:
+def _sketch(value: Any) -> Sketch:
     if value is None or isinstance(value, str | Integral):
-        return str(value), 0.0, 0.0, 0.0
+        return Sketch(str(value))
     if isinstance(value, Real | list | tuple) or type(value).__module__.startswith("pandas"):
         value = np.asarray(value)
     if isinstance(value, Tensor):
         if value.requires_grad or value.is_nested or value.is_meta:
-            return "a tensor", 0.0, 0.0, 0.0
+            return Sketch("a tensor")
         shape = tuple(value.shape)
         if value.layout is not torch.strided:
             value = (value.coalesce() if value.is_sparse else value).values()
     elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value, shape = np.asarray(value), value.shape
     else:
-        return type(value).__name__, 0.0, 0.0, 0.0
+        return Sketch(type(value).__name__)
     is_real = value.is_floating_point() if isinstance(value, Tensor) else value.dtype.kind == "f"
-    projection, norm = _projected(value)
-    return f"of shape {shape}", projection, norm, norm * (_DATA_ROUNDING if is_real else 1e-12)
-
-
-def _projected(values: Any) -> tuple[float, float]:
-    flat, generator = values.reshape(-1), torch.Generator(CPU).manual_seed(0)
-    projection = square = 0.0
-    for start in range(0, len(flat), _PIECE):
-        piece = flat[start : start + _PIECE]
-        piece = piece if isinstance(piece, Tensor) else torch.from_numpy(piece.astype(float))
-        piece = piece.detach().to(CPU).real.double().nan_to_num(0.7, 1.3, -1.9)
-        weights = torch.rand(len(piece), generator=generator, dtype=torch.float64, device=CPU)
-        projection += float(piece @ (2 * weights - 1))
-        square += float(piece @ piece)
-    return projection, math.sqrt(square)
+    projection, norm = projected(value)
+    return Sketch(f"of shape {shape}", projection, norm, data_tolerance(is_real) * norm)
 
 
 def probe(state: FitState, call: Call) -> dict[str, Any]:
@@ -148,28 +131,17 @@ def probe(state: FitState, call: Call) -> dict[str, Any]:
         before = state.random_states()
         loss, sites = state.evaluate(call, lambda: Drawing(noise))
         is_portable = all(map(torch.equal, before.values(), state.random_states().values()))
-    terms: dict[str, list[Tensor]] = {}
-    for name, log_prob in log_probs(sites):
-        terms.setdefault(name, []).append(log_prob.detach().to(CPU).reshape(-1))
-    sketches: Sketches = {}
+    sketches = {}
     is_wide = all(x.dtype is torch.float64 for x in state.parameters.values())
     loss_rounding = 0.0
-    for name, parts in terms.items():
-        projection, norm = _projected(joined := torch.cat(parts))
+    for name, joined in log_probs_by_name(sites).items():
+        projection, norm = projected(joined)
         rounding = restart_tolerance(is_wide and joined.dtype is torch.float64)
         loss_rounding += rounding * (1 + abs(loss) + norm)
-        sketches[f'site "{name}"'] = (
-            f"of {len(joined)} terms",
-            projection,
-            norm,
-            rounding * (1 + norm),
-        )
-    sketches["the loss"] = (
-        "one number",
-        loss,
-        0.0,
-        loss_rounding or restart_tolerance(False) * (1 + abs(loss)),
-    )
+        form = f"of {len(joined)} terms"
+        sketches[f'site "{name}"'] = Sketch(form, projection, norm, rounding * (1 + norm))
+    loss_rounding = loss_rounding or restart_tolerance(False) * (1 + abs(loss))
+    sketches["the loss"] = Sketch("one number", loss, rounding=loss_rounding)
     frames = [frame for site in sites for frame in site["cond_indep_stack"]]
     return {
         "sites": sketches,
@@ -195,8 +167,6 @@ def difference(stored: Mapping[str, Any], found: Mapping[str, Any], slack: float
         texts = [each if isinstance(each, str) else each[0] for each in (old, new)]
         if texts[0] != texts[1]:
             return f"{name} was {texts[0]}, and is now {texts[1]}"
-        if not isinstance(old, str):
-            gap = max(abs(old[1] - new[1]), abs(old[2] - new[2]))
-            if gap > slack * max(old[3], new[3]):
-                return f"{name} has other values"
+        if not isinstance(old, str) and not sketches_agree(old, new, slack):
+            return f"{name} has other values"
     return None

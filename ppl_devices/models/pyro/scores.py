@@ -60,6 +60,14 @@ def log_probs(sites: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, Tensor]
         yield site["name"], torch.as_tensor(log_prob)
 
 
+def log_probs_by_name(sites: Iterable[Mapping[str, Any]]) -> dict[str, Tensor]:
+    """Flat and detached. In a loss, a name comes for the guide and the model, in each particle."""
+    parts: dict[str, list[Tensor]] = {}
+    for name, log_prob in log_probs(sites):
+        parts.setdefault(name, []).append(log_prob.detach().cpu().reshape(-1))
+    return {name: torch.cat(each) for name, each in parts.items()}
+
+
 def sum_terms(
     terms: Mapping[str, Term], *, scale_marginal: bool, ring: Ring | None = None
 ) -> dict[str, Tensor]:

@@ -19,8 +19,9 @@ from ppl_devices.core.torch_private import tree_leaves
 from ppl_devices.models import shard_checks as checks
 from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pyro._run import Site
-from ppl_devices.models.pyro.scores import log_probs
+from ppl_devices.models.pyro.scores import log_probs, log_probs_by_name
 from ppl_devices.models.pyro.shards import check_sharded_sites, summed_by_each_rank
+from ppl_devices.models.sketch import Sketches
 from ppl_devices.ranks.collectives import Ranks
 from ppl_devices.transfer.pyro_private import enumeration_dim
 
@@ -157,17 +158,13 @@ class ShardChecks:
                 "every rank the same optimiser, in the same state."
             )
 
-    def _gathered_values(self, values: Callable[[], Mapping[str, Tensor]]) -> list[checks.Sketches]:
+    def _gathered_values(self, values: Callable[[], Mapping[str, Tensor]]) -> list[Sketches]:
         with self._ranks.together():
             own = checks.sketch_values(values())
         return self._ranks.gather(own)
 
-    def _gathered_terms(self, sites: Sequence[Site]) -> list[checks.Sketches]:
-        """A name comes once for the guide and once for the model, in each particle."""
-        parts: dict[str, list[Tensor]] = {}
-        for name, log_prob in log_probs(site for site in sites if not site_is_subsample(site)):
-            parts.setdefault(name, []).append(log_prob.detach().reshape(-1))
-        terms = {name: torch.cat(each) for name, each in parts.items()}
+    def _gathered_terms(self, sites: Sequence[Site]) -> list[Sketches]:
+        terms = log_probs_by_name(site for site in sites if not site_is_subsample(site))
         return self._ranks.gather(checks.sketch_terms(terms))
 
     def _checked_model(self, sites: Sequence[Site]) -> dict[str, Site]:
