@@ -22,8 +22,6 @@ from ppl_devices.checkpoint.generators import decode_states, encode_states
 from ppl_devices.compiler.engine import Engine, joined_reasons
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace.live import Recording, difference
-from ppl_devices.compiler.trace.record import Function
-from ppl_devices.compiler.trace.recorder import Guard
 from ppl_devices.core.errors import first_line
 from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.options import RunOptions
@@ -62,13 +60,6 @@ class _Moment(NamedTuple):
     random: Mapping[str, Tensor]
 
 
-class _Guards(NamedTuple):
-    """The checks of a graph, and a function whose last outputs say which of them hold."""
-
-    guards: list[Guard]
-    gradient: Function
-
-
 @dataclass
 class _Specialization:
     """What is known of the steps whose batches have one form."""
@@ -80,7 +71,6 @@ class _Specialization:
     has_changed: bool = False  # whether Python state changed in the first recording
     earlier: Recording | None = None
     compiled: CompiledStep | None = None
-    guards: _Guards | None = None
 
 
 class Tracer:
@@ -350,16 +340,9 @@ class Tracer:
 
     def _halting_reason(self, known: _Specialization, batch: Batch, noise: list[Tensor]) -> str:
         """Why the graph has halted at this step, as at too many before it."""
-        assert known.compiled is not None and known.guards is not None
-        flat, (guards, gradient) = known.compiled.state, known.guards
-        values = flat.read()
-        with torch.no_grad():
-            found = gradient(
-                *flat.values(values), *flat.buffer_values(values), *batch.placed(), *noise
-            )
-        flags = zip(guards, found[len(found) - len(guards) :], strict=True)
-        failed = (guard.reason for guard, holds in flags if not holds)
-        return next(failed, "too many of its steps overflowed in the graph")
+        assert known.compiled is not None
+        guard = known.compiled.failed_guard(batch.placed(), noise)
+        return guard.reason if guard else "too many of its steps overflowed in the graph"
 
     def _add_buffers(self, known: _Specialization, recording: Recording) -> None:
         """What it wrote becomes an input of the graph, so the recording starts over."""
@@ -391,4 +374,3 @@ class Tracer:
         known.compiled = CompiledStep(
             example, flat, options.compile, calls, options.memory_limit, sharing
         )
-        known.guards = _Guards(recording.guards, run)

@@ -9,6 +9,7 @@ from ppl_devices.compiler.backends.native import NativeExecutable
 from ppl_devices.compiler.backends.protocol import Executable, Job
 from ppl_devices.compiler.build import build
 from ppl_devices.compiler.engine import Engine, joined_reasons
+from ppl_devices.compiler.trace.recorder import Guard
 from ppl_devices.core.options import Compile
 from ppl_devices.core.placement import CPU
 from ppl_devices.inference.fitting.step._runners import Batches, GraphRunner, NativeRunner, Runner
@@ -48,6 +49,7 @@ class CompiledStep:
         )
         self.noise = NoiseStream(self._layout, self._device, memory_limit)
         self._rates: list[Tensor] = []
+        self._guards, self._gradient = example.recording.guards, example.gradient
 
     def begin(self, most: int) -> int:
         """Read the parameters and the optimiser. Gives how many steps the block may have."""
@@ -75,6 +77,13 @@ class CompiledStep:
         self.noise.advance(1)
         return StepNoise(self._layout.draws, self._layout.unpack(rows))
 
+    def failed_guard(self, batch: list[Tensor], noise: list[Tensor]) -> Guard | None:
+        """The first guard that does not hold in the next step, if it has this batch and noise."""
+        with torch.no_grad():
+            found = self._gradient(*self.state.arguments(self.state.read()), *batch, *noise)
+        flags = zip(self._guards, self.state.results(found)[-1], strict=True)
+        return next((guard for guard, holds in flags if not holds), None)
+
 
 def _best_runner(
     example: Example,
@@ -86,8 +95,7 @@ def _best_runner(
 ) -> tuple[Runner, Engine]:
     feeds, runners = example.feeds(layout), list[Runner]()
     if sharing is None:
-        inputs = [*example.before, *(feed[0] for feed in feeds), *example.batch]
-        job = Job(step_graph(example, state, layout), inputs)
+        job = Job(step_graph(example, state, layout), example.inputs(layout))
     else:  # Only the gradient is compiled.
         given = example, state, layout
         job = Job(share_graph(*given, sharing.order), share_inputs(*given))

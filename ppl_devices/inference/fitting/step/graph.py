@@ -16,7 +16,7 @@ from ppl_devices.compiler.trace.record import Function, Trace
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.tolerances import agree, same_update
 from ppl_devices.inference.fitting.step.noise import NoiseLayout
-from ppl_devices.inference.fitting.step.state import State
+from ppl_devices.inference.fitting.step.state import State, parts
 
 _LARGEST_COPIED = 2**14
 
@@ -41,6 +41,10 @@ class Example(NamedTuple):
         """The rates and the noise, as a block of one step."""
         return [*self.rates, *(row[None] for row in layout.pack(self.recording.noise))]
 
+    def inputs(self, layout: NoiseLayout) -> list[Tensor]:
+        """Those of `step_graph`."""
+        return [*self.before, *(feed[0] for feed in self.feeds(layout)), *self.batch]
+
 
 def step_graph(example: Example, state: State, layout: NoiseLayout) -> Trace:
     """From the flat state, rates, noise and batch, to the loss and the new flat state.
@@ -48,35 +52,29 @@ def step_graph(example: Example, state: State, layout: NoiseLayout) -> Trace:
     The loss is NaN if the step must not be kept: if a gradient is not finite, or a check fails.
     """
     _check_update(example, state)
-    before, gradient = example.before, example.gradient
-    counts = (len(before), len(example.rates), len(layout.columns))
+    counts = (len(example.before), len(example.rates), len(layout.columns))
 
     def step(*inputs: Tensor) -> list[Tensor]:
         flats, rates, noise, batch = parts(inputs, counts)
-        arguments = *state.values(flats), *state.buffer_values(flats), *batch, *layout.unpack(noise)
-        (loss,), gradients, buffers, checks = parts(
-            gradient(*arguments), (1, len(state.parameters), len(state.buffers))
-        )
+        given = [*state.arguments(flats), *batch, *layout.unpack(noise)]
+        (loss,), gradients, buffers, checks = state.results(example.gradient(*given))
         new, finite = state.updated(flats, gradients, buffers, rates)
         is_good = torch.stack([flag.reshape(()) for flag in (*checks, *finite)]).all()
         return [torch.where(is_good, loss, torch.nan), *new]
 
-    return _traced(step, [*before, *(feed[0] for feed in example.feeds(layout)), *example.batch])
+    return _traced(step, example.inputs(layout))
 
 
 def share_graph(example: Example, state: State, layout: NoiseLayout, order: list[int]) -> Trace:
     """The first half of a step: from `share_inputs`, to `packed` and the new flat buffers."""
     _check_update(example, state)
-    gradient = example.gradient
 
     def share(*inputs: Tensor) -> list[Tensor]:
         flats, noise, batch = parts(
             inputs, (state.group_count + len(state.buffers), len(layout.columns))
         )
-        arguments = *state.values(flats), *state.buffer_values(flats), *batch, *layout.unpack(noise)
-        (loss,), gradients, buffers, checks = parts(
-            gradient(*arguments), (1, len(state.parameters), len(state.buffers))
-        )
+        given = [*state.arguments(flats), *batch, *layout.unpack(noise)]
+        (loss,), gradients, buffers, checks = state.results(example.gradient(*given))
         for check in checks:
             loss = torch.where(check.reshape(()), loss, torch.nan)
         return [packed([loss, *gradients], order), *(torch.cat([x.reshape(-1)]) for x in buffers)]
@@ -118,7 +116,7 @@ def replayed(
     recording: Recording, state: State, before: Sequence[Tensor], batch: Sequence[Tensor]
 ) -> Function:
     """The recording as a function that writes to none of its inputs."""
-    given = [*state.values(before), *state.buffer_values(before), *batch, *recording.noise]
+    given = [*state.arguments(before), *batch, *recording.noise]
     return replay(simplify_algebra(functionalize(recording.trace, given)))
 
 
@@ -154,12 +152,3 @@ def _check_update(example: Example, state: State) -> None:
             and not same_update(old, found, expected)
         ):
             raise UntraceableError("something besides the optimiser changes its parameters")
-
-
-def parts(items: Sequence[Tensor], counts: Sequence[int]) -> list[Sequence[Tensor]]:
-    """Consecutive parts of these lengths, and the rest."""
-    parts = []
-    for count in counts:
-        parts.append(items[:count])
-        items = items[count:]
-    return [*parts, items]

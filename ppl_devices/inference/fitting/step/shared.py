@@ -10,9 +10,9 @@ from ppl_devices.compiler.backends.graph import FunctionExecutable
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.trace.record import Function
 from ppl_devices.inference.fitting.step._runners import Batches, GraphRunner
-from ppl_devices.inference.fitting.step.graph import Example, packed, parts, update_graph
+from ppl_devices.inference.fitting.step.graph import Example, packed, update_graph
 from ppl_devices.inference.fitting.step.noise import NoiseLayout
-from ppl_devices.inference.fitting.step.state import State
+from ppl_devices.inference.fitting.step.state import State, parts
 from ppl_devices.ranks.collectives import Ranks
 
 
@@ -68,10 +68,8 @@ class SharedRunner(GraphRunner):
             except Exception as error:
                 raise _Escape from error
 
-        inputs = [*example.before, *(feed[0] for feed in example.feeds(layout)), *example.batch]
-        super().__init__(
-            FunctionExecutable(step, inputs), example.loss, state.group_count, len(example.before)
-        )
+        executable = FunctionExecutable(step, example.inputs(layout))
+        super().__init__(executable, example.loss, state.group_count, len(example.before))
 
     def join(self) -> None:
         self._sum = self._ranks.sum

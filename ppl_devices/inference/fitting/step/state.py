@@ -170,6 +170,14 @@ class State:
         pairs = zip(flats[len(flats) - len(self.buffers) :], self.buffers, strict=True)
         return [flat.view(buffer.shape) for flat, buffer in pairs]
 
+    def arguments(self, flats: Sequence[Tensor]) -> list[Tensor]:
+        """The first inputs of a recorded step."""
+        return [*self.values(flats), *self.buffer_values(flats)]
+
+    def results(self, outputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        """A recorded step's loss, gradients, buffers and guards."""
+        return parts(outputs, (1, len(self.parameters), len(self.buffers)))
+
     def updated(
         self,
         flats: Sequence[Tensor],
@@ -229,6 +237,12 @@ class GradientState(State):
         if steps:
             self._optim(self._used)
             zero_grads(self._used)
+
+
+def parts(items: Sequence[Tensor], counts: Sequence[int]) -> list[Sequence[Tensor]]:
+    """Consecutive parts of these lengths, and the rest."""
+    edges = [0, *itertools.accumulate(counts), len(items)]
+    return [items[start:end] for start, end in itertools.pairwise(edges)]
 
 
 def _pieces(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
