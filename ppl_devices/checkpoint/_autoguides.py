@@ -35,6 +35,7 @@ from ppl_devices.checkpoint._content import (
 )
 from ppl_devices.checkpoint.modules import ModuleIndex
 from ppl_devices.core.placement import Placement
+from ppl_devices.core.torch_private import own_modules
 from ppl_devices.core.undo import remember
 from ppl_devices.models.pyro.sandbox import sandbox
 from ppl_devices.transfer.move import move
@@ -203,7 +204,7 @@ def _full_shape(site: Mapping[str, Any]) -> list[int]:
 
 
 def _parts(guide: Any, path: str) -> list[tuple[str, Any]]:
-    parts = guide._modules.items() if isinstance(guide, AutoGuideList) else ()
+    parts = own_modules(guide).items() if isinstance(guide, AutoGuideList) else ()
     return [(joined(path, name), part) for name, part in parts]
 
 

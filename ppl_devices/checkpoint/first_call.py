@@ -22,7 +22,7 @@ from ppl_devices.checkpoint._declarations import unsaved, watch_first_call
 from ppl_devices.checkpoint.loader import LoadedRole, Loader
 from ppl_devices.checkpoint.modules import ModuleIndex
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
-from ppl_devices.core.torch_private import DisableTorchFunction
+from ppl_devices.core.torch_private import PRE_HOOKS, PRE_HOOKS_WITH_KWARGS, DisableTorchFunction
 from ppl_devices.core.undo import remember_attributes
 from ppl_devices.models.pyro.sandbox import sandbox
 from ppl_devices.results.held import Held
@@ -67,7 +67,7 @@ class _Hook:
 
 def pending_of(obj: Any) -> Pending | None:
     attributes = getattr(unwrap(obj), "__dict__", {})
-    hooks = (*attributes.values(), *attributes.get("_forward_pre_hooks", {}).values())
+    hooks = (*attributes.values(), *attributes.get(PRE_HOOKS, {}).values())
     found = (each.pending.get() for each in hooks if type(each) is _Hook)
     return next((each for each in found if each is not None), None)
 
@@ -79,7 +79,7 @@ def remove_hooks(obj: Any) -> None:
             del attributes[name]
         elif type(hook) is _Hook:
             attributes[name] = hook.original
-    for name in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
+    for name in (PRE_HOOKS, PRE_HOOKS_WITH_KWARGS):
         attributes.get(name, {}).pop(_HOOK, None)
 
 
@@ -106,7 +106,7 @@ def hook_guide(pending: Pending) -> None:
     if (filled.late_tensors or filled.late_guides) and isinstance(guide, nn.Module):
         (_hook_messenger if isinstance(guide, AutoMessenger) else _hook_module)(guide, pending)
     for each in filled.rebuilt:
-        if _HOOK not in each._forward_pre_hooks:
+        if _HOOK not in vars(each)[PRE_HOOKS]:
             _before_forward(each, _Hook(_compare_with_model, None))
 
 
@@ -117,8 +117,8 @@ def _compare_with_model(guide: Any, args: Any, kwargs: Any) -> None:
 
 def _before_forward(module: Any, hook: _Hook) -> None:
     # Under a key of our own, since a handle would not survive a move.
-    module._forward_pre_hooks[_HOOK] = hook
-    module._forward_pre_hooks_with_kwargs[_HOOK] = True
+    vars(module)[PRE_HOOKS][_HOOK] = hook
+    vars(module)[PRE_HOOKS_WITH_KWARGS][_HOOK] = True
 
 
 def _hook_module(guide: Any, pending: Pending) -> None:

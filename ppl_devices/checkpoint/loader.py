@@ -30,6 +30,7 @@ from ppl_devices.checkpoint._content import (
 from ppl_devices.checkpoint.modules import ModuleIndex, is_direct
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.staging import copy_into
+from ppl_devices.core.torch_private import own_parameters
 from ppl_devices.core.undo import remember, remember_attributes
 from ppl_devices.transfer.adapters import as_leaf_like
 from ppl_devices.transfer.pyro_private import (
@@ -213,7 +214,7 @@ class Loader:
         declared = declared_params(module) if isinstance(module, PyroModule) else {}
         remember(self.undo, declared)
         for key, (constraint, event_dim) in list(declared.items()):
-            saved = self._saved.get(id(module._parameters.get(f"{key}_unconstrained")))
+            saved = self._saved.get(id(own_parameters(module).get(f"{key}_unconstrained")))
             if (name := self._names.get(id(saved))) is not None:
                 constraint = reconciled(name, self.entries[name].constraint, constraint)
                 self.entries[name] = self.entries[name]._replace(constraint=constraint)

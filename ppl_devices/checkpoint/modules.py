@@ -22,6 +22,14 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
 
+from ppl_devices.core.torch_private import (
+    CACHED_INVERSE,
+    CACHED_VALUES,
+    UNSAVED_BUFFERS,
+    own_buffers,
+    own_modules,
+    own_parameters,
+)
 from ppl_devices.transfer.adapters import adapter_for, attributes_of
 from ppl_devices.transfer.pyro_private import (
     BOOKKEEPING,
@@ -49,7 +57,7 @@ _LOOKED_INTO = (nn.Module, Messenger, Distribution, Transform, types.SimpleNames
 _DATA = (int, float, Tensor)
 _MOST_ITEMS = 10_000  # A longer container holds data.
 # What torch and Pyro keep in a module, and what a call leaves there.
-_PASSED_OVER = frozenset(vars(nn.Module())) | {*BOOKKEEPING, "_cached_x_y", "_inv"}
+_PASSED_OVER = frozenset(vars(nn.Module())) | {*BOOKKEEPING, CACHED_VALUES, CACHED_INVERSE}
 
 
 class _Place(NamedTuple):
@@ -92,16 +100,14 @@ class ModuleIndex:
         for module in self.modules.values():
             if not isinstance(module, PyroModule) or has_local_parameters(module):
                 continue
-            for key, tensor in module._parameters.items():
+            for key, tensor in own_parameters(module).items():
                 name = key.removesuffix("_unconstrained")
                 if name in declared_params(module):
-                    found[joined(module_name(module), name)] = (
-                        tensor,
-                        declared_params(module)[name][0],
-                    )
+                    constraint, _ = declared_params(module)[name]
+                    found[joined(module_name(module), name)] = tensor, constraint
                 elif tensor is not None:
                     found[joined(module_name(module), key)] = tensor, constraints.real
-            for key, part in module._modules.items():
+            for key, part in own_modules(module).items():
                 if part is not None and not isinstance(part, PyroModule):
                     prefix = joined(module_name(module), key)
                     for name, tensor in part.named_parameters():
@@ -193,7 +199,7 @@ def is_direct(path: str) -> bool:
 
 def _of_instance(path: str, value: Any, own_classes: list[type]) -> _Parts:
     attributes = attributes_of(value)
-    modules = value._modules.items() if isinstance(value, nn.Module) else ()
+    modules = own_modules(value).items() if isinstance(value, nn.Module) else ()
     parts = [(joined(path, name), each) for name, each in modules]
     methods = {k: each for cls in own_classes[::-1] for k, each in vars(cls).items()}
     entry_first = sorted(methods, key=lambda name: name not in ("forward", "__call__"))
@@ -211,9 +217,9 @@ def _of_instance(path: str, value: Any, own_classes: list[type]) -> _Parts:
 def _own_tensors(module: Any) -> dict[str, Any]:
     if isinstance(module, Permute):
         return {"permutation": module.permutation}
-    transient = getattr(module, "_non_persistent_buffers_set", ())
-    buffers = {name: each for name, each in module._buffers.items() if name not in transient}
-    return dict(module._parameters.items()) | buffers
+    transient = getattr(module, UNSAVED_BUFFERS, ())
+    buffers = {name: each for name, each in own_buffers(module).items() if name not in transient}
+    return dict(own_parameters(module).items()) | buffers
 
 
 def _takes_part(path: str, module: nn.Module) -> bool:

@@ -10,7 +10,12 @@ from torch import Tensor
 
 from ppl_devices.checkpoint._content import field, require, require_same, require_same_shape
 from ppl_devices.core.errors import UnsupportedTypeError
-from ppl_devices.core.torch_private import stored_indices, stored_values
+from ppl_devices.core.torch_private import (
+    HAS_STEPPED,
+    INNER_SCHEDULERS,
+    stored_indices,
+    stored_values,
+)
 from ppl_devices.core.undo import remember
 
 
@@ -49,10 +54,10 @@ def fill_optimizer(held: Any, content: Any, undo: ExitStack | None = None) -> No
     require_same("the size of each parameter group", list(map(len, groups)), sizes)
 
     if undo is not None:
-        remember(undo, *map(vars, (held, optimizer, *getattr(held, "_schedulers", ()))))
+        remember(undo, *map(vars, (held, optimizer, *getattr(held, INNER_SCHEDULERS, ()))))
     if held is not optimizer:
         held.load_state_dict(field(state, "scheduler", dict))
-        optimizer._opt_called = True  # Or the scheduler warns that it was stepped first.
+        setattr(optimizer, HAS_STEPPED, True)  # Or the scheduler warns that it was stepped first.
     optimizer.load_state_dict({**own, "state": {}})
     # torch would cast all state to its parameter's dtype, and NAdam would then take other steps.
     by_index = dict(zip((index for group in groups for index in group), parameters, strict=True))

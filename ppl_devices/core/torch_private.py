@@ -3,6 +3,7 @@
 Any release of torch may drop one, and `tests/core/test_torch_private.py` then fails.
 """
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -54,6 +55,26 @@ warn_of_vmap_fallback = torch._C._functorch._set_vmap_fallback_warning_enabled  
 # These three also serve an uncoalesced sparse tensor.
 stored_indices, stored_values, stored_count = Tensor._indices, Tensor._values, Tensor._nnz
 use_count = Tensor._use_count  # type: ignore[attr-defined]
+
+# A module's own tables, by name. Reading them runs no code of the module's.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+own_parameters, own_buffers, own_modules = map(attrgetter, MODULE_TABLES)
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"
+PRE_HOOKS, PRE_HOOKS_WITH_KWARGS = "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+CACHED_INVERSE, CACHED_VALUES = "_inv", "_cached_x_y"  # of a `Transform`
+OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+HAS_STEPPED = "_opt_called"  # A scheduler sets it on its optimiser.
+PATCHED_BY_SCHEDULER = "_wrapped_by_lr_sched"  # of an optimiser's `step`
+INNER_SCHEDULERS = "_schedulers"
+NCCL_TIMEOUT = "_timeout"  # of `ProcessGroupNCCL.Options`
+FUNCTION_CLASS = "_forward_cls"  # of the autograd node of an `autograd.Function`
+# Where an autograd node that picks entries keeps its indices, by the node's name.
+SAVED_INDICES = {
+    "IndexBackward0": "_saved_indices",
+    "IndexSelectBackward0": "_saved_index",
+    "EmbeddingBackward0": "_saved_indices",
+}
 
 
 class DispatchMode(TorchDispatchMode):

@@ -7,15 +7,9 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from ppl_devices.core.autograd import nodes_behind
-from ppl_devices.core.torch_private import tree_leaves
+from ppl_devices.core.torch_private import SAVED_INDICES, tree_leaves
 
 _ROWS_PROBED = 5
-_INDICES = {
-    "IndexBackward0": "_saved_indices",
-    "IndexSelectBackward0": "_saved_index",
-    "EmbeddingBackward0": "_saved_indices",
-}
-
 
 Shapes = Mapping[str, Sequence[int]]
 Gradients = Callable[[Tensor], Mapping[str, Tensor]]
@@ -63,8 +57,8 @@ def _block_lookups(output: Tensor, rows: int) -> None:
 
 def _is_lookup(node: Node, rows: int) -> bool:
     """Not so a mask, or the index with which a categorical picks its probabilities."""
-    if node.name() not in _INDICES:
+    if node.name() not in SAVED_INDICES:
         return False
-    saved = tree_leaves(getattr(node, _INDICES[node.name()]))
+    saved = tree_leaves(getattr(node, SAVED_INDICES[node.name()]))
     indices = [index for index in saved if index is not None]
     return len(indices) == 1 and indices[0].tolist() == list(range(rows))

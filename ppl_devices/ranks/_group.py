@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, RankError, first_line, warn
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.torch_private import NCCL_TIMEOUT
 from ppl_devices.ranks._liveness import START_TIMEOUT, Watch, seconds_allowed
 
 # Starts a collective on a process group's backend, and gives its `Work`.
@@ -139,7 +140,7 @@ class Group:
 
     def _tested_nccl(self, store: Any, device: torch.device) -> Any:
         watch, options = self._watch, dist.ProcessGroupNCCL.Options()
-        options._timeout = _FOREVER
+        setattr(options, NCCL_TIMEOUT, _FOREVER)
         with torch.cuda.device(device):
             nccl: Any = dist.ProcessGroupNCCL(store, watch.rank, watch.size, options)
             ones = torch.ones(1, device=device)

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.core.errors import warn
-from ppl_devices.core.torch_private import version_of
+from ppl_devices.core.torch_private import CACHED_VALUES, version_of
 from ppl_devices.transfer.adapters import attributes_of
 from ppl_devices.transfer.search import (
     SCALARS,
@@ -161,7 +161,7 @@ class PythonState:
             path
             for path, new in later.tensors.items()
             if new is not self.tensors.get(path, new)
-            and not (new.requires_grad or id(new) in buffers or "._cached_x_y" in path)
+            and not (new.requires_grad or id(new) in buffers or f".{CACHED_VALUES}" in path)
             and (new.is_floating_point() or not new.dim())
         ]
 

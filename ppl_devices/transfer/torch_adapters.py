@@ -9,7 +9,14 @@ from typing import Any
 import torch
 
 from ppl_devices.core.placement import Placement
-from ppl_devices.core.torch_private import swap_tensor_impl
+from ppl_devices.core.torch_private import (
+    CACHED_INVERSE,
+    MODULE_TABLES,
+    PATCHED_BY_SCHEDULER,
+    TENSOR_HOOKS,
+    own_parameters,
+    swap_tensor_impl,
+)
 from ppl_devices.transfer._containers import Tuple, optimizer_exemptions
 from ppl_devices.transfer.adapters import (
     IMMUTABLE,
@@ -23,8 +30,6 @@ from ppl_devices.transfer.adapters import (
 from ppl_devices.transfer.pyro_private import MODULE_PRIORS
 from ppl_devices.transfer.store import StoreEntry, UsesStore, entries_of
 
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
-
 
 def swap_contents(parameter: torch.Tensor, twin: torch.Tensor) -> None:
     """Exchange two tensors' data and gradients, each keeping its identity and its hooks.
@@ -33,7 +38,7 @@ def swap_contents(parameter: torch.Tensor, twin: torch.Tensor) -> None:
     has, and `.data = ` does not work between all devices.
     """
     swap_tensor_impl(parameter, twin)
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+    for name in TENSOR_HOOKS:
         if (hooks := getattr(parameter, name)) is not None:
             setattr(parameter, name, hooks)  # Assigning attaches them to the new contents.
 
@@ -42,21 +47,21 @@ class Module(UsesStore):
     """Parameters, buffers and submodules are parts under their own names, as users know them."""
 
     def entries(self, obj: Any) -> list[StoreEntry]:
-        return entries_of(obj._parameters.values())
+        return entries_of(own_parameters(obj).values())
 
     def parts(self, obj: Any) -> Parts:
         parts = dict(zip(*super().parts(obj), strict=True))
-        for registry in _REGISTRIES:
+        for registry in MODULE_TABLES:
             parts.update(parts.pop(registry).items())
         return list(parts), list(parts.values())
 
     def blank(self, obj: Any) -> Any:
         new = super().blank(obj)
-        vars(new).update({name: vars(obj)[name].copy() for name in _REGISTRIES})
+        vars(new).update({name: vars(obj)[name].copy() for name in MODULE_TABLES})
         return new
 
     def put(self, obj: Any, key: Any, part: Any) -> None:
-        for registry in _REGISTRIES:
+        for registry in MODULE_TABLES:
             if isinstance(key, str) and key in vars(obj)[registry]:
                 vars(obj)[registry][key] = part
                 return
@@ -77,7 +82,7 @@ class _ScriptModule(Adapter):
     uncopyable = "it is a TorchScript module"
 
     def parts(self, obj: Any) -> Parts:
-        parts = {key: part for name in _REGISTRIES for key, part in getattr(obj, name).items()}
+        parts = {key: part for name in MODULE_TABLES for key, part in getattr(obj, name).items()}
         return list(parts), list(parts.values())
 
     def put(self, obj: Any, key: str, part: Any) -> None:
@@ -94,15 +99,16 @@ class _Optimizer(UsesStore):
     def build(self, obj: Any, blank: Any, keys: Sequence[Any], parts: Sequence[Any]) -> Any:
         new = super().build(obj, blank, keys, parts)
         # A scheduler replaces `step` with a closure that would go on stepping the original.
-        if hasattr(vars(new).get("step"), "_wrapped_by_lr_sched"):
+        if hasattr(vars(new).get("step"), PATCHED_BY_SCHEDULER):
             del new.step
         return new
 
 
 class _Transform(Attributes):
     def put(self, obj: Any, key: Any, part: Any) -> None:
-        # A weak `_inv` caches the original's inverse; the twin makes its own when asked.
-        super().put(obj, key, None if key == "_inv" and isinstance(part, weakref.ref) else part)
+        # A weak reference caches the original's inverse; the twin makes its own when asked.
+        is_cache = key == CACHED_INVERSE and isinstance(part, weakref.ref)
+        super().put(obj, key, None if is_cache else part)
 
 
 class _PackedSequence(Tuple):

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.autograd import nodes_behind
+from ppl_devices.core.torch_private import FUNCTION_CLASS
 from ppl_devices.models.errors import ModelError
 from ppl_devices.models.products.kernels import Kernel
 
@@ -133,7 +134,7 @@ class _Pullback(torch.autograd.Function):
 def has_foreign_backward(output: Tensor) -> bool:
     """Whether a user's own `autograd.Function` lies on the way to `output`."""
     for node in nodes_behind([output]):
-        function = getattr(node, "_forward_cls", None)
+        function = getattr(node, FUNCTION_CLASS, None)
         if function is not None and (
             not function.__module__.startswith("ppl_devices.")
             or getattr(function, "is_hand_written", False)

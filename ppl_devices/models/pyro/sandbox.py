@@ -15,7 +15,7 @@ from ppl_devices.core.autograd import differentiating
 from ppl_devices.core.errors import quoted, warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import private_randomness, seeded
-from ppl_devices.core.torch_private import DisableTorchFunction, without_dispatch_modes
+from ppl_devices.core.torch_private import DisableTorchFunction, own_buffers, without_dispatch_modes
 from ppl_devices.core.undo import remember_attributes
 from ppl_devices.transfer.pyro_private import module_name, stored_names, stored_tensors
 from ppl_devices.transfer.wrap import unwrap
@@ -94,7 +94,7 @@ def _protect(model: object, seen: dict[int, nn.Module], undo: ExitStack, keeps_s
 
 def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:
     with DisableTorchFunction(), torch.no_grad():
-        module._buffers[name] = buffer
+        own_buffers(module)[name] = buffer
         if not torch.equal(buffer.to(CPU), saved):
             buffer.copy_(saved)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from ppl_devices.checkpoint.optimizers import optimizer_in
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.core.placement import dtype_name
+from ppl_devices.core.torch_private import OPTIMIZER_HOOKS
 from ppl_devices.inference.fitting.step._updates import (
     UPDATES,
     KeepGradient,
@@ -43,7 +44,7 @@ def flat_state(
     for parameter in parameters:
         optimizer: Any = optimizer_in(optim.optim_objs[parameter])
         name, options = type(optimizer).__name__, _options(optimizer)
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        if any(getattr(optimizer, hooks) for hooks in OPTIMIZER_HOOKS):
             raise UntraceableError(f"the optimiser {name} has hooks")
         if type(optimizer) not in UPDATES or not all(map(_is_plain, options.values())):
             without_rule = name
