@@ -15,7 +15,7 @@ from unittest import mock
 
 from harness import print_hardware, print_table, seconds
 from ppl_devices import DevicePolicy
-from ppl_devices.inference.fitting._checkpoint import Checkpoint
+from ppl_devices.inference.fitting._checkpoint import FitCheckpoint
 from svi import pyro_problem
 
 DEFAULT_EVERY = 30.0
@@ -33,16 +33,16 @@ def row(policy: DevicePolicy, name: str, length: float, every: float) -> list[st
     fit(policy, name, 10)  # Fills the compiler's cache.
     trial = 500 if name == "vae" else 50_000
     steps = int(trial * length / max(0.1, fit(policy, name, trial) - fit(policy, name, 10)))
-    saves, save = [], Checkpoint.save
+    saves, save = [], FitCheckpoint.save
 
-    def timed_save(self: Checkpoint, result: Any, **options: bool) -> None:
+    def timed_save(self: FitCheckpoint, result: Any, **options: bool) -> None:
         start = time.perf_counter()
         save(self, result, **options)
         saves.append(time.perf_counter() - start)
 
     with tempfile.TemporaryDirectory() as folder:
         options = {"checkpoint": folder, "checkpoint_every": every, "seed": 0}
-        with mock.patch.object(Checkpoint, "save", timed_save):
+        with mock.patch.object(FitCheckpoint, "save", timed_save):
             whole = fit(policy, name, steps, **options)
         again = fit(policy, name, steps, **options)
     first, *later = saves

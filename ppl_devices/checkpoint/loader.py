@@ -44,7 +44,7 @@ from ppl_devices.transfer.store import put_parameter
 from ppl_devices.transfer.torch_adapters import swap_contents
 
 
-class Entry(NamedTuple):
+class SavedParameter(NamedTuple):
     """A saved parameter of the store."""
 
     value: Tensor
@@ -66,10 +66,10 @@ class LoadedRole:
     late_guides: dict[str, Any]  # the saved sites of the autoguides that are not set up yet
 
 
-def decode_entries(content: Any) -> dict[str, Entry]:
+def decode_entries(content: Any) -> dict[str, SavedParameter]:
     entries = {}
     for name, saved in table(content, "parameters", dict).items():
-        entry = entries[name] = Entry(
+        entry = entries[name] = SavedParameter(
             field(saved, "value", Tensor),
             decode_constraint(field(saved, "constraint", dict)),
             field(saved, "in_module", bool),
@@ -88,7 +88,7 @@ class Loader:
         unowned: the tensors in the store that no module was found for.
     """
 
-    def __init__(self, entries: Mapping[str, Entry], undo: ExitStack) -> None:
+    def __init__(self, entries: Mapping[str, SavedParameter], undo: ExitStack) -> None:
         self.entries, self.undo = dict(entries), undo
         self.modules: list[Any] = []
         self.unowned: list[Tensor] = []

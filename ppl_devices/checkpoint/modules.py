@@ -60,7 +60,7 @@ _MOST_ITEMS = 10_000  # A longer container holds data.
 _PASSED_OVER = frozenset(vars(nn.Module())) | {*BOOKKEEPING, CACHED_VALUES, CACHED_INVERSE}
 
 
-class _Place(NamedTuple):
+class _Route(NamedTuple):
     path: str
     is_in_module: bool
 
@@ -78,7 +78,7 @@ class ModuleIndex:
         self.code: types.CodeType | None = None
         self._strings: set[str] = set()
         self._trained_only = trained_only
-        search([(_Place("", False), root)], self._visit)
+        search([(_Route("", False), root)], self._visit)
 
     def tensors(self) -> dict[str, Tensor]:
         """Parameters, and the buffers that a `state_dict` would have."""
@@ -124,7 +124,7 @@ class ModuleIndex:
 
         return [name for name in names if is_mentioned(name)]
 
-    def _visit(self, place: _Place, value: object) -> list[tuple[_Place, object]]:
+    def _visit(self, place: _Route, value: object) -> list[tuple[_Route, object]]:
         if isinstance(value, str):
             self._strings.add(value)
         if isinstance(value, (str, *_DATA)):
@@ -139,7 +139,7 @@ class ModuleIndex:
                 path += "'"
             self.modules[path] = value
         return [
-            (_Place(inner, is_in_module and inner.startswith(path)), part)
+            (_Route(inner, is_in_module and inner.startswith(path)), part)
             for inner, part in self._parts(path, value)
         ]
 

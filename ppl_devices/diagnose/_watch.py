@@ -51,7 +51,7 @@ def watch_run(
             if walk.placement_for(node, placement).device != placement.device:
                 findings.note_creation(node.value, is_cause=False)  # Torch wants it on the host.
     unmarked = sandbox(owner, grad=True, validate=None, device=placement.device)
-    with unmarked, _Sites(findings), _Operations(findings):
+    with unmarked, _SiteAuditor(findings), _OperationAuditor(findings):
         result = run(*args, **kwargs)
     for node in Walk(result, shallow=True).tensors:
         findings.note_use(node.value)
@@ -145,7 +145,7 @@ def _variables(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
         yield from ((f'variable "{name}"', value) for name, value in frame.f_locals.items())
 
 
-class _Operations(FunctionMode):
+class _OperationAuditor(FunctionMode):
     """Leaves tensors where the model puts them, and copies only to get past a mix of devices."""
 
     def __init__(self, findings: _Findings) -> None:
@@ -181,7 +181,7 @@ def _is_bookkeeping() -> bool:
     return next(callers, "").startswith(_BOOKKEEPERS)
 
 
-class _Sites(Messenger):
+class _SiteAuditor(Messenger):
     def __init__(self, findings: _Findings) -> None:
         super().__init__()
         self._findings = findings

@@ -24,7 +24,7 @@ _REMEDY = "Free some memory, raise memory_limit, use another device, or use fewe
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockPlan:
     """`together` matrices at a time, `rows` rows at a time, on `device`."""
 
     device: torch.device
@@ -41,7 +41,7 @@ class Blocks:
         for rows in _slices(batches[0].shape[1], self.rows):
             yield rows, [placed_on(batch[:, rows], self.device).to(dtype) for batch in batches]
 
-    def run(self, work: Callable[[Blocks], T], name: str) -> T:
+    def run(self, work: Callable[[BlockPlan], T], name: str) -> T:
         """Do `work`, and repeat it with smaller blocks if the device runs out of memory."""
         blocks = self
         while True:
@@ -64,7 +64,7 @@ class Blocks:
 
 def plan_blocks(
     name: str, a: Tensor, extra: int, result_bytes: int, device: torch.device, limit: int | None
-) -> Blocks:
+) -> BlockPlan:
     """Blocks for a batch `a` with `extra` more columns, or a refusal if none fit."""
     count, rows, columns = a.shape
     itemsize = 8 if has_float64(device) else 4
@@ -81,7 +81,7 @@ def plan_blocks(
     budget = int(min(room.nbytes - result_bytes, max(best, factor_bytes + 8 * columns * row_bytes)))
     block_rows = min(rows, (budget - factor_bytes) // row_bytes)
     together = min(count, budget // (factor_bytes + block_rows * row_bytes))
-    return Blocks(device, together, block_rows, fewest_rows, least_bytes)
+    return BlockPlan(device, together, block_rows, fewest_rows, least_bytes)
 
 
 def _slices(length: int, step: int) -> Iterator[slice]:

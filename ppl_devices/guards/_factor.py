@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.placement import dtype_name, has_float64
-from ppl_devices.guards._blocks import Blocks
+from ppl_devices.guards._blocks import BlockPlan
 
 # Below this cut-off, float32's own rounding would decide the rank.
 _FINEST_RTOL_IN_FLOAT32 = torch.finfo(torch.float16).eps
@@ -68,7 +68,7 @@ class Factors(NamedTuple):
         return outside.masked_fill(is_whole, 0)
 
 
-def factorise(a: Tensor, b: Tensor, cutoff: Cutoff, blocks: Blocks) -> Factors:
+def factorise(a: Tensor, b: Tensor, cutoff: Cutoff, blocks: BlockPlan) -> Factors:
     for dtype in cutoff.dtypes(blocks.device):
         triangle, projected = _triangularise(a, b, dtype, blocks)
         # At deficient rank, unequal column norms magnify rounding: take the finest dtype.
@@ -90,7 +90,7 @@ def unit_columns(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _triangularise(
-    a: Tensor, b: Tensor, dtype: torch.dtype, blocks: Blocks
+    a: Tensor, b: Tensor, dtype: torch.dtype, blocks: BlockPlan
 ) -> tuple[Tensor, Tensor]:
     """`R` and `Q.mT @ b` of `a = QR`. Each block is factorised beneath the `R` so far."""
     columns, extra = a.shape[-1], b.shape[-1]
@@ -127,7 +127,7 @@ def _invert(triangle: Tensor, projected: Tensor, share: float) -> Factors:
     return Factors(expand, whiten, basis, kept, coordinates)
 
 
-def _not_finite(a: Tensor, b: Tensor, dtype: torch.dtype, blocks: Blocks) -> InvalidValueError:
+def _not_finite(a: Tensor, b: Tensor, dtype: torch.dtype, blocks: BlockPlan) -> InvalidValueError:
     for name, batch in (("a", a), ("b", b)):
         if not all(block.isfinite().all() for _, (block,) in blocks.read(dtype, batch)):
             return not_finite(name, batch.dtype)

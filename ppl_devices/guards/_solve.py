@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ppl_devices.core.errors import PplDevicesError
 from ppl_devices.core.placement import dtype_name
-from ppl_devices.guards._blocks import Blocks
+from ppl_devices.guards._blocks import BlockPlan
 from ppl_devices.guards._factor import not_finite, unit_columns
-from ppl_devices.guards._streamed import Job
+from ppl_devices.guards._streamed import LinalgJob
 from ppl_devices.guards.precision import call_without_autocast, narrowed
 
 
@@ -17,7 +17,7 @@ class SingularMatrixError(PplDevicesError, torch.linalg.LinAlgError, ValueError)
     """Handlers written for torch's own error catch this one too."""
 
 
-def solve_batch(a: Tensor, b: Tensor, job: Job) -> Tensor:
+def solve_batch(a: Tensor, b: Tensor, job: LinalgJob) -> Tensor:
     dtype = job.cutoff.dtypes(job.device)[0]
 
     def solve_group(group: slice) -> Tensor:
@@ -31,13 +31,13 @@ def solve_batch(a: Tensor, b: Tensor, job: Job) -> Tensor:
         solution = torch.linalg.solve_ex(matrix / sizes, targets / sizes).result
         return narrowed(solution, job.dtype, job.name)
 
-    def solve_all(_: Job, blocks: Blocks) -> Tensor:
+    def solve_all(_: LinalgJob, blocks: BlockPlan) -> Tensor:
         return torch.cat([solve_group(group) for group in blocks.groups(a)])
 
     return call_without_autocast(job.run, solve_all, a, b.shape[-1], 2 * b.numel())
 
 
-def _check_regular(matrices: Tensor, job: Job, first: int | None) -> None:
+def _check_regular(matrices: Tensor, job: LinalgJob, first: int | None) -> None:
     """Rows or columns of unequal size do not make a system singular, so both are scaled."""
     size = matrices.shape[-1]
     share = job.cutoff.share(matrices.dtype, size)

@@ -18,7 +18,7 @@ from torch import Tensor
 from ppl_devices.core.autograd import without_autocast
 from ppl_devices.core.available import room_on
 from ppl_devices.core.torch_private import DisableTorchFunction
-from ppl_devices.guards._blocks import Blocks, plan_blocks
+from ppl_devices.guards._blocks import BlockPlan, plan_blocks
 from ppl_devices.guards._factor import Cutoff, factorise
 from ppl_devices.guards.precision import narrowed
 
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Job:
+class LinalgJob:
     """What one call asks for, beside its tensors."""
 
     name: str
@@ -35,7 +35,9 @@ class Job:
     dtype: torch.dtype
     cutoff: Cutoff
 
-    def run(self, work: Callable[[Job, Blocks], T], a: Tensor, extra: int, result_size: int) -> T:
+    def run(
+        self, work: Callable[[LinalgJob, BlockPlan], T], a: Tensor, extra: int, result_size: int
+    ) -> T:
         name = f"{self.name} of a {a.shape[1]:,} x {a.shape[2]:,} matrix"
         result_bytes = result_size * self.dtype.itemsize
         blocks = plan_blocks(name, a, extra, result_bytes, self.device, self.memory_limit)
@@ -55,7 +57,7 @@ class Job:
 
 class LeastSquares(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, job: Job) -> Tensor:
+    def forward(ctx: Any, a: Tensor, b: Tensor, job: LinalgJob) -> Tensor:
         ctx.job = job
         ctx.save_for_backward(a, b)
         extra = b.shape[-1]
@@ -80,7 +82,7 @@ class LeastSquares(torch.autograd.Function):
 
 class Pseudoinverse(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, job: Job) -> Tensor:
+    def forward(ctx: Any, a: Tensor, job: LinalgJob) -> Tensor:
         ctx.job = job
         ctx.save_for_backward(a)
         return job.run(functools.partial(_inverse, a), a, 0, a.numel())
@@ -99,7 +101,7 @@ class Pseudoinverse(torch.autograd.Function):
         return of_a, None
 
 
-def _solution(a: Tensor, b: Tensor, job: Job, blocks: Blocks) -> Tensor:
+def _solution(a: Tensor, b: Tensor, job: LinalgJob, blocks: BlockPlan) -> Tensor:
     result = job.new_result(len(a), a.shape[-1], b.shape[-1])
     for group in blocks.groups(a):
         factors = factorise(a[group], b[group], job.cutoff, blocks)
@@ -113,8 +115,8 @@ def _fill_solution_gradients(
     gradient: Tensor,
     of_a: Tensor | None,
     of_b: Tensor | None,
-    job: Job,
-    blocks: Blocks,
+    job: LinalgJob,
+    blocks: BlockPlan,
 ) -> None:
     for group in blocks.groups(a):
         factors = factorise(a[group], b[group], job.cutoff, blocks)
@@ -134,7 +136,7 @@ def _fill_solution_gradients(
                 of_b[group, rows] = of_targets.to(of_b.dtype).to(of_b.device)
 
 
-def _inverse(a: Tensor, job: Job, blocks: Blocks) -> Tensor:
+def _inverse(a: Tensor, job: LinalgJob, blocks: BlockPlan) -> Tensor:
     result = job.new_result(len(a), a.shape[2], a.shape[1])
     for group in blocks.groups(a):
         factors = factorise(a[group], a[group, :, :0], job.cutoff, blocks)
@@ -152,7 +154,7 @@ def _inverse(a: Tensor, job: Job, blocks: Blocks) -> Tensor:
 
 
 def _fill_inverse_gradient(
-    a: Tensor, incoming: Tensor, of_a: Tensor, job: Job, blocks: Blocks
+    a: Tensor, incoming: Tensor, of_a: Tensor, job: LinalgJob, blocks: BlockPlan
 ) -> None:
     """`incoming` is the transposed gradient of the pseudoinverse, so it has the rows of `a`."""
     for group in blocks.groups(a):
@@ -168,7 +170,7 @@ def _fill_inverse_gradient(
             of_a[group, rows] = part.to(of_a.dtype).to(of_a.device)
 
 
-def _whole(a: Tensor, job: Job) -> tuple[Tensor, Tensor]:
+def _whole(a: Tensor, job: LinalgJob) -> tuple[Tensor, Tensor]:
     """`a` promoted, and its pseudoinverse. Second derivatives need both in the graph."""
     dtype = job.cutoff.dtypes(job.device)[-1]
     room_on(job.device, job.memory_limit).require(
@@ -177,7 +179,7 @@ def _whole(a: Tensor, job: Job) -> tuple[Tensor, Tensor]:
         "Use fewer rows, or call backward without create_graph.",
     )
     wide = a.to(job.device).to(dtype)
-    return wide, Pseudoinverse.apply(wide, Job(job.name, job.device, None, dtype, job.cutoff))
+    return wide, Pseudoinverse.apply(wide, LinalgJob(job.name, job.device, None, dtype, job.cutoff))
 
 
 def _gradient_of_whole(a: Tensor, inverse: Tensor, incoming: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from ppl_devices.core.operations import Function, FunctionMode, Operation
 from ppl_devices.core.options import RunOptions
 from ppl_devices.guards._joiner import Joiner
 from ppl_devices.guards._recompute import recomputed
-from ppl_devices.guards.pieces import Batch, has_large_gradient, tensors_held
+from ppl_devices.guards.pieces import SplitBatch, has_large_gradient, tensors_held
 
 _REMEMBERED_SHAPES = 256
 # A piece's backward pass holds all its activations and their gradients, and cannot be retried.
@@ -60,7 +60,7 @@ class Chunker:
         self._worked: dict[Hashable, tuple[int, bool]] = {}
 
     def __call__(self, fn: Function, /, *args: Any, **kwargs: Any) -> Any:
-        batch = Batch(fn, args, kwargs, self._dim, self._split)
+        batch = SplitBatch(fn, args, kwargs, self._dim, self._split)
         size, saves_memory = self._first_size(batch)
         joiner, has_failed, ran_out_of_memory = None, False, False
         while joiner is None or joiner.done < batch.length:
@@ -91,7 +91,7 @@ class Chunker:
             self._worked[batch.item_kind()] = size, saves_memory
         return joiner.result()
 
-    def _first_size(self, batch: Batch) -> tuple[int, bool]:
+    def _first_size(self, batch: SplitBatch) -> tuple[int, bool]:
         size, saves_memory = batch.most_items(self._max_elements), False
         if size == 0 < batch.length:
             raise IndexWidthError(
@@ -106,7 +106,7 @@ class Chunker:
         return size, saves_memory
 
     def _call_piece(
-        self, fn: Function, batch: Batch, start: int, length: int, saves_memory: bool
+        self, fn: Function, batch: SplitBatch, start: int, length: int, saves_memory: bool
     ) -> Any:
         args, kwargs = batch.piece(start, length, self._max_elements)
         call = functools.partial(fn, *args, **kwargs)
@@ -129,7 +129,7 @@ class Chunker:
             raise _OutputTooLarge
         return output
 
-    def _check_retry(self, batch: Batch, length: int, error: BaseException) -> None:
+    def _check_retry(self, batch: SplitBatch, length: int, error: BaseException) -> None:
         kind = OutOfMemoryError if is_out_of_memory(error) else IndexWidthError
         if length <= 1:
             raise kind(

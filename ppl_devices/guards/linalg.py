@@ -15,7 +15,7 @@ from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import check_dtype_fits
 from ppl_devices.guards._factor import Cutoff
 from ppl_devices.guards._solve import solve_batch
-from ppl_devices.guards._streamed import Job, LeastSquares, Pseudoinverse
+from ppl_devices.guards._streamed import LeastSquares, LinalgJob, Pseudoinverse
 
 
 def lstsq(a: Tensor, b: Tensor, rtol: float | None, options: RunOptions) -> Tensor:
@@ -39,7 +39,7 @@ def solve(a: Tensor, b: Tensor, rtol: float | None, options: RunOptions) -> Tens
     return _per_matrix(solve_batch, a, b, job)
 
 
-def _per_matrix(work: Callable[..., Tensor], a: Tensor, b: Tensor, job: Job) -> Tensor:
+def _per_matrix(work: Callable[..., Tensor], a: Tensor, b: Tensor, job: LinalgJob) -> Tensor:
     """Broadcast as torch does, and hand `work` one batch axis."""
     is_vector = b.dim() == 1 or b.shape == a.shape[:-1]
     targets = b.unsqueeze(-1) if is_vector else b
@@ -69,7 +69,7 @@ def _batch_shape(a: Tensor, targets: Tensor, b: Tensor) -> torch.Size:
     )
 
 
-def _job(name: str, rtol: float | None, options: RunOptions, **tensors: Tensor) -> Job:
+def _job(name: str, rtol: float | None, options: RunOptions, **tensors: Tensor) -> LinalgJob:
     for label, tensor in tensors.items():
         _check_operand(name, label, tensor, least_dims=2 if label == "a" else 1)
     if rtol is not None and not (is_number(rtol) and 0 <= rtol < 1):
@@ -79,7 +79,7 @@ def _job(name: str, rtol: float | None, options: RunOptions, **tensors: Tensor) 
     check_dtype_fits(dtype, device := options.placement.device, f"The input of {name}")
     # Integers are exact, so the finest cut-off that their arithmetic allows applies.
     a_dtype = tensors["a"].dtype if tensors["a"].is_floating_point() else torch.float64
-    return Job(name, device, options.memory_limit, dtype, Cutoff(a_dtype, rtol, dtype))
+    return LinalgJob(name, device, options.memory_limit, dtype, Cutoff(a_dtype, rtol, dtype))
 
 
 def _check_operand(name: str, label: str, tensor: Tensor, least_dims: int) -> None:

@@ -17,7 +17,7 @@ from ppl_devices.transfer.rewrite import replace_tensors
 from ppl_devices.transfer.walk import Walk
 
 
-class Batch:
+class SplitBatch:
     """The tensors of one call that are split: those named, or all that match the first."""
 
     def __init__(

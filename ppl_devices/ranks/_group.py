@@ -21,7 +21,7 @@ from torch import Tensor
 from ppl_devices.core.errors import InvalidValueError, RankError, first_line, warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.torch_private import NCCL_TIMEOUT
-from ppl_devices.ranks._liveness import START_TIMEOUT, Watch, seconds_allowed
+from ppl_devices.ranks._liveness import START_TIMEOUT, Heartbeat, seconds_allowed
 
 # Starts a collective on a process group's backend, and gives its `Work`.
 Start = Callable[[Any, Tensor], Any]
@@ -29,11 +29,11 @@ Start = Callable[[Any, Tensor], Any]
 _FOREVER = timedelta(days=20)  # In milliseconds, this still fits 32 bits.
 _BETWEEN_CHECKS = timedelta(seconds=0.2)
 _OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_watches: dict[tuple[int, int, Any], Watch] = {}
+_heartbeats: dict[tuple[int, int, Any], Heartbeat] = {}
 
 
-def find_watch(what: str) -> Watch | None:
-    """The watch over the user's process group or torchrun's ranks; `None` for a lone process."""
+def find_heartbeat(what: str) -> Heartbeat | None:
+    """For the user's process group or torchrun's ranks; `None` for a lone process."""
     has_group = dist.is_available() and dist.is_initialized()
     launched = _launched_as()
     rank, size = (dist.get_rank(), dist.get_world_size()) if has_group else launched or (0, 1)
@@ -50,10 +50,10 @@ def find_watch(what: str) -> Watch | None:
     outlives = launched == (rank, size) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     group: Any = dist.group.WORLD if has_group and not outlives else None
     key = (rank, size, None if group is None else weakref.ref(group))
-    if key not in _watches:
+    if key not in _heartbeats:
         connect = _connect_to_launcher if group is None else group.get_group_store().clone
-        _watches[key] = Watch(connect, rank, size, beats_between_calls=outlives)
-    return _watches[key]
+        _heartbeats[key] = Heartbeat(connect, rank, size, beats_between_calls=outlives)
+    return _heartbeats[key]
 
 
 def _launched_as() -> tuple[int, int] | None:
@@ -77,22 +77,23 @@ def _connect_to_launcher() -> Any:
     return next(dist.rendezvous("env://", timeout=timeout))[0]
 
 
-class Group:
+class ProcessGroups:
     """Gloo for host tensors, NCCL for CUDA tensors, and the host for those of other devices."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch, self._count = watch, 0
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat, self._count = heartbeat, 0
         self.is_broken = False
         self._nccl: Any = None
         self._nccl_device: torch.device | None = None
         self._gloo = self._connected(
-            "gloo", lambda store: dist.ProcessGroupGloo(store, watch.rank, watch.size, _FOREVER)
+            "gloo",
+            lambda store: dist.ProcessGroupGloo(store, heartbeat.rank, heartbeat.size, _FOREVER),
         )
 
     def run(self, start: Start, tensor: Tensor) -> None:
         """Run a collective that changes `tensor` in place."""
         if self.is_broken:
-            self._watch.check()
+            self._heartbeat.check()
             raise RankError("An earlier exchange between the ranks failed or was interrupted.")
         tensor = tensor.detach()
         is_direct = tensor.device == self._nccl_device
@@ -120,7 +121,7 @@ class Group:
         try:
             self._nccl = self._connected("nccl", lambda store: self._tested_nccl(store, device))
         except RankError as error:
-            self._watch.check()
+            self._heartbeat.check()
             problem = str(error.__cause__)
         if problem := next(filter(None, gather(problem)), None):
             warn(f"The ranks exchange tensors through the host, because NCCL failed: {problem}")
@@ -129,24 +130,24 @@ class Group:
 
     def finish(self) -> None:
         """Wait for the others, so that a call that fails anywhere returns nowhere."""
-        self._watch.leaving(self._count)
+        self._heartbeat.leaving(self._count)
         self.run(lambda backend, _: backend.barrier(), torch.empty(0, device=CPU))
 
     def close(self, *, is_clean: bool) -> None:
         if self._nccl is not None:
             (self._nccl.shutdown if is_clean and self._nccl_device else self._nccl.abort)()
-        self._watch.lingering = self._gloo
+        self._heartbeat.lingering = self._gloo
         self.is_broken, self._gloo, self._nccl = True, None, None
 
     def _tested_nccl(self, store: Any, device: torch.device) -> Any:
-        watch, options = self._watch, dist.ProcessGroupNCCL.Options()
+        heartbeat, options = self._heartbeat, dist.ProcessGroupNCCL.Options()
         setattr(options, NCCL_TIMEOUT, _FOREVER)
         with torch.cuda.device(device):
-            nccl: Any = dist.ProcessGroupNCCL(store, watch.rank, watch.size, options)
+            nccl: Any = dist.ProcessGroupNCCL(store, heartbeat.rank, heartbeat.size, options)
             ones = torch.ones(1, device=device)
             nccl.allreduce([ones]).wait()
-            if ones.item() != watch.size:
-                raise RuntimeError(f"{watch.size} ones add up to {ones.item()}")
+            if ones.item() != heartbeat.size:
+                raise RuntimeError(f"{heartbeat.size} ones add up to {ones.item()}")
         return nccl
 
     def _connected(self, name: str, connect: Callable[[Any], Any]) -> Any:
@@ -155,7 +156,7 @@ class Group:
 
         def run() -> None:
             try:
-                with self._watch.lend_store(name) as store:
+                with self._heartbeat.lend_store(name) as store:
                     store.set_timeout(_FOREVER)
                     backend = connect(store)
                 future.set_result(backend)
@@ -164,7 +165,7 @@ class Group:
 
         threading.Thread(target=run, name="ppl_devices connect", daemon=True).start()
         while not wait([future], _BETWEEN_CHECKS.total_seconds()).done:
-            self._watch.check()
+            self._heartbeat.check()
         if (error := future.exception()) is not None:
             raise self._explained(error, "could not connect to") from error
         return future.result()
@@ -174,7 +175,7 @@ class Group:
             with contextlib.suppress(RuntimeError):
                 work.wait(_BETWEEN_CHECKS)  # Running out of time leaves the collective going.
             if not work.is_completed():
-                self._watch.check(self._count)
+                self._heartbeat.check(self._count)
         try:
             work.wait()
         except RuntimeError as error:
@@ -184,18 +185,18 @@ class Group:
         # `wait` only orders the stream: the host would hang later, when it reads a result.
         try:
             while not work.is_completed():
-                self._watch.check(self._count)
+                self._heartbeat.check(self._count)
             work.wait()
         except dist.DistError as error:
             raise self._explained(error, "lost its connection to") from error
 
     def _explained(self, error: BaseException, what_happened: str) -> RankError:
-        self._watch.refresh()
-        self._watch.check()
+        self._heartbeat.refresh()
+        self._heartbeat.check()
         return RankError(
-            f"Rank {self._watch.rank} {what_happened} another rank, whose process or machine has "
-            f"probably died. Start the job again: with checkpoint= it goes on where it stopped. "
-            f"({first_line(error)})"
+            f"Rank {self._heartbeat.rank} {what_happened} another rank, whose process or machine "
+            f"has probably died. Start the job again: with checkpoint= it goes on where it "
+            f"stopped. ({first_line(error)})"
         )
 
 

@@ -52,7 +52,7 @@ class _Stopwatch:
         return self.seconds
 
 
-class Watch:
+class Heartbeat:
     """This rank's heartbeat, and what it knows of the others, over all calls of one script.
 
     Args:

@@ -14,8 +14,8 @@ from torch import Tensor
 from ppl_devices.core.errors import DisagreementError, RankError, warnings_silenced
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.plain import join, split
-from ppl_devices.ranks._group import Group, Start, find_watch
-from ppl_devices.ranks._liveness import Watch
+from ppl_devices.ranks._group import ProcessGroups, Start, find_heartbeat
+from ppl_devices.ranks._liveness import Heartbeat
 
 _LONGEST_MESSAGE = 4000
 
@@ -70,33 +70,33 @@ ALONE = Ranks()
 @contextmanager
 def join_ranks(device: torch.device, what: str) -> Iterator[Ranks]:
     """The ranks of the user's process group or of torchrun, or `ALONE`, for the call `what`."""
-    watch = find_watch(what)
-    if watch is None:
+    heartbeat = find_heartbeat(what)
+    if heartbeat is None:
         yield ALONE
         return
     group, failure = None, None
     try:
-        watch.meet()
-        group = Group(watch)
-        ranks = _Joined(watch, group)
+        heartbeat.meet()
+        group = ProcessGroups(heartbeat)
+        ranks = _Joined(heartbeat, group)
         with warnings_silenced(not ranks.is_first):
             ranks.require_same("which call to make", what)
             group.use_nccl(device, ranks.gather)
             yield ranks
         group.finish()
     except BaseException as error:
-        failure = _describe(watch.rank, error)
+        failure = _describe(heartbeat.rank, error)
         raise
     finally:
-        watch.end_call(failure)
+        heartbeat.end_call(failure)
         if group is not None:
             group.close(is_clean=failure is None)
 
 
 class _Joined(Ranks):
-    def __init__(self, watch: Watch, group: Group) -> None:
-        self.rank, self.size = watch.rank, watch.size
-        self._watch, self._group = watch, group
+    def __init__(self, heartbeat: Heartbeat, group: ProcessGroups) -> None:
+        self.rank, self.size = heartbeat.rank, heartbeat.size
+        self._heartbeat, self._group = heartbeat, group
         self._open_blocks = 0
         self._heard: BaseException | None = None
 
@@ -133,7 +133,7 @@ class _Joined(Ranks):
                 )
 
     def check(self) -> None:
-        self._watch.check()
+        self._heartbeat.check()
 
     @contextmanager
     def together(self) -> Iterator[None]:

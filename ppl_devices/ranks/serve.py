@@ -18,10 +18,10 @@ T = TypeVar("T")
 Handlers = Mapping[str, Callable[..., Any]]
 
 MOST_INTEGERS = 8
-_HEADER_LENGTH = 4 + MOST_INTEGERS  # The request, its handler, its rows, and how many integers.
+_HEADER_LENGTH = 4 + MOST_INTEGERS  # The command, its handler, its rows, and how many integers.
 
 
-class _Request(IntEnum):
+class _Command(IntEnum):
     SUM = auto()
     GATHER = auto()
     STOP = auto()
@@ -37,14 +37,14 @@ def serve(ranks: Ranks, handlers: Handlers, task: Callable[["Leader"], T], *, li
     channel = _Channel(ranks, like)
     if ranks.is_first:
         result = task(Leader(ranks, handlers, channel))
-        channel.send(_Request.STOP)
+        channel.send(_Command.STOP)
         return ranks.from_first(result)
     by_index = list(handlers.values())
     while True:
-        request, index, tensor, integers = channel.receive()
-        if request is _Request.STOP:
+        command, index, tensor, integers = channel.receive()
+        if command is _Command.STOP:
             return ranks.from_first(None)
-        if request is _Request.SUM:
+        if command is _Command.SUM:
             ranks.sum_to_first(by_index[index](tensor, *integers))
         else:
             ranks.gather(by_index[index](*ranks.from_first(None)))
@@ -62,12 +62,12 @@ class Leader:
 
         It costs one broadcast and one reduction. `tensor` may have fewer rows than `like`.
         """
-        self._channel.send(_Request.SUM, self._indices[name], tensor, integers)
+        self._channel.send(_Command.SUM, self._indices[name], tensor, integers)
         return self._ranks.sum_to_first(self._handlers[name](tensor, *integers))
 
     def gather(self, name: str, *arguments: object) -> list[Any]:
         """Each rank's `handler(*arguments)`. Arguments and answers are plain data."""
-        self._channel.send(_Request.GATHER, self._indices[name])
+        self._channel.send(_Command.GATHER, self._indices[name])
         return self._ranks.gather(self._handlers[name](*self._ranks.from_first(arguments)))
 
 
@@ -82,20 +82,20 @@ class _Channel:
 
     def send(
         self,
-        request: _Request,
+        command: _Command,
         index: int = 0,
         tensor: Tensor | None = None,
         integers: tuple[int, ...] = (),
     ) -> None:
         rows = 0 if tensor is None else len(tensor)
-        fields = [request, index, rows, len(integers), *integers]
+        fields = [command, index, rows, len(integers), *integers]
         header = torch.tensor(fields + [0] * (_HEADER_LENGTH - len(fields)), device=CPU)
         self._header.copy_(header.view(self._header.dtype))
         if tensor is not None:
             self._rows[:rows] = tensor.detach()
         self._ranks.broadcast(self._buffer)
 
-    def receive(self) -> tuple[_Request, int, Tensor, list[int]]:
+    def receive(self) -> tuple[_Command, int, Tensor, list[int]]:
         self._ranks.broadcast(self._buffer)
-        request, index, rows, count, *integers = self._header.to(CPU).view(torch.int64).tolist()
-        return _Request(request), index, self._rows[:rows].clone(), integers[:count]
+        command, index, rows, count, *integers = self._header.to(CPU).view(torch.int64).tolist()
+        return _Command(command), index, self._rows[:rows].clone(), integers[:count]

@@ -47,7 +47,7 @@ def search(
     return None
 
 
-class Variable(NamedTuple):
+class OuterVariable(NamedTuple):
     """A variable outside a function that the function can read.
 
     Attributes:
@@ -73,11 +73,13 @@ class Variable(NamedTuple):
 
 def variables_of(
     function: types.FunctionType, global_names: Iterable[str], attribute_names: Collection[str]
-) -> list[Variable]:
+) -> list[OuterVariable]:
     """The closure's and, in the user's code, these globals and these attributes of modules."""
     code = function.__code__
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    found = [Variable(code.co_name, name, functools.partial(_contents, x)) for name, x in cells]
+    found = [
+        OuterVariable(code.co_name, name, functools.partial(_contents, x)) for name, x in cells
+    ]
     if not is_users(function):
         return found
     found += _entries("", function.__globals__, global_names)
@@ -108,9 +110,9 @@ def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _entries(scope: str, table: Mapping[str, object], names: Iterable[str]) -> list[Variable]:
+def _entries(scope: str, table: Mapping[str, object], names: Iterable[str]) -> list[OuterVariable]:
     found = (name for name in dict.fromkeys(names) if name in table)
-    return [Variable(scope, name, functools.partial(_entry, table, name)) for name in found]
+    return [OuterVariable(scope, name, functools.partial(_entry, table, name)) for name in found]
 
 
 def _entry(table: Mapping[str, object], name: str) -> tuple[object, ...]:

@@ -71,7 +71,7 @@ class UsesStore(Attributes):
             super().put(obj, key, part)
 
 
-class _Entry(Adapter):
+class _EntryAdapter(Adapter):
     stateful = owns_parameters = True
 
     def parts(self, obj: StoreEntry) -> Parts:
@@ -106,7 +106,7 @@ class _NamesAdapter(Adapter):
         _renew_names(global_store())
 
 
-class _Store(Attributes):
+class _StoreAdapter(Attributes):
     stateful = owns_parameters = True
 
     def parts(self, obj: Any) -> Parts:
@@ -137,6 +137,6 @@ def _renew_names(store: Any) -> None:
 
 
 _NAMES = _Names()
-adapt(_Entry(), qualified_name(StoreEntry))
+adapt(_EntryAdapter(), qualified_name(StoreEntry))
 adapt(_NamesAdapter(), qualified_name(_Names))
-adapt(_Store(), "pyro.params.param_store.ParamStoreDict")
+adapt(_StoreAdapter(), "pyro.params.param_store.ParamStoreDict")

@@ -292,12 +292,12 @@ def test_a_rank_that_never_comes_is_given_up(tmp_path, monkeypatch):
     launched |= {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     for name, value in (launched | {"PPL_DEVICES_START_TIMEOUT": "2"}).items():
         monkeypatch.setenv(name, value)
-    watches = {}
-    monkeypatch.setattr("ppl_devices.ranks._group._watches", watches)
+    heartbeats = {}
+    monkeypatch.setattr("ppl_devices.ranks._group._heartbeats", heartbeats)
     with pytest.raises(PplDevicesError, match="Rank 1 did not make this call within 2"), joined():
         pass
-    for watch in watches.values():
-        watch.close()
+    for heartbeat in heartbeats.values():
+        heartbeat.close()
 
 
 def test_a_plain_process_is_alone(monkeypatch):

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ppl_devices.ranks._group import Group
-from ppl_devices.ranks._liveness import Watch
+from ppl_devices.ranks._group import ProcessGroups
+from ppl_devices.ranks._liveness import Heartbeat
 from ppl_devices.ranks.collectives import _Joined
 
 
@@ -13,12 +13,12 @@ from ppl_devices.ranks.collectives import _Joined
 def test_a_lone_rank_runs_each_collective_and_closes(is_clean, device, keep_busy, monkeypatch):
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(name, "lo")
-    watch = Watch(dist.HashStore().clone, 0, 1, beats_between_calls=False)
-    watch.meet()
-    watch.refresh()
-    group = Group(watch)
+    heartbeat = Heartbeat(dist.HashStore().clone, 0, 1, beats_between_calls=False)
+    heartbeat.meet()
+    heartbeat.refresh()
+    group = ProcessGroups(heartbeat)
     try:
-        ranks = _Joined(watch, group)
+        ranks = _Joined(heartbeat, group)
         group.use_nccl(device, ranks.gather)
         assert group._nccl_device == device
         values = torch.zeros(2, 3, dtype=torch.float64, device=device).T
@@ -29,4 +29,4 @@ def test_a_lone_rank_runs_each_collective_and_closes(is_clean, device, keep_busy
         group.finish()
     finally:
         group.close(is_clean=is_clean)
-        watch.close()
+        heartbeat.close()

@@ -15,7 +15,7 @@ from ppl_devices.core.calls import require_values
 from ppl_devices.core.checks import whole_number
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import Placement
-from ppl_devices.inference.fitting._batches import Call
+from ppl_devices.inference.fitting._batches import Arguments
 from ppl_devices.inference.fitting._loop import Patience
 from ppl_devices.inference.fitting.step.losses import without_value
 from ppl_devices.models.model import as_model
@@ -30,7 +30,7 @@ def checked_call(
     optim: Any,
     loss: Any,
     batches: Any,
-) -> Call:
+) -> Arguments:
     require_values(placement.device, "fit")
     if as_model(model).library == "pymc":
         raise UnsupportedTypeError(
@@ -53,7 +53,7 @@ def checked_call(
             raise UnsupportedTypeError(
                 f"{name} must be {description}; found a {type(value).__name__}."
             )
-    call = Call(checked.args, checked.kwargs)
+    call = Arguments(checked.args, checked.kwargs)
     if _is_one_data_set(batches, model, call):
         raise UnsupportedTypeError(
             f"batches holds {len(batches)} arrays that look like the model's arguments, and each "
@@ -77,7 +77,7 @@ def checked_patience(patience: object, min_delta: object, steps: int, loss: obje
     return Patience(window, float(min_delta))
 
 
-def _is_one_data_set(batches: Any, model: Any, call: Call) -> bool:
+def _is_one_data_set(batches: Any, model: Any, call: Arguments) -> bool:
     """As in `batches=(X, Y)`."""
     if not isinstance(batches, tuple | list) or len(batches) < 2:
         return False
@@ -88,7 +88,7 @@ def _is_one_data_set(batches: Any, model: Any, call: Call) -> bool:
     return len({each.ndim for each in batches}) > 1 or not _takes(model, batches[:1], call)
 
 
-def _takes(model: Any, first: Sequence[Any], call: Call) -> bool:
+def _takes(model: Any, first: Sequence[Any], call: Arguments) -> bool:
     try:
         inspect.signature(getattr(model, "forward", model)).bind(*first, *call.args, **call.kwargs)
     except (TypeError, ValueError):

@@ -25,7 +25,7 @@ _MOST_BYTES_AHEAD = 2**25
 Watch = Callable[[], str | None]
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
@@ -61,13 +61,13 @@ class Batch:
         leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
         return tree_unflatten(leaves, self._structure)
 
-    def call(self, tensors: Iterable[Tensor], rest: Call) -> Call:
+    def call(self, tensors: Iterable[Tensor], rest: Arguments) -> Arguments:
         """A dict gives keyword arguments. A tuple, a list or one item goes before the rest."""
         item = self.item(tensors)
         if isinstance(item, dict):
-            return Call(rest.args, {**rest.kwargs, **item})
+            return Arguments(rest.args, {**rest.kwargs, **item})
         is_several = isinstance(item, tuple | list) and not is_packed_sequence(item)
-        return Call((*(item if is_several else [item]), *rest.args), rest.kwargs)
+        return Arguments((*(item if is_several else [item]), *rest.args), rest.kwargs)
 
 
 def _own(leaf: Any, placement: Placement) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ppl_devices.checkpoint.folder import Growing
 from ppl_devices.checkpoint.generators import decode_states, encode_states
-from ppl_devices.checkpoint.loader import Entry, decode_entries
+from ppl_devices.checkpoint.loader import SavedParameter, decode_entries
 from ppl_devices.checkpoint.objects import encode
 from ppl_devices.checkpoint.optimizers import encode_optimizer, fill_optimizer
 from ppl_devices.checkpoint.restart import Restart
@@ -20,7 +20,7 @@ from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import host_states, set_host_states, set_random_states
 from ppl_devices.core.staging import copy_to
 from ppl_devices.inference.fitting import _identity as identity
-from ppl_devices.inference.fitting._batches import Batch, Batches, Call
+from ppl_devices.inference.fitting._batches import Arguments, Batch, Batches
 from ppl_devices.inference.fitting._state import FitState, assign
 from ppl_devices.inference.fitting._tracer import Tracer
 from ppl_devices.models.sketch import Sketches
@@ -37,7 +37,7 @@ _MOST_REPORTED = 16
 Data = Mapping[str, Any]
 
 
-class Checkpoint:
+class FitCheckpoint:
     """Make it before the first step. Every method is a collective.
 
     The keys that it writes are those of docs/checkpoint-format.md, and must not change.
@@ -55,7 +55,7 @@ class Checkpoint:
         tracer: Tracer,
         batches: Batches,
         settings: Mapping[str, str],
-        given: Call,
+        given: Arguments,
     ) -> None:
         self._restart, self._ranks = restart, ranks
         self._state, self._tracer, self._batches = state, tracer, batches
@@ -232,7 +232,9 @@ class Checkpoint:
         described = {name: text for name, text in stored["described"].items() if name in expected}
         self._require_same("model, guide or optimiser", identity.difference(described, found))
 
-    def _check_probe(self, stored: Data, probe: Data | None, entries: Mapping[str, Entry]) -> None:
+    def _check_probe(
+        self, stored: Data, probe: Data | None, entries: Mapping[str, SavedParameter]
+    ) -> None:
         if probe is None:
             return
         for name in stored["probed_at"]:
@@ -255,7 +257,7 @@ class Checkpoint:
                 "or the like restored, keep it in a tensor and change that in place."
             )
 
-    def _provide(self, name: str, path: str | None, entry: Entry) -> Tensor:
+    def _provide(self, name: str, path: str | None, entry: SavedParameter) -> Tensor:
         """The parameter of this name, which is made if only later steps use it."""
         state, store = self._state, pyro.get_param_store()
         if (parameter := state.parameters.get(name)) is None:
@@ -268,7 +270,7 @@ class Checkpoint:
         state.add_parameter(name, parameter, entry.constraint)
         return parameter
 
-    def _fill_parameters(self, parameters: Data, entries: Mapping[str, Entry]) -> None:
+    def _fill_parameters(self, parameters: Data, entries: Mapping[str, SavedParameter]) -> None:
         optim = self._state.svi.optim
         for name, stored in parameters.items():
             parameter = self._provide(name, stored["path"], entries[name])

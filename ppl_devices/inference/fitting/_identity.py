@@ -20,7 +20,7 @@ from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import seeded
 from ppl_devices.core.tolerances import data_tolerance, restart_tolerance
 from ppl_devices.core.torch_private import keystr, tree_flatten_with_path
-from ppl_devices.inference.fitting._batches import Batch, Call
+from ppl_devices.inference.fitting._batches import Arguments, Batch
 from ppl_devices.inference.fitting._state import FitState
 from ppl_devices.models.pyro.scores import log_probs_by_name
 from ppl_devices.models.sketch import Sketch, Sketches, projected, sketches_agree
@@ -68,7 +68,7 @@ def _text(value: Any) -> str:
     return str(getattr(value, "__name__", type(value).__name__))
 
 
-def data_of(call: Call, batches: Iterable[Any] | None) -> Sketches:
+def data_of(call: Arguments, batches: Iterable[Any] | None) -> Sketches:
     """The arguments, and as much of the batches as can be seen without reading them."""
     data: dict[str, Any] = {"args": call.args, "kwargs": dict(call.kwargs)}
     if isinstance(batches, list | tuple):
@@ -118,7 +118,7 @@ def _sketch(value: Any) -> Sketch:
     return Sketch(f"of shape {shape}", projection, norm, data_tolerance(is_real) * norm)
 
 
-def probe(state: FitState, call: Call) -> dict[str, Any]:
+def probe(state: FitState, call: Arguments) -> dict[str, Any]:
     """The loss and each site's log probability, under noise that is the same on every device."""
     generator, laws = torch.Generator(CPU).manual_seed(0), []
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from ppl_devices.core.interrupts import on_ctrl_c
 from ppl_devices.core.progress import progress_bar
 from ppl_devices.inference.fitting._batches import Batches
-from ppl_devices.inference.fitting._shards import Plan, Shards
+from ppl_devices.inference.fitting._shards import FitShards, Plan
 from ppl_devices.inference.fitting._state import FitState
 from ppl_devices.inference.fitting._tracer import Tracer
 from ppl_devices.results.fit import Stop
@@ -38,7 +38,7 @@ def take_steps(
     state: FitState,
     tracer: Tracer,
     batches: Batches,
-    shards: Shards | None,
+    shards: FitShards | None,
     *,
     steps: int,
     patience: Patience,

@@ -15,7 +15,7 @@ from ppl_devices.inference.fitting._bad_step import BadStep
 from ppl_devices.inference.fitting._batches import Batch
 from ppl_devices.inference.fitting._state import FitState, Gradient
 from ppl_devices.inference.fitting.step.losses import LossAsTensor, widened
-from ppl_devices.inference.fitting.step.state import State, flat_state
+from ppl_devices.inference.fitting.step.state import FlatState, flat_state
 from ppl_devices.transfer.python_state import PythonState
 
 
@@ -23,7 +23,7 @@ class RecordedStep(NamedTuple):
     """A step before its update. The fields are those of `Example`, and the state around it."""
 
     recording: Recording
-    flat: State
+    flat: FlatState
     before: list[Tensor]
     rates: list[Tensor]
     batch: list[Tensor]

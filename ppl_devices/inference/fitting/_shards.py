@@ -41,7 +41,7 @@ class Plan(NamedTuple):
     tensors: Sequence[Sequence[Tensor]] = ()
 
 
-class Shards:
+class FitShards:
     """Keeps the ranks on one path. Make it after any restart. Every method is a collective."""
 
     def __init__(self, state: FitState, tracer: Tracer, checks: ShardChecks, ranks: Ranks) -> None:

@@ -32,7 +32,7 @@ from ppl_devices.core.random import (
 from ppl_devices.core.undo import remember
 from ppl_devices.inference.fitting._autoguides import separate_from_priors, warning_of_other_rows
 from ppl_devices.inference.fitting._bad_step import BadStep, Site, bad_site, site_with_bad_gradient
-from ppl_devices.inference.fitting._batches import Batch, Call
+from ppl_devices.inference.fitting._batches import Arguments, Batch
 from ppl_devices.inference.fitting._buffers import drawn_buffers, running_statistics, writable
 from ppl_devices.inference.fitting.step.losses import without_value
 from ppl_devices.models.errors import without_values
@@ -58,7 +58,7 @@ class Gradient(NamedTuple):
     mean: Mapping[str, Tensor] | None = None
 
 
-class _Sites(Messenger):
+class _SampleRecorder(Messenger):
     def __init__(self) -> None:
         super().__init__()
         self.samples: list[Site] = []
@@ -67,7 +67,7 @@ class _Sites(Messenger):
         self.samples.append(msg)
 
 
-class _Parameters(Messenger):
+class _ParameterRecorder(Messenger):
     """Those that a run uses. Under `module_local_params` some come bare, and names may clash."""
 
     def __init__(self) -> None:
@@ -110,7 +110,9 @@ class FitState:
         first_python: the Python state after the first step, which has built the guide.
     """
 
-    def __init__(self, svi: SVI, arguments: Call, placement: Placement, handler: Handler) -> None:
+    def __init__(
+        self, svi: SVI, arguments: Arguments, placement: Placement, handler: Handler
+    ) -> None:
         self.svi, self.placement, self.device = svi, placement, placement.device
         self._arguments, self._handler = arguments, handler
         elbo = without_value(svi.loss)
@@ -127,7 +129,7 @@ class FitState:
         self._previous: Sequence[tuple[Tensor, Tensor]] = ()
         self._old_buffers: Sequence[tuple[Tensor, Tensor]] = ()  # likewise, until an update
 
-    def call(self, batch: Batch, tensors: Sequence[Tensor] | None = None) -> Call:
+    def call(self, batch: Batch, tensors: Sequence[Tensor] | None = None) -> Arguments:
         return batch.call(batch.placed() if tensors is None else tensors, self._arguments)
 
     def names_of(self, parameters: Iterable[Tensor]) -> list[str]:
@@ -162,9 +164,9 @@ class FitState:
             if not x.requires_grad or (x.grad is not None and x not in trained)
         }
 
-    def loss_and_grads(self, call: Call) -> tuple[float | Tensor, list[Tensor]]:
+    def loss_and_grads(self, call: Arguments) -> tuple[float | Tensor, list[Tensor]]:
         """The first half of `SVI.step`. Gives the loss, and the parameters that it used."""
-        svi, seen = self.svi, _Parameters()
+        svi, seen = self.svi, _ParameterRecorder()
         try:
             with seen, self._handler(), explaining_arrays():
                 loss = svi.loss_and_grads(svi.model, svi.guide, *call.args, **call.kwargs)
@@ -184,7 +186,7 @@ class FitState:
     ) -> Gradient:
         """`run`, which is `loss_and_grads` by default. Raises `BadStep` if that is not finite."""
         self._old_buffers = [(buffer, buffer.clone()) for buffer in self.buffers]
-        generators, sites, known = self.random_states(), _Sites(), len(self.parameters)
+        generators, sites, known = self.random_states(), _SampleRecorder(), len(self.parameters)
         rows = contextlib.nullcontext() if known else warning_of_other_rows(self.python_state)
 
         def again() -> Evaluation:
@@ -223,9 +225,9 @@ class FitState:
         zero_grads(gradient.parameters)
         self.add_steps([gradient.loss], previous)
 
-    def evaluate(self, call: Call, noise: Handler) -> Evaluation:
+    def evaluate(self, call: Arguments, noise: Handler) -> Evaluation:
         """The loss and the sites, with no gradient. An error gives NaN."""
-        svi, sites = self.svi, _Sites()
+        svi, sites = self.svi, _SampleRecorder()
         try:
             with pyro.validation_enabled(False), noise(), sites, self._handler():
                 loss = self._evaluate(svi.model, svi.guide, *call.args, **call.kwargs)

@@ -30,10 +30,10 @@ from ppl_devices.inference.fitting._arguments import (
 )
 from ppl_devices.inference.fitting._bad_step import BadStep
 from ppl_devices.inference.fitting._batches import Batches
-from ppl_devices.inference.fitting._checkpoint import Checkpoint
+from ppl_devices.inference.fitting._checkpoint import FitCheckpoint
 from ppl_devices.inference.fitting._identity import settings_of
 from ppl_devices.inference.fitting._loop import take_steps
-from ppl_devices.inference.fitting._shards import Shards
+from ppl_devices.inference.fitting._shards import FitShards
 from ppl_devices.inference.fitting._source import Source
 from ppl_devices.inference.fitting._state import FitState
 from ppl_devices.inference.fitting._tracer import Tracer
@@ -95,8 +95,8 @@ def fit(
         state = FitState(svi, arguments, placement, weights)
         tracer = Tracer(state, options, steps, ranks)
         stream = Batches(source, options, tracer.watch)
-        saving: Checkpoint | None = None
-        shards: Shards | None = None
+        saving: FitCheckpoint | None = None
+        shards: FitShards | None = None
 
         def result(stopped_by: Stop) -> FitResult:
             call = given if stream.first is None else stream.first.call(stream.first.tensors, given)
@@ -120,10 +120,10 @@ def fit(
         try:
             if restart.saves:
                 settings = settings_of(optim, loss, seed, sites if ranks.size > 1 else ())
-                saving = Checkpoint(restart, ranks, state, tracer, stream, settings, given)
+                saving = FitCheckpoint(restart, ranks, state, tracer, stream, settings, given)
                 saving.resume(steps, stopping.is_over)
             if sites:
-                shards = Shards(state, tracer, ShardChecks(sites, state, batches, ranks), ranks)
+                shards = FitShards(state, tracer, ShardChecks(sites, state, batches, ranks), ranks)
             stop = take_steps(
                 state,
                 tracer,

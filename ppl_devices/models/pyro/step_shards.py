@@ -38,7 +38,7 @@ _PARTICLES = "num_particles_vectorized"
 Call = Callable[[], Any]
 
 
-class Fit(Protocol):
+class RunningFit(Protocol):
     """What the checks read of a running fit."""
 
     device: torch.device
@@ -93,7 +93,7 @@ class ShardChecks:
     """Each check is a collective, and raises on every rank or on none."""
 
     def __init__(
-        self, names: Sequence[str], fit: Fit, batches: Iterable[Any] | None, ranks: Ranks
+        self, names: Sequence[str], fit: RunningFit, batches: Iterable[Any] | None, ranks: Ranks
     ) -> None:
         self._names, self._fit, self._batches, self._ranks = names, fit, batches, ranks
         self._is_first = True

@@ -17,7 +17,7 @@ from ppl_devices.core.staging import copy_into
 Batches = Sequence[Sequence[Tensor]]
 
 
-class Runner(Protocol):
+class StepRunner(Protocol):
     """Holds the flat state while it takes steps.
 
     Attributes:
@@ -96,7 +96,7 @@ class GraphRunner:
 
         self._advance = advance
 
-    def capture(self, is_right: Callable[[Runner], bool]) -> bool:
+    def capture(self, is_right: Callable[[StepRunner], bool]) -> bool:
         """Launch each step as one CUDA graph from now on, if that passes the test."""
         plain = self._advance
         with torch.no_grad():

@@ -12,7 +12,12 @@ from ppl_devices.compiler.engine import Engine, joined_reasons
 from ppl_devices.compiler.trace.recorder import Guard
 from ppl_devices.core.options import Compile
 from ppl_devices.core.placement import CPU
-from ppl_devices.inference.fitting.step._runners import Batches, GraphRunner, NativeRunner, Runner
+from ppl_devices.inference.fitting.step._runners import (
+    Batches,
+    GraphRunner,
+    NativeRunner,
+    StepRunner,
+)
 from ppl_devices.inference.fitting.step.graph import (
     Example,
     repeats,
@@ -22,7 +27,7 @@ from ppl_devices.inference.fitting.step.graph import (
 )
 from ppl_devices.inference.fitting.step.noise import NoiseLayout, NoiseStream, StepNoise
 from ppl_devices.inference.fitting.step.shared import SharedRunner, Sharing
-from ppl_devices.inference.fitting.step.state import State
+from ppl_devices.inference.fitting.step.state import FlatState
 
 
 class CompiledStep:
@@ -36,7 +41,7 @@ class CompiledStep:
     def __init__(
         self,
         example: Example,
-        state: State,
+        state: FlatState,
         compile: Compile,
         calls: int,
         memory_limit: int | None,
@@ -87,20 +92,20 @@ class CompiledStep:
 
 def _best_runner(
     example: Example,
-    state: State,
+    state: FlatState,
     layout: NoiseLayout,
     sharing: Sharing | None,
     compile: Compile,
     calls: int,
-) -> tuple[Runner, Engine]:
-    feeds, runners = example.feeds(layout), list[Runner]()
+) -> tuple[StepRunner, Engine]:
+    feeds, runners = example.feeds(layout), list[StepRunner]()
     if sharing is None:
         job = Job(step_graph(example, state, layout), example.inputs(layout))
     else:  # Only the gradient is compiled.
         given = example, state, layout
         job = Job(share_graph(*given, sharing.order), share_inputs(*given))
 
-    def is_right(runner: Runner) -> bool:
+    def is_right(runner: StepRunner) -> bool:
         with torch.no_grad():
             for held, value in zip(runner.state, example.before, strict=True):
                 held.copy_(value)

@@ -16,7 +16,7 @@ from ppl_devices.compiler.trace.record import Function, Trace
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.tolerances import agree, same_update
 from ppl_devices.inference.fitting.step.noise import NoiseLayout
-from ppl_devices.inference.fitting.step.state import State, parts
+from ppl_devices.inference.fitting.step.state import FlatState, parts
 
 _LARGEST_COPIED = 2**14
 
@@ -46,7 +46,7 @@ class Example(NamedTuple):
         return [*self.before, *(feed[0] for feed in self.feeds(layout)), *self.batch]
 
 
-def step_graph(example: Example, state: State, layout: NoiseLayout) -> Trace:
+def step_graph(example: Example, state: FlatState, layout: NoiseLayout) -> Trace:
     """From the flat state, rates, noise and batch, to the loss and the new flat state.
 
     The loss is NaN if the step must not be kept: if a gradient is not finite, or a check fails.
@@ -65,7 +65,7 @@ def step_graph(example: Example, state: State, layout: NoiseLayout) -> Trace:
     return _traced(step, example.inputs(layout))
 
 
-def share_graph(example: Example, state: State, layout: NoiseLayout, order: list[int]) -> Trace:
+def share_graph(example: Example, state: FlatState, layout: NoiseLayout, order: list[int]) -> Trace:
     """The first half of a step: from `share_inputs`, to `packed` and the new flat buffers."""
     _check_update(example, state)
 
@@ -82,14 +82,14 @@ def share_graph(example: Example, state: State, layout: NoiseLayout, order: list
     return _traced(share, share_inputs(example, state, layout))
 
 
-def share_inputs(example: Example, state: State, layout: NoiseLayout) -> list[Tensor]:
+def share_inputs(example: Example, state: FlatState, layout: NoiseLayout) -> list[Tensor]:
     """The flat values and buffers, the noise and the batch."""
     before, noise = example.before, layout.pack(example.recording.noise)
     buffers = before[len(before) - len(state.buffers) :]
     return [*before[: state.group_count], *buffers, *noise, *example.batch]
 
 
-def update_graph(example: Example, state: State, order: list[int]) -> Trace:
+def update_graph(example: Example, state: FlatState, order: list[int]) -> Trace:
     """The second half: from the flat state, the rates and `packed`, to what `step_graph` gives."""
     sizes = [state.parameters[index].numel() for index in order]
 
@@ -113,7 +113,7 @@ def packed(found: Sequence[Tensor], order: Sequence[int]) -> Tensor:
 
 
 def replayed(
-    recording: Recording, state: State, before: Sequence[Tensor], batch: Sequence[Tensor]
+    recording: Recording, state: FlatState, before: Sequence[Tensor], batch: Sequence[Tensor]
 ) -> Function:
     """The recording as a function that writes to none of its inputs."""
     given = [*state.arguments(before), *batch, *recording.noise]
@@ -127,7 +127,7 @@ def _traced(function: Function, inputs: Sequence[Tensor]) -> Trace:
     return Trace(graph, [x.clone() if x.numel() <= _LARGEST_COPIED else x for x in constants])
 
 
-def repeats(example: Example, state: State, loss: float, after: Sequence[Tensor]) -> bool:
+def repeats(example: Example, state: FlatState, loss: float, after: Sequence[Tensor]) -> bool:
     """Whether a step's results are those of the example."""
     # A normalised update turns rounding in a gradient of zero into a full step, so moments are the
     # better witnesses where there are any.
@@ -141,7 +141,7 @@ def repeats(example: Example, state: State, loss: float, after: Sequence[Tensor]
     return agree([x.cpu().to(dtype) for x in found], [x.cpu().to(dtype) for x in expected])
 
 
-def _check_update(example: Example, state: State) -> None:
+def _check_update(example: Example, state: FlatState) -> None:
     """Given stock's gradients, our update must move everything as far as stock's did."""
     rates, buffers = [table[0] for table in example.rates], state.buffer_values(example.after)
     new, _ = state.updated(example.before, example.gradients, buffers, rates)

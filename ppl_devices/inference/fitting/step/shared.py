@@ -12,7 +12,7 @@ from ppl_devices.compiler.trace.record import Function
 from ppl_devices.inference.fitting.step._runners import Batches, GraphRunner
 from ppl_devices.inference.fitting.step.graph import Example, packed, update_graph
 from ppl_devices.inference.fitting.step.noise import NoiseLayout
-from ppl_devices.inference.fitting.step.state import State, parts
+from ppl_devices.inference.fitting.step.state import FlatState, parts
 from ppl_devices.ranks.collectives import Ranks
 
 
@@ -44,7 +44,7 @@ class SharedRunner(GraphRunner):
         self,
         gradient: Function,
         example: Example,
-        state: State,
+        state: FlatState,
         layout: NoiseLayout,
         sharing: Sharing,
     ) -> None:

@@ -31,7 +31,7 @@ _LARGEST_JOINED = 4096
 
 def flat_state(
     optim: PyroOptim, parameters: Sequence[Tensor], buffers: Sequence[Tensor]
-) -> "State":
+) -> "FlatState":
     """The optimiser has stepped each parameter. Raises `UntraceableError` if no graph can serve."""
     for parameter in parameters:
         if parameter.dtype not in (torch.float32, torch.float64):
@@ -49,11 +49,11 @@ def flat_state(
         if type(optimizer) not in UPDATES or not all(map(_is_plain, options.values())):
             without_rule = name
     if without_rule is None:
-        return State(optim, parameters, buffers)
+        return FlatState(optim, parameters, buffers)
     return GradientState(optim, parameters, buffers, without_rule)
 
 
-class _Group:
+class _UpdateGroup:
     """Parameters that one update serves."""
 
     def __init__(self, optim: PyroOptim, parameters: list[Tensor]) -> None:
@@ -77,7 +77,7 @@ class _Group:
         return [optimizer.state.get(parameter, {}) for optimizer, parameter in pairs]
 
 
-class _GradientGroup(_Group):
+class _GradientGroup(_UpdateGroup):
     def __init__(self, optim: PyroOptim, parameters: list[Tensor]) -> None:
         self.parameters, self.clips = parameters, [{} for _ in parameters]
         self.update, self.moments = KeepGradient({}), ["gradient"]
@@ -90,7 +90,7 @@ class _GradientGroup(_Group):
         return [{"gradient": parameter.grad} for parameter in self.parameters]
 
 
-class State:
+class FlatState:
     """The flat tensors are each group's values, then each group's moments, then the buffers.
 
     Args:
@@ -102,7 +102,7 @@ class State:
         reason: why the update is no part of the graph, if it is not.
     """
 
-    most_steps, _group_type = sys.maxsize, _Group
+    most_steps, _group_type = sys.maxsize, _UpdateGroup
     reason: str | None = None
 
     def __init__(
@@ -211,7 +211,7 @@ class State:
         return [*values, *moments, *([buffer] for buffer in self.buffers)]
 
 
-class GradientState(State):
+class GradientState(FlatState):
     """For an optimiser that has no rule. The gradients take the place of its moments.
 
     A block has one step, which leaves the values as they were. The optimiser itself then steps.
