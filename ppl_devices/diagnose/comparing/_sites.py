@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from pyro.distributions import Delta
-from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ppl_devices.core.torch_private import DisableTorchFunction
+from ppl_devices.models.pyro.scores import Term, masked_log_prob, scaled
 from ppl_devices.transfer.pyro_private import is_deterministic
 from ppl_devices.transfer.walk import Walk
 
@@ -37,8 +37,8 @@ class SharedSites(Messenger):
             if _is_computed(site["fn"]):
                 yield f"{label}, value", site["value"]
             if not is_deterministic(site):
-                log_prob = site["fn"].log_prob(site["value"], *site["args"], **site["kwargs"])
-                yield f"{label}, log_prob", scale_and_mask(log_prob, site["scale"], site["mask"])
+                log_prob = masked_log_prob(site, checks_support=False)
+                yield f"{label}, log_prob", scaled(Term(log_prob, site, False))
 
     def _pyro_sample(self, msg: dict[str, Any]) -> None:
         distribution, label = msg["fn"], self._label(msg["name"])
