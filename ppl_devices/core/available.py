@@ -1,7 +1,5 @@
 """How much memory is left, on a device or on the host, and the refusal of work that needs more."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path

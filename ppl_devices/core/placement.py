@@ -1,7 +1,5 @@
 """Where tensors belong: a device and, optionally, a floating-point dtype."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Finding the user's own code on the call stack."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import linecache

@@ -5,8 +5,6 @@ on one thread, and it charges microseconds for each copy however small. Here a l
 through two pinned buffers of our own, and many small ones are packed into one copy.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import mmap

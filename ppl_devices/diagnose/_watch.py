@@ -1,7 +1,5 @@
 """Runs a model once, notes each misplaced tensor where it first matters, and carries on."""
 
-from __future__ import annotations
-
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """`audit`: names every tensor that is on the wrong device or has the wrong dtype."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """What `audit` returns."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The pseudoinverse of a batch of matrices, in factors, from one pass over their rows."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """Joining the outputs of a call's pieces into the output of the whole batch."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Calling a function so that the backward pass recomputes its activations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any

@@ -1,7 +1,5 @@
 """Solving a batch of square systems, and saying which of them is singular."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """`chunked`: calls a function on pieces of a batch that is too large for it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Putting a guard around a function, or around a module so that it stays a module."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

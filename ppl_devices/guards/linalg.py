@@ -1,7 +1,5 @@
 """`lstsq`, `pinv` and `solve`: their arguments, shapes and dtypes."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Cutting a call's arguments into pieces of their batch."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any

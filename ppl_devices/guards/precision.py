@@ -1,7 +1,5 @@
 """Keeping work out of half precision, in the backward pass too."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar

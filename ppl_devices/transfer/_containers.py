@@ -1,7 +1,5 @@
 """Adapters for Python's own containers and callables."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import types

@@ -1,7 +1,5 @@
 """Runs every torch operation of one call of a wrapped model at the wrap's placement."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 

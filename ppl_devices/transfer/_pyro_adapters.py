@@ -1,7 +1,5 @@
 """What Pyro's objects need in order to move, beyond their attributes. Does not import Pyro."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Places the sites of a wrapped model, whose log probabilities are computed after it returns."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """How the walk takes an object apart and puts it together again, and which way suits a type."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import sys

@@ -1,7 +1,5 @@
 """Device copies of the tensors that a wrapped model reads from closures, globals and attributes."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import weakref

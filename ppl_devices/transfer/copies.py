@@ -1,7 +1,5 @@
 """Makes the new tensors for a move, and changes none of the old."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """`move` and `to_cpu`: plan everything first, then change the stateful objects in one step."""
 
-from __future__ import annotations
-
 import functools
 import types
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`register_type`: lets users say how a type of their own moves."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar

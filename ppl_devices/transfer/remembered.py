@@ -1,7 +1,5 @@
 """The device and dtype that an object remembers for its own tensors, such as `self.device`."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import re

@@ -1,7 +1,5 @@
 """Rebuilds the objects that hold replaced tensors. An object's replacement is called its twin."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any
 

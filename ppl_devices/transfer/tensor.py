@@ -1,7 +1,5 @@
 """`policy.tensor`: a tensor from data as people hold it."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator, Mapping, Set
 from numbers import Complex, Integral

@@ -1,7 +1,5 @@
 """What torch's own objects need in order to move."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """`wrap`: a callable that runs an unchanged model or guide on a device."""
 
-from __future__ import annotations
-
 import contextvars
 import functools
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """A mode that disturbs each result by what a kernel of a given precision could do to it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

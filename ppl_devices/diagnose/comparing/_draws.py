@@ -1,7 +1,5 @@
 """Giving every run the same random numbers."""
 
-from __future__ import annotations
-
 import contextlib
 
 import torch

@@ -1,7 +1,5 @@
 """Judging two runs' results against what rounding explains."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 
 import torch

@@ -1,7 +1,5 @@
 """A tensor's layout in memory: kept for the comparison, and changed to see if it is the cause."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """Finding the first operation at which a device and the CPU part ways."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

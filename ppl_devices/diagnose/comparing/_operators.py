@@ -1,7 +1,5 @@
 """What the parts of `compare` ask about an operator and its dtypes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import torch

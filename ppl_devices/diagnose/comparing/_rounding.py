@@ -5,8 +5,6 @@ each operation's result is disturbed by a few times what a kernel of the working
 to it. Cancellation and ill conditioning then show in the spread of the results.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import torch

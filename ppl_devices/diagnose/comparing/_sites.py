@@ -1,7 +1,5 @@
 """Giving every run the same sampled values."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator

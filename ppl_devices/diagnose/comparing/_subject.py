@@ -1,7 +1,5 @@
 """One function or model, run at any placement from the same inputs, draws and sampled values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from numbers import Real

@@ -1,7 +1,5 @@
 """`compare`: runs a function or a model on a device and on the CPU, and judges the difference."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
