@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ppl_devices.core.errors import quoted
 from ppl_devices.models.errors import ModelError
-from ppl_devices.models.pyro.support import within_support
+from ppl_devices.models.pyro.support import BoundedMixture, within_support
 from ppl_devices.transfer.pyro_private import distribution_mask, enumeration_ids
 
 
@@ -32,7 +32,7 @@ def masked_log_prob(
 ) -> Tensor:
     """A site's log density, zero where it is masked, and not scaled."""
     fn, value, mask = site["fn"], site["value"], site["mask"]
-    log_prob = _with_own_masks(fn).log_prob(value, *site["args"], **site["kwargs"])
+    log_prob = _as_scored(fn).log_prob(value, *site["args"], **site["kwargs"])
     if checks_support:
         log_prob = within_support(fn, value, log_prob, is_latent=is_latent)
     if mask is False:
@@ -40,12 +40,14 @@ def masked_log_prob(
     return torch.where(mask.clone(), log_prob, 0.0) if isinstance(mask, Tensor) else log_prob
 
 
-def _with_own_masks(fn: Any) -> Any:
-    """Autograd keeps a mask until the backward pass, and a model may update its own in a loop."""
+def _as_scored(fn: Any) -> Any:
     if type(fn) is MaskedDistribution and isinstance(mask := distribution_mask(fn), Tensor):
-        return MaskedDistribution(_with_own_masks(fn.base_dist), mask.clone())
-    if type(fn) is Independent and (base := _with_own_masks(fn.base_dist)) is not fn.base_dist:
+        # Autograd keeps a mask until the backward pass, and a model may update its own in a loop.
+        return MaskedDistribution(_as_scored(fn.base_dist), mask.clone())
+    if type(fn) is Independent and (base := _as_scored(fn.base_dist)) is not fn.base_dist:
         return Independent(base, fn.reinterpreted_batch_ndims)
+    if BoundedMixture.is_needed_for(fn):
+        return BoundedMixture(fn.mixture_distribution, fn.component_distribution, False)
     return fn
 
 

@@ -4,8 +4,15 @@ from typing import Any
 
 import torch
 from pyro.distributions import MaskedDistribution
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor
-from torch.distributions import Independent, TransformedDistribution, constraints
+from torch.distributions import (
+    Independent,
+    MixtureSameFamily,
+    TransformedDistribution,
+    biject_to,
+    constraints,
+)
 from torch.distributions.constraints import Constraint
 
 from ppl_devices.models.pyro.wrappers import layers
@@ -34,6 +41,28 @@ def without_mixtures(support: Constraint) -> Constraint:
             constraints.greater_than(lower) if upper is None else constraints.interval(lower, upper)
         )
     return constraints.independent(hull, base.event_dim)
+
+
+class BoundedMixture(MixtureSameFamily, TorchDistributionMixin):
+    """A mixture in which a component counts only within its own support.
+
+    Torch's refuses a value outside any one of them or, without validation, scores it there too.
+    """
+
+    @staticmethod
+    def is_needed_for(fn: Any) -> bool:
+        is_plain = getattr(type(fn), "log_prob", None) is MixtureSameFamily.log_prob
+        return is_plain and _is_bounded(fn.component_distribution)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        components, event_axes = self.component_distribution, len(self.event_shape)
+        x = x.unsqueeze(-1 - event_axes)
+        inside = components.support.check(x)
+        stand_in = biject_to(components.support)(torch.zeros_like(x)).detach()
+        x = torch.where(inside[(..., *[None] * event_axes)], x, stand_in)
+        log_prob = torch.where(inside, components.log_prob(x), -torch.inf)
+        log_prob = within_support(components, x, log_prob, is_latent=True)
+        return (log_prob + self.mixture_distribution.logits).logsumexp(-1)
 
 
 def within_support(fn: Any, value: Any, log_prob: Tensor, *, is_latent: bool) -> Tensor:

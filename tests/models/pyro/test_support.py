@@ -79,6 +79,7 @@ PRIORS = {
     "event of gammas": lambda: mixture(dist.Gamma(2 * ones(2), 1.0)).expand([1]).to_event(1),
     "dirichlets": lambda: mixture(dist.Dirichlet(torch.tensor([[2.0, 1.0], [1.0, 3.0]]))),
     "uniforms": lambda: mixture(dist.Uniform(-torch.tensor([1.0, 3.0]), torch.tensor([1.0, 3.0]))),
+    "paretos": lambda: mixture(dist.Pareto(torch.tensor([1.0, 2.0]), 1.0)),
 }
 
 
@@ -88,6 +89,21 @@ def test_the_unconstrained_density_of_a_prior_integrates_to_one(name):
     grid = torch.linspace(-9, 9, 91, dtype=torch.float64)
     heights = torch.stack([density.log_prob(x[None]).exp() for x in grid])
     assert torch.trapezoid(heights, grid).item() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_component_of_a_mixture_counts_only_within_its_support(shape):
+    def model():
+        least = pyro.sample("x", dist.Normal(0.0, 1.0)) + torch.tensor([1.0, 2.0])
+        components = dist.Pareto(least.reshape(2, *shape), 3.0).to_event(len(shape))
+        with pyro.plate("row", 1):
+            pyro.sample("y", mixture(components), obs=torch.full((1, *shape), 2.5))
+
+    density = density_of(model)
+    for x in (0.0, 1.0, 2.0):
+        found = density.terms(torch.tensor([x]).double())["y"].exp().item()
+        assert found == pytest.approx(stats.pareto(3, scale=[x + 1, x + 2]).pdf(2.5).mean())
+    assert density.check(ones(1).double(), for_sampling=True).isfinite()
 
 
 def test_a_prior_may_have_parameters_of_another_shape_than_its_values():
