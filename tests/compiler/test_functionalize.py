@@ -1,5 +1,6 @@
 """Recording: a graph does what its function does, or the recording is refused."""
 
+import copy
 import math
 
 import numpy as np
@@ -183,6 +184,7 @@ def write_through_a_sampled_index(x):
         (lambda x: x + torch.Tensor([x[0] > 99]), "Python list"),
         (lambda x: x + torch.LongTensor([(x[0] > 99).long()]), "Python list"),
         (lambda x: DATA[None][0, [(x[0] > 99).long(), 1]], "Python list"),
+        (lambda x: x + copy.deepcopy(x[0] > 99), "deepcopy"),
         (clipped_through_data, r"\.data"),
         (lambda x: torch.from_numpy(np.sin(x.numpy())), "NumPy"),
         (lambda x: x[x > -99], "shape"),

@@ -90,6 +90,8 @@ class ReadWatch(TorchFunctionMode):
             self.refuse_selections(tensors_in((*args, *kwargs.values())))
         if func == DATA_SETTER and any(map(self._varies, args)):
             recorder.refuse("it assigns to a tensor's .data")
+        elif name == "__deepcopy__" and self._varies(args[0]):
+            recorder.refuse("it copies a sampled value with deepcopy, in place of .clone()")
         elif any(map(self._varies, tensors_in(_exported(name, args, kwargs)))):
             recorder.refuse("it passes a sampled value to NumPy or to a Python list")
 
