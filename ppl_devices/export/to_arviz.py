@@ -14,8 +14,9 @@ from ppl_devices.core.random import next_seed
 from ppl_devices.core.threads import one_at_a_time
 from ppl_devices.export._axes import SAMPLE_DIMS, name_axes
 from ppl_devices.export._groups import collect, with_integers
-from ppl_devices.models.sites import checked_patterns
+from ppl_devices.models.sites import checked_patterns, names_of
 from ppl_devices.posterior.energy import IMPUTED
+from ppl_devices.posterior.exported import INFERRED
 from ppl_devices.posterior.read import check_type, read
 from ppl_devices.posterior.source import Posterior
 
@@ -125,6 +126,9 @@ def to_arviz(
     from ppl_devices.export._writer import write
 
     result = write(variables, labels, source.attrs)
+    added = groups.get("posterior", {}).keys() - source.draws.keys()
+    if inferred := [name for name in names_of(source.sites, "latent") if name in added]:
+        result.posterior.attrs[INFERRED] = inferred
     if source.momenta and "energy" in groups.get("sample_stats", ()):
         result.sample_stats["energy"].attrs["origin"] = IMPUTED
     return result

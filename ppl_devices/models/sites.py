@@ -40,6 +40,7 @@ class Site:
     auxiliary: bool = False  # a guide's own, which the model lacks
     # The names that the user wrote, if this is an auxiliary site of a reparameterisation or a mask.
     aliases: tuple[str, ...] = ()
+    conditioned: bool = False  # observed by `poutine.condition`, and not by `obs=`
     redrawn: bool = False  # a latent site whose draws the caller wants ignored
     given: bool = False  # an observed site whose data the caller wants kept
 

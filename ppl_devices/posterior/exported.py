@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.posterior.samples import as_tensors, from_tensors
 from ppl_devices.posterior.source import Posterior, Request
 
 SITE_NAME = "site"  # the attribute that holds the name of a variable that had to be renamed
+INFERRED = "drawn_given_data"  # the attribute that names the sites which `given=` added
 
 
 def read(export: Any, request: Request) -> Posterior:
@@ -26,4 +29,8 @@ def read(export: Any, request: Request) -> Posterior:
         array.attrs.get(SITE_NAME, name): array.transpose("chain", "draw", ...).values
         for name, array in variables.items()
     }
+    if request.prediction is not None and request.prediction.given:
+        # They belong to the fitted data, so they are inferred again from what is given now.
+        for name in np.atleast_1d(group.attrs.get(INFERRED, [])):  # netCDF unpacks a list of one.
+            arrays.pop(name, None)
     return from_tensors(as_tensors(arrays, "The posterior group"), True, request)

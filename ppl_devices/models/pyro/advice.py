@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import zip_longest
 from types import TracebackType
 from typing import Any
 
@@ -43,19 +44,17 @@ def warn_of_shape(site: Site, log_prob: Tensor) -> None:
             f"against a row, the result is wrong: use .squeeze(-1). If the axis is meant, give it "
             f"a pyro.plate or .to_event."
         )
-    elif _both_broadcast(shape, value.shape):
+        return
+    # A plate expands the distribution, which would hide that it is broadcast along that axis.
+    declared = {frame.dim - len(getattr(fn, "event_shape", ())) for frame in plates}
+    sizes = zip_longest(reversed(shape), reversed(value.shape), fillvalue=1)
+    pairs = [(1 if -axis in declared else a, b) for axis, (a, b) in enumerate(sizes, 1)]
+    if any(a == 1 < b for a, b in pairs) and any(b == 1 < a for a, b in pairs):
         warn(
-            f"{found} of shape {shape}. Each is broadcast against the other, so every observation "
-            f"is scored under several distributions. Give them one shape, with .squeeze(-1), or "
-            f"with .expand if this is meant."
+            f"{found} of shape {shape}, so every observation is scored under several "
+            f"distributions. Give them one shape, with .squeeze(-1), or with .expand if this is "
+            f"meant."
         )
-
-
-def _both_broadcast(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
-    width = max(len(one), len(other))
-    one, other = ((1,) * (width - len(shape)) + tuple(shape) for shape in (one, other))
-    pairs = list(zip(one, other, strict=True))
-    return any(a == 1 < b for a, b in pairs) and any(b == 1 < a for a, b in pairs)
 
 
 def masked_values(sites: Iterable[Site]) -> str:

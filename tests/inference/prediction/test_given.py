@@ -209,6 +209,9 @@ def test_an_export_gains_the_labels_and_can_be_passed_back():
     assert_close(again, 2 * z)
     new = HOST.predict(mixture, exported, (Y[:2], ENUMERATE, 2), given="y", redraw="z", seed=0)
     assert_close(new["z"].mean((0, 1)), responsibilities(0.3, Y[:2]), 0.025)
+    # As many rows as were fitted, so the exported labels would have the right shape.
+    new = HOST.predict(mixture, exported, (-Y,), given="y", sites="z", seed=0)
+    assert_close(new["z"].mean((0, 1)), responsibilities(0.3, -Y), 0.025)
 
 
 def noisy(y=None, read=lambda noise: noise):
@@ -243,6 +246,25 @@ def test_a_conditioned_site_with_draws_is_an_intervention():
     assert_close(HOST.predict(model, draws, seed=0)["y"].std(), 0.3, 0.03)
 
 
+def test_a_conditioned_parameter_is_kept_for_a_factor_or_a_slice_that_reads_it():
+    def model():
+        mu, shift = (pyro.sample(name, dist.Normal(0.0, 1.0)) for name in ("mu", "shift"))
+        start = pyro.sample("start", dist.Categorical(torch.ones(4)))
+        pyro.factor("fit", -((mu - shift - Y[start:].sum()) ** 2))
+
+    known = {"shift": torch.tensor(0.5), "start": torch.tensor(2)}
+    found = HOST.predict(poutine.condition(model, known), {"mu": torch.zeros(20)}, seed=0)
+    assert (found["shift"] == 0.5).all() and (found["start"] == 2).all()
+
+
+def test_a_parameter_that_is_conditioned_along_with_its_data_is_reported():
+    model = poutine.condition(noisy, {"noise": torch.tensor(0.3), "y": torch.zeros(500)})
+    draws = {"mu": torch.zeros(6), "top": torch.ones(6)}
+    with pytest.warns(PplDevicesWarning, match='conditioned site "noise" .*given='):
+        HOST.predict(model, draws, seed=0)
+    assert_close(HOST.predict(model, draws, given="noise", seed=0)["y"].std(), 0.3, 0.03)
+
+
 def test_a_conditioned_series_is_drawn_afresh():
     def series():
         rho, y = pyro.sample("rho", dist.Normal(0.0, 1.0)), torch.zeros(())
@@ -264,11 +286,21 @@ def test_a_gaussian_process_uses_the_draws_of_its_hyperparameters(guide, policy)
     draws = {"kernel.lengthscale": torch.tensor([0.2, 0.5, 2.0])}
 
     def curve(t):
-        return process(t)[0]
+        return pyro.deterministic("mean", process(t)[0])
 
     found = policy.predict(curve, draws, (new,), sites="_RETURN")["_RETURN"][0]
     assert process.mode == "model"
     assert_close(found, Predictive(curve, draws, return_sites=["_RETURN"])(new)["_RETURN"], 1e-4)
+    assert_close(to_arviz(draws, model=curve, args=(new,)).posterior["mean"][0], found, 1e-4)
+
+
+def test_a_variational_process_is_reported_to_ignore_the_draws_of_its_values():
+    x = torch.linspace(0, 3, 4)
+    process = gp.models.VariationalGP(x, x.sin(), gp.kernels.RBF(1), gp.likelihoods.Gaussian())
+    process.kernel.lengthscale = PyroSample(dist.LogNormal(0.0, 1.0))
+    draws = {"kernel.lengthscale": torch.ones(3), "f": torch.ones(3, 4)}
+    with pytest.warns(PplDevicesWarning, match='draws of "f" are not used'):
+        HOST.predict(lambda t: process(t)[0], draws, (x,), sites="_RETURN")
 
 
 def test_a_gaussian_process_predicts_from_a_guide_that_takes_no_arguments():

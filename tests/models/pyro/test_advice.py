@@ -32,6 +32,12 @@ def as_event(x, y):
     pyro.sample("y", dist.Normal(pyro.sample("slope", PRIOR) * x, 1.0).to_event(1), obs=y)
 
 
+def in_outer_plate(x, y):
+    slope = pyro.sample("slope", PRIOR)
+    with pyro.plate("row", len(y), dim=-2):
+        pyro.sample("y", dist.Normal(slope * x, 1.0), obs=y)
+
+
 def as_factor(x, y):
     slope = pyro.sample("slope", PRIOR)
     with pyro.plate("row", len(y)):
@@ -45,7 +51,7 @@ def with_labels(x, y):
         pyro.sample("y", dist.Normal(slope * x, 1 + is_wild), obs=y)
 
 
-@pytest.mark.parametrize("model", [in_plate, bare, as_event, as_factor])
+@pytest.mark.parametrize("model", [in_plate, in_outer_plate, bare, as_event, as_factor])
 def test_a_column_broadcast_against_a_row_is_warned_of(model):
     with pytest.warns(PplDevicesWarning, match=r'Site "y" .* shape .*squeeze'):
         fit(model, X, Y[:, None])
@@ -64,6 +70,14 @@ def test_sample_warns_of_it_too():
 def test_shapes_that_fit_are_not_warned_of(model, y):
     with warnings.catch_warnings(action="error"):
         assert fit(model, X, y).converged
+
+
+def test_numpy_is_named_in_a_prediction():
+    def model(x):
+        pyro.deterministic("mean", x @ pyro.sample("slope", PRIOR)[None])
+
+    with pytest.raises(PplDevicesError, match='"x" of type ndarray'):
+        DevicePolicy("cpu").predict(model, None, (np.ones((3, 1)),))
 
 
 def logistic(x, y):

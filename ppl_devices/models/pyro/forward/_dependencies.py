@@ -102,6 +102,7 @@ class _Flow(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
         inputs = tree_leaves((args, kwargs))
+        inputs += [end for x in inputs if isinstance(x, slice) for end in (x.start, x.stop, x.step)]
         if name == "broadcast_tensors":
             for new, old in zip(result, inputs, strict=False):
                 self._add([new], self.sources_of(old))

@@ -1,4 +1,4 @@
-"""Latent sites without draws, which a prediction would take from the prior without a word."""
+"""Sites without draws, which a prediction would otherwise take from the prior in silence."""
 
 import math
 from collections.abc import Callable, Collection
@@ -29,10 +29,12 @@ def recovered(
         inferred: the sites that the given data decides, and with them those that follow.
     """
     unused = [name for name in draws if name not in runner.sites]
-    if ignored := [name for name in unused if name in runner.parameters]:
+    # A variational GP of `pyro.contrib.gp` predicts from the parameter "f_loc" in place of "f".
+    if ignored := [k for k in unused if not {k, f"{k}_loc"}.isdisjoint(runner.parameters)]:
         warn(
-            f"The draws of {quoted(ignored)} are not used: it is a pyro.param, which is read from "
-            "the parameter store. Put its value there, or pass the result that it came from."
+            f"The draws of {quoted(ignored)} are not used: the model reads a pyro.param in its "
+            "place. Put a fitted value in the parameter store, or pass the result that it came "
+            "from, or predict with a model that samples it."
         )
     fixed = set(fixed_by(draws, runner.sites))
     # No other site can depend on the last, which is most often an observation that was left out.
@@ -89,21 +91,35 @@ def _inferred(
 def _warn_of_shared(runner: Runner, fixed: Collection[str], names: Collection[str]) -> None:
     """For want of the fitted data, a summed-out site that many points share cannot be inferred."""
     discrete = {name for name in names if runner.sites[name].enumerable}
-    # What would inform a site: one that has draws, or one with more points than it has.
-    points = {
-        name: math.inf if name in fixed else math.prod(runner.sites[name].point_shape or ())
-        for name in (_random_sites(runner) if discrete else ())
-    }
-    informed = {
-        k for child in points for k in runner.parents[child] & discrete if points[k] < points[child]
-    }
-    shared = [name for name in names if name in informed]
-    if shared:
+    if shared := _shared(runner, discrete, fixed):
         warn(
             f"The discrete site {quoted(shared)} has no draws and the posterior does not hold "
             "the fitted data, so it is drawn from its prior. Pass the run itself, or the data "
             "and its site in given=, or name it in redraw= if the prior is meant."
         )
+
+
+def warn_of_conditioned_parameters(runner: Runner) -> None:
+    """If a parameter and its data are both conditioned, only their sizes tell them apart."""
+    conditioned = {name for name in runner.fresh if runner.sites[name].conditioned}
+    if shared := _shared(runner, conditioned):
+        warn(
+            f"The conditioned site {quoted(shared)} is drawn afresh like data, since only "
+            "conditioned sites depend on it. To keep its value, name it in given=, or pass the "
+            "data by obs=."
+        )
+
+
+def _shared(runner: Runner, names: set[str], fixed: Collection[str] = ()) -> list[str]:
+    """Those of `names` that are read by a site in `fixed`, or by one with more points."""
+    points = {
+        name: math.inf if name in fixed else math.prod(runner.sites[name].point_shape or ())
+        for name in (_random_sites(runner) if names else ())
+    }
+    shared = {
+        k for child in points for k in runner.parents[child] & names if points[k] < points[child]
+    }
+    return [name for name in points if name in shared]
 
 
 def _warn_of_unused(runner: Runner, names: Collection[str], unused: Collection[str]) -> None:

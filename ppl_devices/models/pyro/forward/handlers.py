@@ -75,6 +75,8 @@ class Substitute(Messenger):
             dtype = self.placement.dtype_for(value.dtype)
             # A copy, since the model may write to it.
             msg["value"] = value.to(self.placement.device, dtype, copy=True)
+            if isinstance(base_distribution(msg["fn"]), dist.Delta):
+                msg["fn"] = msg["fn"].mask(False)  # It has no density away from its estimate.
         elif msg["value"] is None:
             is_drawn = self.missing == "draw"
             msg["value"] = draw_from(msg) if is_drawn else self._any_point(msg["fn"], msg)
@@ -119,7 +121,6 @@ class Explore(Substitute):
         super().__init__(values, placement, missing=missing)
         self.prediction, self.estimates = prediction, estimates
         self.roles: dict[str, dict[str, Any]] = {}  # fields of each `Site`
-        self.conditioned: set[str] = set()
         self.unobserved_deltas: list[str] = []
         self.parameters: list[str] = []
         self.new_parameters: list[str] = []
@@ -145,10 +146,9 @@ class Explore(Substitute):
             self._set(msg, self._first_draw(msg) if has_draws else None)
         elif kind == "observed":
             roles["given"] = any(matches(each, prediction.given) for each in (name, *aliases))
-            if any(map(_is_conditioned, (name, *aliases))):
-                self.conditioned.add(name)
+            roles["conditioned"] = any(map(_is_conditioned, (name, *aliases)))
             # Whether a conditioned value is kept is not known yet, and its prior may be flat.
-            is_kept = roles["given"] or (name in self.conditioned and _broadcasts(msg))
+            is_kept = roles["given"] or (roles["conditioned"] and _broadcasts(msg))
             if self.prediction is not None and not is_kept:
                 msg["value"] = _draw_like(msg)
         elif msg["value"] is None:

@@ -33,6 +33,7 @@ def predict(
     _check_drawable(runner, fixed)
     inferred = informed_by_given(runner, fixed)
     if draws:
+        _undrawn.warn_of_conditioned_parameters(runner)
         own_seed = derived_seed(seed, "summed")
         recovered = _undrawn.recovered(runner, draws, count, inferred, own_seed, fitted)
         fixed |= _latent_draws(runner, recovered)

@@ -17,6 +17,7 @@ from ppl_devices.core.errors import InvalidValueError, PplDevicesError, quoted
 from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.models.forward import Prediction
+from ppl_devices.models.pyro.advice import explaining_arrays
 from ppl_devices.models.pyro.forward._dependencies import (
     PARAMETERS,
     Parents,
@@ -121,7 +122,7 @@ class Runner:
 
     def _trace(self, fn: Callable[..., Any], widened: _Widened | None = None) -> Any:
         rows = fixed_rows({} if widened is None else widened, all_rows=self.all_rows)
-        with rows, without_autocast():
+        with rows, without_autocast(), explaining_arrays():
             return poutine.trace(fn).get_trace(*self.args, **self.kwargs)
 
 
@@ -155,13 +156,11 @@ def bind(
         fn=fn, args=args, kwargs=kwargs, placement=at or Placement(CPU), memory_limit=memory_limit
     )
     runner, handler = _explore(unbound, draws, at, missing, prediction, ())
-    if prediction is None:
-        return runner
     if estimates := _estimates(runner, [k for k in handler.unobserved_deltas if k in draws]):
         new_parameters = runner.new_parameters
         runner, handler = _explore(unbound, draws, at, missing, prediction, estimates)
         runner = replace(runner, new_parameters=new_parameters)
-    return replace(runner, fresh=_fresh(runner, handler.conditioned, draws))
+    return runner if prediction is None else replace(runner, fresh=_fresh(runner, draws))
 
 
 def _estimates(runner: Runner, deltas: list[str]) -> list[str]:
@@ -179,9 +178,10 @@ def _estimates(runner: Runner, deltas: list[str]) -> list[str]:
     return [name for name in deltas if is_estimate(name)]
 
 
-def _fresh(runner: Runner, conditioned: set[str], drawn: Container[str]) -> frozenset[str]:
+def _fresh(runner: Runner, drawn: Container[str]) -> frozenset[str]:
     """A conditioned site is a known parameter, and not data, if other sites depend on it."""
-    others = [k for k in names_of(runner.sites, "latent", "observed") if k not in conditioned]
+    conditioned = {name for name, site in runner.sites.items() if site.conditioned}
+    others = set(names_of(runner.sites, "latent", "observed", "factor")) - conditioned
     needed = ancestors(runner.parents, others) if conditioned else set()
     known = {name for name in conditioned if name in needed or name in drawn}
     return frozenset(k for k in runner.names("observed") if not runner.sites[k].given) - known
