@@ -403,6 +403,7 @@ class DevicePolicy:
         kwargs: Mapping[str, Any] | None = None,
         *,
         init: Any = None,
+        integrate: str | Sequence[str] | None = None,
         progress: bool = True,
         tol: float | None = None,
         max_steps: int = 500,
@@ -415,7 +416,9 @@ class DevicePolicy:
 
         Args:
             model: a `pm.Model`, or a Pyro model, called as `model(*args, **kwargs)`.
-            init: where to start: a dict of constrained values, or an earlier `MapResult`.
+            init: where to start: a dict of constrained values, or an earlier result.
+            integrate: the variables to integrate out by Laplace's method, such as group effects.
+                The others then maximise the marginal density, and these are at their mode.
             progress: whether to show a progress bar.
             tol: the Newton step below which the search has converged.
             max_steps: the budget of Newton steps.
@@ -432,6 +435,7 @@ class DevicePolicy:
             args,
             kwargs,
             init=init,
+            integrate=integrate,
             tol=tol,
             max_steps=max_steps,
             max_evaluations=max_evaluations,

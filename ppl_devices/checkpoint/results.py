@@ -39,7 +39,9 @@ def decode_run(content: Any) -> SampleResult:
         stats=stats,
         state=_decode_state(field(content, "state", dict), shape[0]),
         engine=decode_engine(content),
-        _origin=from_dict(Origin, content["origin"]) if "origin" in content else None,
+        _origin=from_dict(Origin, Origin._field_defaults | field(content, "origin", dict))
+        if "origin" in content
+        else None,
         _labels=decode_labels(content),
     )
 
@@ -103,6 +105,10 @@ def encode_mode(mode: MapResult) -> dict[str, Any]:
         "evaluations": int(mode.evaluations),
         "engine": encode_engine(mode.engine),
         "params": list(mode._params),
+        "integrated": list(mode.integrated),
+        "logp_error": float(mode.logp_error),
+        "monte_carlo_errors": dict(mode.monte_carlo_errors or {}),
+        "joint_logp": mode._joint_logp,
         **encode_labels(mode._labels),
     }
 
@@ -110,6 +116,9 @@ def encode_mode(mode: MapResult) -> dict[str, Any]:
 def decode_mode(content: Any) -> MapResult:
     values, params = table(content, "values"), sequence(content, "params", str)
     require(values and set(params) <= values.keys(), "values are missing")
+    # The first release wrote none of these.
+    later = {"integrated": [], "logp_error": 0.0, "monte_carlo_errors": {}, "joint_logp": None}
+    content = later | content
     return MapResult(
         values=values,
         converged=field(content, "converged", bool),
@@ -118,6 +127,10 @@ def decode_mode(content: Any) -> MapResult:
         logp=field(content, "logp", float),
         evaluations=field(content, "evaluations", int),
         engine=decode_engine(content),
+        integrated=sequence(content, "integrated", str),
+        logp_error=field(content, "logp_error", float),
+        monte_carlo_errors=table(content, "monte_carlo_errors") or None,
+        _joint_logp=field(content, "joint_logp", float | None),
         _params=params,
         _labels=decode_labels(content),
     )

@@ -98,6 +98,32 @@ def autograd_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def node_inputs(node: Any) -> list[tuple[torch.Size, torch.dtype]]:
+    """The shapes and dtypes of the cotangents that an autograd node takes."""
+    return [(torch.Size(each.shape), each.dtype) for each in node._input_metadata]
+
+
+def call_node(node: Any, slot: int, cotangent: Tensor) -> list[Any]:
+    """What a node sends along each of its edges, for one cotangent with the others zero."""
+    cotangents = [
+        cotangent.to(dtype) if index == slot else cotangent.new_zeros(shape, dtype=dtype)
+        for index, (shape, dtype) in enumerate(node_inputs(node))
+    ]
+    is_python = hasattr(node, "needs_input_grad")
+    results = node.apply(*cotangents) if is_python else node(*cotangents)
+    results = results if isinstance(results, tuple) else (results,)
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    is_sent = (
+        node.needs_input_grad if is_python else [e[0] is not None for e in node.next_functions]
+    )
+    sent = [result for result, wanted in zip(results, is_sent, strict=False) if wanted]
+    # Undoing a broadcast is the engine's work, not the node's.
+    return [
+        None if result is None else result.sum_to_size(following._input_metadata[place].shape)
+        for result, (following, place) in zip(sent, edges, strict=True)
+    ]
+
+
 def schema_of(op: Any) -> Any:
     """`None` for a Python function in a graph."""
     return getattr(op, "_schema", None)

@@ -14,13 +14,14 @@ from ppl_devices.core.errors import quoted
 from ppl_devices.core.placement import Placement
 from ppl_devices.models.errors import ModelError
 from ppl_devices.models.labels import Labels
-from ppl_devices.models.layout import Layout
+from ppl_devices.models.layout import Layout, Point
 
 if TYPE_CHECKING:
     from ppl_devices.models.products.kernels import Kernel
     from ppl_devices.models.products.product import Tape
     from ppl_devices.models.shard_checks import Surveyor
 
+Jacobian = bool | frozenset[str]
 REMEDY = "Check the data for NaN and for values outside the support, or pass another init."
 
 
@@ -64,10 +65,10 @@ class Density(Protocol):
     def kernels(self) -> list[Kernel]:
         """Those of the sparse matrices that it has multiplied by."""
 
-    def log_prob(self, flat: Tensor, tape: Tape | None = None) -> Tensor:
+    def log_prob(self, flat: Point, tape: Tape | None = None) -> Tensor:
         """The log density, unvalidated. Sparse products are recorded on `tape`."""
 
-    def terms(self, flat: Tensor) -> dict[str, Tensor]:
+    def terms(self, flat: Point) -> dict[str, Tensor]:
         """A scalar for each site, Jacobian included. They add up to the whole, whatever `share` is.
 
         Sites that are summed out together have one term, under their names joined by ", ".

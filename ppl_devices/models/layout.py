@@ -7,6 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# A flat tensor, or its pieces by name, so that autograd can follow only some of them.
+Point = Tensor | Mapping[str, Tensor]
+
 
 class Block(NamedTuple):
     """One variable's unconstrained coordinates."""
@@ -32,8 +35,10 @@ class Layout:
             self.slices[block.name] = slice(self.size, self.size + block.size)
             self.size += block.size
 
-    def split(self, flat: Tensor) -> dict[str, Tensor]:
+    def split(self, flat: Point) -> dict[str, Tensor]:
         """Views of `flat` by name. Leading dimensions are kept."""
+        if not isinstance(flat, Tensor):
+            return {block.name: flat[block.name] for block in self.blocks}
         # The gradient of one split is one concatenation; that of each slice is a full vector.
         pieces = flat.split([b.size for b in self.blocks], -1) if len(self.blocks) != 1 else [flat]
         return {

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 from ppl_devices.core.calls import checked_arguments
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import CPU, Placement
-from ppl_devices.models.density import Density
+from ppl_devices.models.density import Density, Jacobian
 from ppl_devices.models.forward import Binding, BoundModel, Draws
 from ppl_devices.models.labels import Labels
 from ppl_devices.transfer.wrap import placement_of, unwrap
@@ -32,13 +32,18 @@ class Model(Protocol):
         """The dims and coords that a PyMC model has now."""
 
     def density(
-        self, *, jacobian: bool, params: bool = False, init: object = None, hessian: bool = False
+        self,
+        *,
+        jacobian: Jacobian,
+        params: bool = False,
+        init: object = None,
+        hessian: bool = False,
     ) -> Density:
         """The log joint density. `placement` must have a dtype; see `working_placement`.
 
         Args:
             jacobian: the density of the unconstrained values (to sample) or, if false, that of the
-                constrained ones (to maximise).
+                constrained ones (to maximise). Names ask for the Jacobians of those variables only.
             params: whether `pyro.param`s are coordinates too, rather than constants.
             init: gives `Density.start`. A model may be unable to run at its priors' centres.
             hessian: whether it will be differentiated twice. Sparse products then go to our own

@@ -11,9 +11,10 @@ from ppl_devices.results.map import MapResult
 
 
 def read(result: MapResult, request: Request) -> Posterior:
+    joint = result.logp if result._joint_logp is None else result._joint_logp
     source = Posterior(
         draws=_as_draws(result.values),
-        stats=_as_draws({"lp": torch.tensor(result.logp, dtype=torch.float64, device="cpu")}),
+        stats=_as_draws({"lp": torch.tensor(joint, dtype=torch.float64, device="cpu")}),
         attrs={
             "inference_method": "find_map",
             "converged": int(result.converged),  # NetCDF has no booleans.
@@ -27,7 +28,7 @@ def read(result: MapResult, request: Request) -> Posterior:
     if is_of_pymc(result._labels, request, call):
         is_float64 = all(each.dtype is not torch.float32 for each in result.values.values())
         point = (None, result) if fit is None else (fit.position, None)
-        witness = Witness(result.logp, is_float64, False, *point)
+        witness = Witness(joint, is_float64, False, *point)
         source = replace(source, prior_draws=1) if request.prediction else source
         return with_pymc_model(source, result._labels, request, call, witness)
     if model is None:

@@ -60,10 +60,12 @@ class NoState(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """The stock Pyro sampler that made a run's draws."""
+    """What made a run's draws, if our NUTS did not: a stock Pyro sampler, or `MapResult.draw`."""
 
     sampler: str
     warmup: int
+    params: list | None = None  # The draws that are of `pyro.param`s.
+    log_density: float | None = None  # of the first draw, without Jacobians
 
 
 class ModelCall(NamedTuple):

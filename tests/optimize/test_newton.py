@@ -6,11 +6,11 @@ import scipy.optimize
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ppl_devices.optimize.variance import variances
 
 from ppl_devices.optimize.derivatives import Autograd, Evaluation
 from ppl_devices.optimize.maximize import maximize
 from ppl_devices.optimize.objective import Objective
-from ppl_devices.optimize.variance import variances
 from ppl_devices.optimize.verdict import Status, Verdict
 
 

@@ -1,8 +1,8 @@
 """`find_map`: the mode of a Pyro or PyMC model."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -10,16 +10,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ppl_devices.compiler.engine import joined_reasons
+from ppl_devices.compiler.engine import Engine, joined_reasons
 from ppl_devices.core.autograd import differentiating, without_autocast
+from ppl_devices.core.available import room_on
 from ppl_devices.core.checks import is_number
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
 from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.progress import progress_bar
 from ppl_devices.inference.mode._compiled import Compiling
+from ppl_devices.inference.mode._integrate import (
+    check_integrable,
+    checked_names,
+    in_float64,
+    integrate_out,
+)
+from ppl_devices.inference.mode._marginal import Marginal
 from ppl_devices.inference.mode._mode import Mode
 from ppl_devices.inference.mode._objective import has_wrong_curvature, values_at, with_objective
+from ppl_devices.inference.mode._scales import warn_of_free_scales
 from ppl_devices.models.density import Density
 from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
@@ -27,15 +36,16 @@ from ppl_devices.models.shards import checked_sites, confirm_shares, share_densi
 from ppl_devices.optimize.maximize import Optimum, maximize
 from ppl_devices.optimize.objective import Objective
 from ppl_devices.optimize.verdict import Status
-from ppl_devices.ranks.collectives import ALONE, join_ranks
+from ppl_devices.ranks.collectives import ALONE, Ranks, join_ranks
 from ppl_devices.results.map import Held, MapResult
+from ppl_devices.results.sample import SampleResult
 
 _DEFAULT_TOL = {torch.float64: 1e-6, torch.float32: 1e-3}
 _FAILURES = {
     Status.UNBOUNDED: (
         "The density is unbounded: it grows without limit towards the edge of the support of "
-        "{names}, so it has no maximum. Write a hierarchy in non-centred form, use a prior that "
-        "vanishes at the edge, or draw from the posterior instead."
+        "{names}, so it has no maximum. For a hierarchy, name its effects in integrate=. Or use a "
+        "prior that vanishes at the edge, or draw from the posterior instead."
     ),
     Status.DIVERGING: (
         "The density has no maximum at a finite value of {names}: it keeps rising, or levels off, "
@@ -83,6 +93,7 @@ def find_map(
     kwargs: Mapping[str, Any] | None = None,
     *,
     init: object = None,
+    integrate: str | Sequence[str] | None = None,
     tol: float | None = None,
     max_steps: int = 500,
     max_evaluations: int = 100_000,
@@ -90,14 +101,20 @@ def find_map(
 ) -> MapResult:
     """See `DevicePolicy.find_map`."""
     sites, placement = checked_sites(shard_sites), options.placement
+    if (names := checked_names(integrate)) and sites:
+        raise InvalidValueError("integrate cannot be combined with shard_sites. Give one of them.")
+    if isinstance(init, SampleResult):
+        init = {name: draws[0, -1] for name, draws in init.samples.items() if draws.shape[1]}
     joined = join_ranks(placement.device, "find_map") if sites else nullcontext(ALONE)
     with joined as ranks, differentiating(), without_autocast():
         placement, moved_because = working_placement(placement, "find_map")
+        if names and not moved_because:
+            placement, moved_because = in_float64(placement)
         limits = _checked_limits(placement, tol, max_steps, max_evaluations)
         ranks.require_same("the arguments of find_map", limits._asdict())
 
         density = as_model(model, args, kwargs, placement).density(
-            jacobian=False, params=True, init=init, hessian=True
+            jacobian=frozenset(names) or False, params=True, init=init, hessian=True
         )
         if sites:
             share_density(density, sites, ranks)
@@ -105,19 +122,13 @@ def find_map(
             density.check(density.start)
             use_differences = any(ranks.gather(has_wrong_curvature(density)))
 
-        for compile in (options.compile, False):
-            own = Compiling(density, compile, with_curvature=not use_differences)
-            found = with_objective(
-                density,
-                ranks,
-                lambda objective: _search(density, objective, limits, options.progress),
-                use_differences=use_differences,
-                own=own,
-            )
-            position = found.pop("position").to(density.placement.device)
-            if not any(ranks.gather(own.is_wrong_at(position))):
-                break
-        mode = Mode(density, position, found["logp"], use_differences, found.pop("on_kink"))
+        if names:
+            check_integrable(density, names, use_differences)
+            found, mode = _marginal_mode(density, names, limits, options)
+            engine = density.engine
+        else:
+            found, mode, engine = _joint_mode(density, ranks, limits, options, use_differences)
+        position = mode.position
 
         confirm_shares(density, ranks, position)
         complaints = ranks.gather(_complaint(density, position) if found["converged"] else None)
@@ -126,13 +137,57 @@ def find_map(
             found |= {"converged": False, "at_boundary": (), "message": message}
         if not found["converged"]:
             warn(f"find_map did not converge. {found['message']}")
+        if not names:
+            warn_of_free_scales(density)
     return MapResult(
         **found,
-        engine=replace(own.engine, reason=joined_reasons(moved_because, own.engine.reason)),
+        engine=replace(engine, reason=joined_reasons(moved_because, engine.reason)),
         _params=density.param_names,
         _labels=density.labels,
         _fit=Held(mode),
     )
+
+
+def _joint_mode(
+    density: Density, ranks: Ranks, limits: _Limits, options: RunOptions, use_differences: bool
+) -> tuple[dict[str, Any], Mode, Engine]:
+    for compile in (options.compile, False):
+        own = Compiling(density, compile, with_curvature=not use_differences)
+        found = with_objective(
+            density,
+            ranks,
+            lambda objective: _search(density, objective, limits, options.progress),
+            use_differences=use_differences,
+            own=own,
+        )
+        position = found.pop("position").to(density.placement.device)
+        if not any(ranks.gather(own.is_wrong_at(position))):
+            break
+    on_kink, limit = found.pop("on_kink"), options.memory_limit
+    return (
+        found,
+        Mode(density, position, found["logp"], use_differences, on_kink, limit),
+        own.engine,
+    )
+
+
+def _marginal_mode(
+    density: Density, names: tuple[str, ...], limits: _Limits, options: RunOptions
+) -> tuple[dict[str, Any], Mode]:
+    marginal = Marginal(density, names, room_on(density.start.device, options.memory_limit).nbytes)
+    with _reporting(options.progress, marginal, limits) as report:
+        optimum, end = integrate_out(
+            marginal, tol=limits.tol, max_steps=limits.max_steps, report=report
+        )
+    found = _fields(density, optimum, limits.tol, marginal.evaluations, end.point.loss_error)
+    log_prob = density.log_prob(optimum.position).item()
+    mode = Mode(density, optimum.position, log_prob, False, (), options.memory_limit, end)
+    return found | {
+        "integrated": names,
+        "logp_error": end.point.loss_error,
+        "monte_carlo_errors": end.errors or None,
+        "_joint_logp": mode.joint_log_prob(optimum.position),
+    }, mode
 
 
 def _complaint(density: Density, position: Tensor) -> str | None:
@@ -148,42 +203,60 @@ def _search(
     density: Density, objective: Objective, limits: _Limits, progress: bool
 ) -> dict[str, Any]:
     """The optimum's position and kinks, and the fields of its result, as plain data."""
-    objective.max_evaluations = limits.max_evaluations
-    bar = progress_bar(shown=progress, desc="find_map", unit=" steps")
-
-    def report(log_prob: float) -> None:
-        status = f"logp={log_prob:.10g}, evaluations={objective.evaluations}"
-        bar.set_postfix_str(status, refresh=False)
-        bar.update()
-
-    with bar:
+    with _reporting(progress, objective, limits) as report:
         optimum = maximize(
             objective, density.start, tol=limits.tol, max_steps=limits.max_steps, report=report
         )
+    fields = _fields(density, optimum, limits.tol, objective.evaluations)
+    return fields | {"position": optimum.position, "on_kink": optimum.verdict.on_kink}
+
+
+@contextmanager
+def _reporting(
+    progress: bool, counter: Objective | Marginal, limits: _Limits
+) -> Iterator[Callable[[float], None]]:
+    """Sets the budget of evaluations, and gives the function to call after each step."""
+    counter.max_evaluations = limits.max_evaluations
+
+    def report(log_prob: float) -> None:
+        status = f"logp={log_prob:.10g}, evaluations={counter.evaluations}"
+        bar.set_postfix_str(status, refresh=False)
+        bar.update()
+
+    with progress_bar(shown=progress, desc="find_map", unit=" steps") as bar:
+        yield report
+
+
+def _fields(
+    density: Density, optimum: Optimum, tol: float, evaluations: int, logp_error: float = 0.0
+) -> dict[str, Any]:
     values = values_at(density, optimum.position, deterministic=True)
     converged = optimum.verdict.status is Status.CONVERGED
-    message = _message(optimum, limits.tol, objective.evaluations)
+    message = _message(optimum, tol, evaluations, logp_error)
     if converged and optimum.unbounded and optimum.verdict.at_boundary:
         warn(f"find_map found no maximum inside the support. {message}")
     return {
-        "position": optimum.position,
-        "on_kink": optimum.verdict.on_kink,
         "values": {name: value.detach().to(CPU, copy=True) for name, value in values.items()},
         "converged": converged,
         "at_boundary": optimum.verdict.at_boundary if converged else (),
         "message": message,
         "logp": optimum.log_prob,
-        "evaluations": objective.evaluations,
+        "evaluations": evaluations,
     }
 
 
-def _message(optimum: Optimum, tol: float, evaluations: int) -> str:
+def _message(optimum: Optimum, tol: float, evaluations: int, logp_error: float) -> str:
     status, names, at_boundary, on_kink = optimum.verdict
     if status is not Status.CONVERGED:
         return _FAILURES[status].format(
             names=quoted(names), tol=tol, steps=optimum.steps, evaluations=evaluations
         )
     message = f"Converged in {optimum.steps} steps: the Newton step is below tol={tol:g}."
+    if logp_error:
+        message = (
+            f"Converged in {optimum.steps} steps. The log determinant is an estimate, which gives "
+            f"logp a Monte Carlo error of {logp_error:.2g}."
+        )
     if on_kink:
         message = f"Converged on a kink of the density in {quoted(on_kink)}: zero is a subgradient."
     if at_boundary:

@@ -37,6 +37,9 @@ class Kernel(Protocol):
     def multiply(self, dense: Tensor, *, transposed: bool, squared: bool = False) -> Tensor:
         """The product with a vector or matrix. `squared` squares each stored value first."""
 
+    def on_host(self, *, transposed: bool) -> scipy.sparse.csr_array:
+        """The matrix, which must not be changed."""
+
 
 class Csr(NamedTuple):
     """A matrix on the host. Indices may be unsorted or repeated."""
@@ -95,7 +98,7 @@ class HostKernel:
 
     def __init__(self, matrix: Csr) -> None:
         self.shape, self.passes = matrix.shape, 0
-        self._values = matrix.values
+        self._values, self._matrix = matrix.values, matrix
         entries = len(matrix.values)
         # Each piece adds a vector of length `columns` to the transposed product.
         most = max(1, entries // max(ENTRIES_PER_THREAD, 2 * matrix.columns))
@@ -139,6 +142,10 @@ class HostKernel:
 
         self._in_parallel(fill)
         return torch.from_numpy(result)
+
+    def on_host(self, *, transposed: bool) -> scipy.sparse.csr_array:
+        matrix = _assemble(scipy.sparse.csr_array, self.shape, *self._matrix[:3])
+        return matrix.T.tocsr() if transposed else matrix
 
     @functools.cached_property
     def _is_own_square(self) -> bool:
@@ -237,6 +244,9 @@ class DeviceKernel:
         rows = torch.repeat_interleave(indptr.diff().long(), output_size=len(values))
         return scattered_product(values, rows, indices, shape[0], dense)
 
+    def on_host(self, *, transposed: bool) -> scipy.sparse.csr_array:
+        return _fetched(self._parts[transposed], self.shape[::-1] if transposed else self.shape)
+
 
 class OperatorKernel:
     """Products through the compiler's own operator, which it can record, batch and compile."""
@@ -264,6 +274,13 @@ class OperatorKernel:
         self.passes += 1
         indptr, indices, values = self._arrays[transposed]
         return sparse_product()(indptr, indices, values**2 if squared else values, dense.detach())
+
+    def on_host(self, *, transposed: bool) -> scipy.sparse.csr_array:
+        return _fetched(self._arrays[transposed], self.shape[::-1] if transposed else self.shape)
+
+
+def _fetched(parts: Sequence[Tensor], shape: tuple[int, int]) -> scipy.sparse.csr_array:
+    return _assemble(scipy.sparse.csr_array, shape, *(x.cpu().numpy() for x in parts[::-1]))
 
 
 def scattered_product(

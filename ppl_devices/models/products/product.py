@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -129,6 +130,17 @@ class _Pullback(torch.autograd.Function):
         if link.is_cut or tangent is None:
             return None, None
         return _Product.apply(tangent, link), None
+
+
+def backward_matrix(node: Any, shape: torch.Size) -> scipy.sparse.csr_array | None:
+    """If `node` is a product's, its matrix on flattened cotangents of the given shape."""
+    link = getattr(node, "link", None)
+    if not isinstance(link, _Link):
+        return None
+    matrix = link.kernel.on_host(transposed=link.transposed != (node._forward_cls is _Product))
+    if len(shape) == 1:
+        return matrix
+    return scipy.sparse.kron(matrix, scipy.sparse.eye_array(shape[1], dtype=matrix.dtype), "csr")
 
 
 def has_foreign_backward(output: Tensor) -> bool:

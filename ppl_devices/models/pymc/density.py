@@ -11,10 +11,10 @@ from torch import Tensor
 from ppl_devices.compiler.engine import Engine
 from ppl_devices.core.errors import quoted
 from ppl_devices.core.placement import Placement
-from ppl_devices.models.density import Share, require_finite
+from ppl_devices.models.density import Jacobian, Share, require_finite
 from ppl_devices.models.errors import ModelError
 from ppl_devices.models.labels import Labels
-from ppl_devices.models.layout import Block, Layout
+from ppl_devices.models.layout import Block, Layout, Point
 from ppl_devices.models.products.kernels import Kernel
 from ppl_devices.models.products.product import Tape
 from ppl_devices.models.pymc._labels import labels_of
@@ -38,7 +38,7 @@ class PyMCDensity:
         placement: Placement,
         init: object = None,
         *,
-        jacobian: bool = False,
+        jacobian: Jacobian = False,
         hessian: bool = True,
     ) -> None:
         _check_variables(model)
@@ -62,7 +62,10 @@ class PyMCDensity:
         self.start = _joined(start).to(dtype=placement.dtype).to(placement.device)
         self.origin: Tensor | float = _joined(self._starts.default).to(dtype=placement.dtype)
         self._term_names = [v.name for v in model.free_RVs + model.observed_RVs + model.potentials]
-        terms = [term.sum() for term in model.logp(jacobian=jacobian, sum=False)]
+        terms = [term.sum() for term in model.logp(jacobian=jacobian is True, sum=False)]
+        for index, rv in enumerate(model.free_RVs if isinstance(jacobian, frozenset) else ()):
+            if rv.name in jacobian and model.rvs_to_transforms[rv] is not None:  # type: ignore[operator]
+                terms[index] = model.logp([rv], jacobian=True)
         if random := [n for n, t in zip(self._term_names, terms, strict=True) if is_random([t])]:
             raise ModelError(
                 f"The log density of {quoted(random)} draws random numbers (a pm.Minibatch, a "
@@ -83,10 +86,10 @@ class PyMCDensity:
     def kernels(self) -> list[Kernel]:
         return [kernel for _, kernel in self._builder.kernels.values()]
 
-    def log_prob(self, flat: Tensor, tape: Tape | None = None) -> Tensor:
+    def log_prob(self, flat: Point, tape: Tape | None = None) -> Tensor:
         return self._total(self.terms(flat, tape))
 
-    def terms(self, flat: Tensor, tape: Tape | None = None) -> dict[str, Tensor]:
+    def terms(self, flat: Point, tape: Tape | None = None) -> dict[str, Tensor]:
         """The log density of each variable and potential, whole whatever `share` is."""
         return dict(zip(self._term_names, self._terms(self._pieces(flat), tape), strict=True))
 
@@ -150,7 +153,7 @@ class PyMCDensity:
             }
         return torch.stack(list(terms.values())).sum()
 
-    def _pieces(self, flat: Tensor) -> list[Tensor]:
+    def _pieces(self, flat: Point) -> list[Tensor]:
         return list(self.layout.split(flat).values())
 
     def _in_values(self, variables: Sequence[Any]) -> list[Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ppl_devices.core.placement import Placement
+from ppl_devices.models.density import Jacobian
 from ppl_devices.models.forward import Binding, BoundModel, Draws
 from ppl_devices.models.labels import Labels
 from ppl_devices.models.pymc._bound import BoundPyMCModel
@@ -24,7 +25,12 @@ class PyMCModel:
         return labels_of(self.source)
 
     def density(
-        self, *, jacobian: bool, params: bool = False, init: object = None, hessian: bool = False
+        self,
+        *,
+        jacobian: Jacobian,
+        params: bool = False,
+        init: object = None,
+        hessian: bool = False,
     ) -> PyMCDensity:
         """A PyMC model has no `pyro.param`s."""
         return PyMCDensity(self.source, self.placement, init, jacobian=jacobian, hessian=hessian)

@@ -11,6 +11,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 
+from ppl_devices.models.density import Jacobian
 from ppl_devices.models.errors import ModelError, kind_of, without_values
 from ppl_devices.models.pyro.scores import Term, masked_log_prob
 from ppl_devices.models.pyro.support import without_mixtures
@@ -29,7 +30,13 @@ class Run(Messenger):
     """
 
     def __init__(
-        self, choose: Choose, *, jacobian: bool, params: bool, enumerate_: bool, score: bool = True
+        self,
+        choose: Choose,
+        *,
+        jacobian: Jacobian,
+        params: bool,
+        enumerate_: bool,
+        score: bool = True,
     ) -> None:
         super().__init__()
         self._choose = choose
@@ -127,7 +134,8 @@ class Run(Messenger):
 
     def _bind_latent(self, site: Site) -> None:
         name, fn = site["name"], site["fn"]
-        transform = _transform(name, _continuous_support(name, fn), bijective=self._jacobian)
+        jacobian = self._jacobian if isinstance(self._jacobian, bool) else name in self._jacobian
+        transform = _transform(name, _continuous_support(name, fn), bijective=jacobian)
         free, value = self._bind(site, transform)
         if self.discrete and transform.inverse_shape(value.shape) != free.shape:
             raise ModelError(
@@ -139,7 +147,7 @@ class Run(Messenger):
         if not self._score:
             return
         unused = self._unused_entries(site)
-        if self._jacobian and value is not free:
+        if jacobian and value is not free:
             log_det = transform.log_abs_det_jacobian(free, value)
             if unused is not None:
                 log_det = torch.where(_align(unused, fn, log_det), 0.0, log_det)

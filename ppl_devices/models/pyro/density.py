@@ -20,10 +20,10 @@ from ppl_devices.core.errors import quoted
 from ppl_devices.core.placement import Placement
 from ppl_devices.core.random import private_randomness
 from ppl_devices.core.torch_private import tree_map_only
-from ppl_devices.models.density import REMEDY, Share, require_finite
+from ppl_devices.models.density import REMEDY, Jacobian, Share, require_finite
 from ppl_devices.models.errors import ModelError, kind_of, without_values
 from ppl_devices.models.labels import Labels
-from ppl_devices.models.layout import Block, Layout
+from ppl_devices.models.layout import Block, Layout, Point
 from ppl_devices.models.pyro._init import Initializer, read_init
 from ppl_devices.models.pyro._run import Run, Site
 from ppl_devices.models.pyro._substitute import Substitute
@@ -52,7 +52,7 @@ class PyroDensity:
         kwargs: dict[str, Any],
         placement: Placement,
         *,
-        jacobian: bool,
+        jacobian: Jacobian,
         params: bool = False,
         init: object = None,
         hessian: bool = False,
@@ -103,7 +103,7 @@ class PyroDensity:
     def kernels(self) -> list[Kernel]:
         return [] if self._products is None else self._products.kernels
 
-    def log_prob(self, flat: Tensor, tape: Tape | None = None) -> Tensor:
+    def log_prob(self, flat: Point, tape: Tape | None = None) -> Tensor:
         """It reads nothing back from the device."""
         if self._products is None:
             return self._total(self.run(flat))
@@ -113,9 +113,9 @@ class PyroDensity:
         finally:
             self._products.tape = None
 
-    def terms(self, flat: Tensor) -> dict[str, Tensor]:
+    def terms(self, flat: Point) -> dict[str, Tensor]:
         run = self.run(flat)
-        terms = sum_terms(run.terms, scale_marginal=not self._jacobian)
+        terms = sum_terms(run.terms, scale_marginal=self._jacobian is not True)
         return terms | {name: terms.get(name, 0) + each for name, each in run.corrections.items()}
 
     def constrain(self, flat: Tensor, *, deterministic: bool = False) -> dict[str, Tensor]:
@@ -128,7 +128,7 @@ class PyroDensity:
             shapes = {k: shape for k, shape in shapes.items() if k in self.share.deterministic}
         return run.values | {k: v for k, v in run.deterministic.items() if v.shape == shapes.get(k)}
 
-    def run(self, flat: Tensor, *, score: bool = True) -> Run:
+    def run(self, flat: Point, *, score: bool = True) -> Run:
         """The sites and their terms at `flat`, unvalidated, and whole whatever `share` is."""
         with pyro.validation_enabled(False):
             return self._run_at(flat, score=score)
@@ -220,7 +220,7 @@ class PyroDensity:
             check_names(values, run.unconstrained, ignored)
         return run
 
-    def _run_at(self, flat: Tensor, *, score: bool = True) -> Run:
+    def _run_at(self, flat: Point, *, score: bool = True) -> Run:
         pieces = self.layout.split(flat)
 
         def choose(site: Site, transform: Transform) -> Tensor:
@@ -253,7 +253,7 @@ class PyroDensity:
     def _total(self, run: Run) -> Tensor:
         sharded = () if self.share is None else self.share.sites
         common = {name: term for name, term in run.terms.items() if name not in sharded}
-        parts = list(sum_terms(common, scale_marginal=not self._jacobian).values())
+        parts = list(sum_terms(common, scale_marginal=self._jacobian is not True).values())
         parts += run.corrections.values()
         if self.share is not None:
             own = {name: term for name, term in run.terms.items() if name in sharded}

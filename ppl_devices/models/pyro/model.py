@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ppl_devices.core.placement import Placement
+from ppl_devices.models.density import Jacobian
 from ppl_devices.models.forward import Binding, BoundModel, Draws
 from ppl_devices.models.pyro.density import PyroDensity
 
@@ -20,7 +21,12 @@ class PyroModel:
     labels: None = None
 
     def density(
-        self, *, jacobian: bool, params: bool = False, init: object = None, hessian: bool = False
+        self,
+        *,
+        jacobian: Jacobian,
+        params: bool = False,
+        init: object = None,
+        hessian: bool = False,
     ) -> PyroDensity:
         call = self.source, self.args, self.kwargs, self.placement
         return PyroDensity(*call, jacobian=jacobian, params=params, init=init, hessian=hessian)

@@ -1,6 +1,7 @@
 """Data and closed forms that the tests of `find_map` share."""
 
 import numpy as np
+import pytest
 import scipy.sparse as sp
 from scipy.special import expit
 
@@ -9,6 +10,9 @@ from ppl_devices import DevicePolicy
 SCHOOL_EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 SCHOOL_ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
 POOLED_MEAN = (SCHOOL_EFFECTS / SCHOOL_ERRORS**2).sum() / ((SCHOOL_ERRORS**-2).sum() + 1 / 25)
+
+
+joint_mode = pytest.mark.filterwarnings("ignore:The scale of the many effects")
 
 
 def fit(model, *args, device="cpu", dtype=None, **options):

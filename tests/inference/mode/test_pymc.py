@@ -20,6 +20,7 @@ from tests.inference.mode.support import (
     assert_close,
     design,
     fit,
+    joint_mode,
     logistic_mode,
 )
 
@@ -207,7 +208,7 @@ def test_a_density_without_a_smooth_maximum_is_not_converged_and_is_named(build,
 
 
 def test_a_centred_hierarchy_collapses_and_says_so():
-    with pytest.warns(PplDevicesWarning, match='unbounded.*"tau".*non-centred'):
+    with pytest.warns(PplDevicesWarning, match='unbounded.*"tau".*integrate='):
         assert not fit(schools(centred=True)).converged
 
 
@@ -235,6 +236,7 @@ def test_quantile_regression_reaches_the_solution_of_its_linear_programme(device
     assert_close(best.values["c"], -dual.eqlin.marginals, 1e-5)
 
 
+@joint_mode
 def test_a_centred_hierarchy_whose_scale_collapses_at_first_finds_its_interior_mode():
     rng = np.random.default_rng(3)
     group = rng.integers(50, size=500)

@@ -15,7 +15,14 @@ from pyro.nn import PyroModule, PyroParam, PyroSample
 
 from ppl_devices import PplDevicesError, PplDevicesWarning, to_cpu
 from problems import posteriors
-from tests.inference.mode.support import POOLED_MEAN, assert_close, design, fit, logistic_mode
+from tests.inference.mode.support import (
+    POOLED_MEAN,
+    assert_close,
+    design,
+    fit,
+    joint_mode,
+    logistic_mode,
+)
 
 X, ETA, RNG = design()
 CLICKED = torch.from_numpy(RNG.logistic(size=300) < ETA).double()
@@ -48,6 +55,7 @@ def test_logistic_regression_reaches_the_dense_newton_mode(form, device):
 
 
 @pytest.mark.parametrize("make", [DENSE.to_sparse_csr, DENSE.to_sparse])
+@joint_mode
 def test_a_sparse_tensor_scaled_by_a_variable_which_torch_differentiates_only_once(make, device):
     def scaled(x):
         logistic(x * pyro.sample("s", dist.Gamma(50.0, 50.0)), CLICKED)
@@ -73,6 +81,7 @@ def test_the_matrix_crosses_once_and_only_the_answer_comes_back(passed, sim, dev
 
 
 @pytest.mark.parametrize("name", ["radon", "kid_score", "ar5", "gp_poisson", "gauss_mix"])
+@joint_mode
 def test_the_mode_is_a_stationary_point_of_autodeltas_loss(name, device):
     model, args, _ = posteriors.load(name)
     best = fit(model, *args, device=device)

@@ -1,0 +1,213 @@
+"""`find_map(integrate=...)`: the search, and the curvature of the marginal density at its end."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted
+from ppl_devices.core.placement import CPU, Placement, has_float64
+from ppl_devices.inference.mode._marginal import Marginal
+from ppl_devices.inference.mode._objective import values_at
+from ppl_devices.models.density import Density
+from ppl_devices.models.errors import ModelError
+from ppl_devices.optimize.determinant import Effort
+from ppl_devices.optimize.gaussian import Gaussian
+from ppl_devices.optimize.krylov import NotPositive
+from ppl_devices.optimize.maximize import Optimum
+from ppl_devices.optimize.objective import OutOfEvaluations
+from ppl_devices.optimize.outer import (
+    Estimate,
+    OuterSearch,
+    Undefined,
+    determinant_column,
+    difference_lengths,
+)
+from ppl_devices.optimize.verdict import Status, Verdict
+
+# The outer coordinates have a dense Hessian, and a column of sensitivities each.
+_MOST_OUTER, _MOST_SENSITIVITIES = 2000, 200_000_000
+
+
+def checked_names(integrate: object) -> tuple[str, ...]:
+    if integrate is None:
+        return ()
+    names = [integrate] if isinstance(integrate, str) else integrate
+    if isinstance(names, list | tuple | set | frozenset) and all(isinstance(n, str) for n in names):
+        return tuple(dict.fromkeys(names))
+    raise UnsupportedTypeError(
+        f'integrate must be the names of variables, as in ["user", "item"]; found {integrate!r}.'
+    )
+
+
+def in_float64(placement: Placement) -> tuple[Placement, str | None]:
+    """Float32 cannot carry a log determinant's derivatives. The second value says what changed."""
+    if placement.dtype is torch.float64:
+        return placement, None
+    device = placement.device if has_float64(placement.device) else CPU
+    return Placement(device, torch.float64), "integrate= computes in float64"
+
+
+def check_integrable(density: Density, names: Sequence[str], has_wrong_curvature: bool) -> None:
+    latent = [name for name in density.layout.slices if name not in density.param_names]
+    if unknown := [name for name in names if name not in latent]:
+        is_derived = set(unknown) & set(density.deterministic_names)
+        raise InvalidValueError(
+            f"integrate names {quoted(unknown)}, but the model's continuous latent variables are "
+            f"{quoted(latent, limit=20)}."
+            + (
+                " For a deterministic one, name the effects that it is made from."
+                * bool(is_derived)
+            )
+        )
+    sizes = {b.name: b.size for b in density.layout.blocks if b.name not in names}
+    outer = sum(sizes.values())
+    if outer == density.layout.size:
+        raise InvalidValueError(f"integrate names {quoted(names)}, which have no entries.")
+    if outer > _MOST_OUTER or outer * density.layout.size > _MOST_SENSITIVITIES:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise InvalidValueError(
+            f"integrate leaves {outer} coordinates to maximise over, which is too many for their "
+            f'dense Hessian. Integrate "{largest}" out too.'
+        )
+    if has_wrong_curvature:
+        raise ModelError(
+            "integrate needs three derivatives, and the model has a hand-written gradient that "
+            "cannot be differentiated. Write that step with the library's own operations."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Integrated:
+    """Where a search over the outer coordinates ended. `errors` are its Monte Carlo errors."""
+
+    marginal: Marginal
+    point: Estimate
+    effort: Effort
+    errors: dict[str, Tensor]
+
+    def gaussian(self) -> Gaussian:
+        """The outer coordinates vary by the marginal's curvature, and carry the conditional mode
+        of the others along (Kass and Steffey, 1989)."""
+        marginal, point = self.marginal, self.point
+        try:
+            root, failure = torch.linalg.cholesky_ex(self._outer_hessian)
+        except Undefined:
+            raise NotPositive from None
+        if failure or (root.diagonal().square() < 1e-9 * self._outer_hessian.diagonal()).any():
+            raise NotPositive
+        outer = torch.linalg.inv(root).T
+        factor = marginal.joined(outer, point.sensitivity @ outer.to(point.inner.device))
+        precision, assembled = marginal.hessian_at(point.position, point.inner)
+        has_exact_diagonal = assembled is not None and assembled.diagonal is not None
+        return Gaussian(precision, marginal.is_inner, factor, has_exact_diagonal)
+
+    @functools.cached_property
+    def _outer_hessian(self) -> Tensor:
+        """Of the marginal loss, by differences of the determinant's gradient."""
+        marginal, point, effort = self.marginal, self.point, self.effort
+        passes = min(effort.exact, marginal.inner.size) + 4 * effort.probes
+        is_cheap = len(point.position) * passes * max(marginal.work, 30_000) <= 200_000_000
+        effort = effort if is_cheap else marginal.efforts()[0]
+        evaluate = functools.partial(marginal.estimate, effort=effort)
+        base = point if is_cheap else evaluate(point.position, point.inner)
+        lengths = difference_lengths(point, _constrained_mask(marginal)).tolist()
+        bend = torch.zeros_like(point.profile_hessian)
+        for index, length in enumerate(lengths):
+            bend[index] = determinant_column(evaluate, base, index, length, is_central=is_cheap)
+        return point.profile_hessian + (bend + bend.T) / 2
+
+
+def integrate_out(
+    marginal: Marginal, *, tol: float, max_steps: int, report: Callable[[float], None]
+) -> tuple[Optimum, Integrated]:
+    """Approach with few probes, and finish with as many as the model's size allows."""
+    start, names = marginal.density.start, quoted(marginal.inner.slices)
+    outer, budget = start[~marginal.is_inner].to(CPU), marginal.max_evaluations
+    marginal.max_evaluations = math.inf  # Without one estimate there would be nothing to return.
+    try:
+        inner, _ = marginal.conditional_mode(outer, start[marginal.is_inner], aim=1e-3)
+        effort, thorough = marginal.efforts()
+        first = marginal.estimate(outer, inner, effort)
+    except Undefined as error:
+        raise ModelError(
+            f"Cannot integrate {names} out at the starting point: {error}. They need a density "
+            f"that is smooth and has a peak, given the other variables: no Laplace or quantile "
+            f"terms, and proper priors where the data leave them open. Or pass another init."
+        ) from None
+    marginal.max_evaluations = budget
+    search = OuterSearch(first, _constrained_mask(marginal), max_steps)
+
+    def is_small(step: Tensor) -> bool:
+        changes = _changes(marginal, search.point, step).values()
+        return not search.point.loss_error and all(x.abs().le(tol).all() for x in changes)
+
+    try:
+        evaluate = functools.partial(marginal.estimate, effort=effort)
+        search.approach(evaluate, report)
+        status = search.run(evaluate, None, report)
+        if status is not Status.UNBOUNDED:
+            is_exact = not search.point.loss_error  # As for slopes within one factor, at any size.
+            effort = effort._replace(accuracy=thorough.accuracy) if is_exact else thorough
+            evaluate = functools.partial(marginal.estimate, effort=effort)
+            search.point = evaluate(search.point.position, search.point.inner)
+            status = search.run(evaluate, is_small, report)
+    except OutOfEvaluations:
+        status = Status.OUT_OF_EVALUATIONS
+    except KeyboardInterrupt:
+        status = Status.INTERRUPTED
+    except Undefined:
+        status = Status.ROUNDING
+    marginal.max_evaluations = math.inf
+    point = search.point
+    optimum = Optimum(
+        marginal.joined(point.position, point.inner),
+        -point.loss,
+        _verdict(marginal, search, status),
+        search.steps,
+        unbounded=(),
+    )
+    return optimum, Integrated(marginal, point, effort, _errors(marginal, search))
+
+
+def _verdict(marginal: Marginal, search: OuterSearch, status: Status) -> Verdict:
+    def largest(vector: Tensor) -> tuple[str, ...]:
+        return marginal.outer.names_where(vector.abs() >= vector.abs().max() / 10)
+
+    if status is not Status.CONVERGED:
+        moving = search.last_step if search.last_step.any() else search.point.gradient
+        return Verdict(status, largest(moving) if len(moving) else ())
+    edges = marginal.outer.names_where(search.at_edge)
+    # At a true edge the values have stopped moving, unlike degrees of freedom on their way up.
+    changes = _changes(marginal, search.point, search.at_edge * search.point.position.sign())
+    if runaways := tuple(name for name in edges if changes[name].abs().max() > 100):
+        return Verdict(Status.DIVERGING, runaways)
+    level = search.level_direction()
+    return Verdict(Status.CONVERGED, () if level is None else largest(level), edges)
+
+
+def _errors(marginal: Marginal, search: OuterSearch) -> dict[str, Tensor]:
+    if not search.point.loss_error or not marginal.outer.size:
+        return {}
+    shifts = search.shifts()
+    changes = [_changes(marginal, search.point, shift / len(shifts) ** 0.5) for shift in shifts]
+    return {name: torch.stack([x[name] for x in changes]).std(0).to(CPU) for name in changes[0]}
+
+
+def _changes(marginal: Marginal, point: Estimate, step: Tensor) -> dict[str, Tensor]:
+    """What `step` does to the values of the outer variables."""
+    before, after = (
+        values_at(marginal.density, marginal.joined(position, point.inner))
+        for position in (point.position, point.position + step)
+    )
+    return {name: (after[name] - before[name]).detach() for name in marginal.outer.slices}
+
+
+def _constrained_mask(marginal: Marginal) -> Tensor:
+    mask = torch.zeros(marginal.outer.size, dtype=torch.bool, device=CPU)
+    for block in marginal.outer.blocks:
+        mask[marginal.outer.slices[block.name]] = block.constrained
+    return mask

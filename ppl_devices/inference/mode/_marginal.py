@@ -1,0 +1,197 @@
+"""The Laplace approximation to a density with some variables integrated out.
+
+With `f` the negative log density, `u` the integrated coordinates and `H` the Hessian in them, the
+loss is `f + log det(H / 2 pi) / 2` at the mode in `u` (Kristensen and others, 2016). The other
+coordinates are called outer.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from ppl_devices.models.density import Density
+from ppl_devices.models.layout import Layout
+from ppl_devices.models.products.hessian import SparseHessian, longest_vector, sparse_hessian
+from ppl_devices.optimize.determinant import Determinant, Effort, Scaled, split_groups
+from ppl_devices.optimize.krylov import NotPositive, descent_step
+from ppl_devices.optimize.objective import OutOfEvaluations
+from ppl_devices.optimize.outer import Estimate, Undefined
+
+_INNER_STEPS = 200
+# A squared distance from the conditional mode, in standard deviations, that will do if rounding
+# stops the steps before they reach their aim.
+_NEAR_MODE = 1e-6
+_ENTRIES_IN_MEMORY = 1_000_000  # Of the vectors of third-derivative passes that are held at once.
+
+
+class Marginal:
+    """Evaluates the loss at outer coordinates, which are float64 tensors on the host."""
+
+    def __init__(self, density: Density, names: Collection[str], room: float) -> None:
+        self.density, self._room = density, room
+        self.inner = Layout(b for b in density.layout.blocks if b.name in names)
+        self.outer = Layout(b for b in density.layout.blocks if b.name not in names)
+        self.is_inner = torch.zeros_like(density.start, dtype=torch.bool)
+        for name in names:
+            self.is_inner[density.layout.slices[name]] = True
+        self.evaluations, self.max_evaluations = 0, math.inf
+        self.work = 0  # About how many numbers one operation of the model handles.
+        self._groups: Sequence[Tensor] = ()
+        self._is_readable = True
+
+    def joined(self, outer: Tensor, inner: Tensor) -> Tensor:
+        """The flat point of the density. Columns are kept."""
+        flat = inner.new_empty((len(self.is_inner), *inner.shape[1:]))
+        flat[self.is_inner], flat[~self.is_inner] = inner, outer.to(inner.device)
+        return flat
+
+    def efforts(self) -> tuple[Effort, Effort]:
+        """A cheap one for the approach, and the most that the size of the model allows."""
+        passes = 30_000_000 // self.work
+        exact = min(max(passes, 96), 1000, 50_000_000 // self.inner.size)
+        probes = min(max(passes // (4 * len(self._groups)), 8), 64)
+        return Effort(min(exact, 24), 2 if passes < 200 else 4, 1e-5), Effort(exact, probes, 1e-7)
+
+    def estimate(self, outer: Tensor, start: Tensor, effort: Effort) -> Estimate:
+        """Raises `Undefined` if there is no conditional mode to be found from `start`."""
+        try:
+            inner, hessian = self.conditional_mode(outer, start, 100 * effort.accuracy**2)
+            return self._estimate(outer, inner, Determinant(hessian, effort))
+        except (NotPositive, torch.linalg.LinAlgError):
+            raise Undefined("the density is not strictly concave at their mode") from None
+
+    def conditional_mode(self, outer: Tensor, start: Tensor, aim: float) -> tuple[Tensor, Scaled]:
+        """By Newton steps, which keep one Hessian for as long as it serves."""
+        outer = outer.to(start.device)
+        leaf = start.detach().requires_grad_()
+        loss, before = self._loss(outer, leaf), math.inf
+        hessian = assembled = None
+        for _ in range(_INNER_STEPS):
+            slope = _gradient(loss, [leaf], create_graph=True)[0]
+            if not (loss.isfinite() and slope.isfinite().all()):
+                raise Undefined("the density or its gradient is not finite")
+            if is_fresh := hessian is None:
+                self.work = max(self.work, longest_vector(loss))
+                hessian, assembled = self._hessian(slope, leaf)
+            assert hessian is not None
+            step = descent_step(hessian, slope.detach() * hessian.weights[:, 0])
+            step = step * hessian.weights[:, 0]
+            distance = -(step @ slope).item()
+            if distance <= aim or _NEAR_MODE >= distance > before / 2:
+                if not (is_fresh or (assembled is not None and assembled.is_that_of(slope, leaf))):
+                    hessian, _ = self._hessian(slope, leaf)
+                return leaf.detach(), hessian
+            if distance > before / 10 and not is_fresh:
+                hessian, before = None, math.inf
+                continue
+            before = distance
+            leaf, loss = self._backtrack(outer, leaf.detach(), loss.item(), step, distance)
+        raise Undefined("Newton's method does not reach their mode")
+
+    def hessian_at(self, outer: Tensor, inner: Tensor) -> tuple[Scaled, SparseHessian | None]:
+        leaf = inner.detach().requires_grad_()
+        loss = self._loss(outer.to(inner.device), leaf)
+        return self._hessian(_gradient(loss, [leaf], create_graph=True)[0], leaf)
+
+    def _backtrack(
+        self, outer: Tensor, inner: Tensor, loss: float, step: Tensor, slope: float
+    ) -> tuple[Tensor, Tensor]:
+        rounding = torch.finfo(inner.dtype).eps ** (2 / 3) * (1 + abs(loss))
+        for halvings in range(40):
+            leaf = (inner + step / 2**halvings).requires_grad_()
+            trial = self._loss(outer, leaf)
+            if -math.inf < trial.item() <= loss + rounding - 1e-4 * slope / 2**halvings:
+                # A short step that gains nothing has run into a kink.
+                if halvings > 2 and loss - trial.item() < 1e-5 * min(slope, 1) and slope > 1e-3:
+                    break
+                return leaf, trial
+        raise Undefined("Newton's method does not reach their mode")
+
+    def _hessian(self, slope: Tensor, leaf: Tensor) -> tuple[Scaled, SparseHessian | None]:
+        assembled = sparse_hessian(slope, leaf, self._room) if self._is_readable else None
+        self._is_readable = assembled is not None
+
+        def by_columns(block: Tensor) -> Tensor:
+            return torch.stack([_gradient(slope @ column, [leaf])[0] for column in block.T], 1)
+
+        shapes = list(self.inner.shapes.values())
+        self._groups = split_groups(shapes, assembled.direct if assembled else None, leaf.device)
+        diagonal = assembled.diagonal if assembled else None
+        hessian = Scaled(assembled or by_columns, diagonal, self._groups, leaf.detach())
+        self.work = max(self.work, assembled.entries // 8 if assembled else 0)
+        return hessian, assembled
+
+    def _estimate(self, outer: Tensor, inner: Tensor, determinant: Determinant) -> Estimate:
+        leaves = [outer.to(inner.device).detach().requires_grad_(), inner.detach().requires_grad_()]
+        loss = self._loss(*leaves)
+        slopes = _gradient(loss, leaves, create_graph=True)
+        rows = [torch.cat(self._pass(entry, leaves)) for entry in slopes[0]]
+        joint = torch.stack(rows, 1) if rows else inner.new_zeros(len(inner), 0)
+        own, mixed = joint.split([len(outer), len(inner)])
+        sensitivity = -determinant.solve(mixed) if rows else mixed
+
+        def total(by_outer: Tensor, by_inner: Tensor) -> Tensor:
+            """The derivative along the path of the conditional mode."""
+            return (by_outer + by_inner @ sensitivity).detach().cpu()
+
+        def trace(lefts: Tensor, rights: Tensor) -> Tensor:
+            found, width = torch.zeros_like(outer), max(_ENTRIES_IN_MEMORY // self.work, 1)
+            for start in range(0, lefts.shape[1] if rows else 0, width):
+                pairs = zip(*(x.T[start : start + width] for x in (lefts, rights)), strict=True)
+                forms = [
+                    self._pass(slopes[1] @ right, leaves[1:], create_graph=True)[0] @ left
+                    for left, right in pairs
+                ]
+                found += total(*_gradient(torch.stack(forms).sum(), leaves))
+            return found
+
+        exact = trace(*determinant.exact_pairs())
+        logs, traces = zip(
+            *((log, exact + trace(*pairs)) for log, *pairs in determinant.replicates()), strict=True
+        )
+        base = loss.item() - len(inner) * math.log(2 * math.pi) / 2
+        estimate = Estimate(
+            position=outer,
+            inner=inner,
+            sensitivity=sensitivity,
+            losses=base + outer.new_tensor(logs) / 2,
+            profile_gradient=total(*slopes),
+            determinant_gradients=torch.stack(traces) / 2,
+            profile_hessian=(own + mixed.T @ sensitivity).cpu(),
+            conditional_curvature=own.diagonal().cpu(),
+        )
+        if not (estimate.gradient.isfinite().all() and estimate.profile_hessian.isfinite().all()):
+            raise Undefined("the derivatives of the density are not finite")
+        return estimate
+
+    def _loss(self, outer: Tensor, inner: Tensor) -> Tensor:
+        self._spend()
+        pieces = (self.outer.split(outer) if self.outer.blocks else {}) | self.inner.split(inner)
+        try:
+            return -self.density.log_prob(pieces)
+        except torch.linalg.LinAlgError:  # A trial step has made a covariance singular.
+            return inner.new_full((), math.inf)
+
+    def _pass(
+        self, output: Tensor, leaves: Sequence[Tensor], *, create_graph: bool = False
+    ) -> list[Tensor]:
+        self._spend()
+        return _gradient(output, leaves, create_graph=create_graph)
+
+    def _spend(self) -> None:
+        if self.evaluations >= self.max_evaluations:
+            raise OutOfEvaluations
+        self.evaluations += 1
+
+
+def _gradient(
+    output: Tensor, leaves: Sequence[Tensor], *, create_graph: bool = False
+) -> list[Tensor]:
+    if not output.requires_grad:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    found = torch.autograd.grad(
+        output, leaves, retain_graph=True, create_graph=create_graph, allow_unused=True
+    )
+    return [torch.zeros_like(x) if g is None else g for g, x in zip(found, leaves, strict=True)]

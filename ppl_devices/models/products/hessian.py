@@ -1,0 +1,267 @@
+"""The Hessian of a log density as sparse matrices, read from the graph of its gradient.
+
+A Hessian-vector product by autograd makes a dozen passes over vectors as long as the data, for one
+column at a time. Every node of that backward pass is a linear map, so the whole is a product of
+sparse matrices. They are multiplied out wherever the result stays sparse: crossed effects leave one
+matrix, while a wide design matrix stays as the two factors `X.T` and `D @ X`.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+import torch
+from scipy.sparse import csr_array as Matrix
+from torch import Tensor
+
+from ppl_devices.core.memory import is_out_of_memory
+from ppl_devices.core.placement import Placement
+from ppl_devices.core.torch_private import call_node, node_inputs
+from ppl_devices.models.products._linear_maps import (
+    Unreadable,
+    is_same_product,
+    on_host,
+    read_matrix,
+)
+from ppl_devices.models.products.kernels import Csr, make_kernel
+from ppl_devices.models.products.product import backward_matrix
+
+# A stage is a vector: the sum of these matrices times the earlier stages that are their keys.
+# Stage 0 is the vector that the Hessian multiplies, and the last stage is the product.
+Stage = dict[int, Matrix]
+
+# Two factors are multiplied out if that takes at most this many operations for each entry.
+_MOST_FILL = 6
+_BYTES_FOR_AN_ENTRY = 100  # With the fill, and the copies on the way.
+
+
+class SparseHessian:
+    """Products with the Hessian, many columns at a time, on the device.
+
+    Attributes:
+        direct: on the host, the part that has been multiplied out.
+        diagonal: exact, or `None` if the factors are too deeply nested to give it.
+        entries: how many the matrices store.
+    """
+
+    def __init__(self, stages: list[Stage], like: Tensor) -> None:
+        self._stages = [
+            {source: _multiplier(matrix, like) for source, matrix in stage.items()}
+            for stage in stages
+        ]
+        self.direct = stages[-1].get(0)
+        self.diagonal: Tensor | None = None
+        if all(stage.keys() == {0} for stage in stages[:-1]):
+            diagonal = sum(
+                left.multiply(stages[source - 1][0].T).sum(1) if source else left.diagonal()
+                for source, left in stages[-1].items()
+            )
+            self.diagonal = torch.from_numpy(np.asarray(diagonal)).to(like.dtype).to(like.device)
+        self.entries = sum(x.nnz for stage in stages for x in stage.values())
+
+    def __call__(self, block: Tensor) -> Tensor:
+        values = [block]
+        for stage in self._stages:
+            parts = (multiply(values[source]) for source, multiply in stage.items())
+            values.append(functools.reduce(operator.iadd, parts))
+        return values[-1]
+
+    def is_that_of(self, gradient: Tensor, leaf: Tensor) -> bool:
+        """Whether autograd gives the same product with a random vector."""
+        probe = _random(leaf.shape, leaf)
+        if self.diagonal is not None:  # So that rows of every scale count alike.
+            weights = self.diagonal.abs().rsqrt().nan_to_num(posinf=1.0)
+        else:
+            weights = torch.ones_like(probe)
+        with torch.enable_grad():
+            (expected,) = torch.autograd.grad(gradient @ (probe * weights), leaf, retain_graph=True)
+        error = (self(probe * weights) - expected) * weights
+        rounding = torch.finfo(leaf.dtype).eps ** 0.6
+        return bool(error.abs().max() <= rounding * (expected * weights).abs().max())
+
+
+def sparse_hessian(gradient: Tensor, leaf: Tensor, room: float) -> SparseHessian | None:
+    """The derivative of `gradient` by the vector `leaf`, if it can be read within `room` bytes."""
+    if gradient.grad_fn is None:
+        return None
+    try:
+        with torch.no_grad(), np.errstate(all="ignore"):
+            hessian = SparseHessian(_Assembly(leaf, room).run(gradient), leaf)
+        return hessian if hessian.is_that_of(gradient, leaf) else None
+    except Unreadable:
+        return None
+    except RuntimeError as error:  # Torch has no one class for a missing derivative.
+        if is_out_of_memory(error):
+            raise
+        return None
+
+
+def longest_vector(output: Tensor) -> int:
+    """The size of the largest tensor on the way to `output`, which sets the cost of a pass."""
+    nodes = _consumers(output.grad_fn) if output.grad_fn is not None else ()
+    return max((shape.numel() for node in nodes for shape, _ in node_inputs(node)), default=1)
+
+
+class _Term(NamedTuple):
+    """`scale[:, None] * matrix @ stage`. A run of elementwise operations changes only `scale`."""
+
+    stage: int
+    matrix: Matrix
+    scale: np.ndarray | None = None
+
+
+class _Cotangent:
+    """A tensor of the backward pass, as a linear function of stages."""
+
+    def __init__(self, terms: list[_Term]) -> None:
+        self.terms = terms
+        self.own_stage: int | None = None
+
+    @functools.cached_property
+    def matrices(self) -> Stage:
+        found: Stage = {}
+        for stage, matrix, scale in self.terms:
+            if scale is not None:
+                values = matrix.data * np.repeat(scale, np.diff(matrix.indptr))
+                matrix = Matrix((values, matrix.indices, matrix.indptr), matrix.shape)
+            found[stage] = found[stage] + matrix if stage in found else matrix
+        return found
+
+    def scaled(self, weights: np.ndarray) -> _Cotangent:
+        if weights.min() == weights.max() == 1:
+            return self
+        terms = self.terms
+        if len({term.stage for term in terms}) < len(terms):
+            terms = [_Term(*pair) for pair in self.matrices.items()]
+        return _Cotangent(
+            [t._replace(scale=weights if t.scale is None else t.scale * weights) for t in terms]
+        )
+
+    def __add__(self, other: _Cotangent) -> _Cotangent:
+        terms = {id(term.matrix): term for term in self.terms}
+        for term in other.terms:
+            if (same := terms.get(id(term.matrix))) is not None:
+                ones = np.ones(term.matrix.shape[0], term.matrix.dtype)
+                first, second = (ones if t.scale is None else t.scale for t in (same, term))
+                term = term._replace(scale=first + second)
+            terms[id(term.matrix)] = term
+        return _Cotangent(list(terms.values()))
+
+
+class _Assembly:
+    """One backward pass, with matrices in place of vectors."""
+
+    def __init__(self, leaf: Tensor, room: float) -> None:
+        self._leaf, self._room = leaf, room
+        self._stages: list[Stage] = []
+        self._probes = functools.cache(lambda shape: _random(shape, leaf))
+
+    def run(self, gradient: Tensor) -> list[Stage]:
+        identity = scipy.sparse.eye_array(len(gradient), dtype=on_host(gradient).dtype).tocsr()
+        inputs: dict[Any, dict[int, _Cotangent]] = defaultdict(dict)
+        inputs[gradient.grad_fn][gradient.output_nr] = _Cotangent([_Term(0, identity)])
+        waiting, ready, result = _consumers(gradient.grad_fn), [gradient.grad_fn], None
+        while ready:
+            node = ready.pop()
+            for slot, cotangent in inputs.pop(node, {}).items():
+                if getattr(node, "variable", None) is self._leaf:
+                    result = cotangent
+                for (following, place), image in self._through(node, slot, cotangent):
+                    earlier = inputs[following].get(place)
+                    inputs[following][place] = image if earlier is None else earlier + image
+            for following, _ in _edges(node):
+                waiting[following] -= 1
+                if not waiting[following]:
+                    ready.append(following)
+        if result is None:
+            raise Unreadable
+        return [*self._stages, result.matrices]
+
+    def _through(
+        self, node: Any, slot: int, cotangent: _Cotangent
+    ) -> Iterator[tuple[tuple[Any, int], _Cotangent]]:
+        edges, shape = _edges(node), node_inputs(node)[slot][0]
+        if not edges or not shape.numel():
+            return
+        if (matrix := backward_matrix(node, shape)) is not None:
+            yield edges[0], self._multiplied(matrix, cotangent)
+            return
+        probe, at_ones = self._probes(shape), None
+        for index, image in enumerate(call_node(node, slot, probe)):
+            if image is None or not image.numel():
+                continue
+            if image is probe:
+                yield edges[index], cotangent
+                continue
+            if image.numel() == probe.numel():
+                at_ones = at_ones or call_node(node, slot, torch.ones_like(probe))
+                weights = on_host(at_ones[index])
+                if is_same_product(weights * on_host(probe), on_host(image)):
+                    if weights.any():
+                        yield edges[index], cotangent.scaled(weights)
+                    continue
+            matrix = read_matrix(lambda x, i=index: call_node(node, slot, x)[i], probe, image)  # type: ignore[misc]
+            if matrix.nnz:
+                yield edges[index], self._multiplied(matrix, cotangent)
+
+    def _multiplied(self, left: Matrix, cotangent: _Cotangent) -> _Cotangent:
+        factors = cotangent.matrices
+        counts = np.sum([np.diff(right.indptr) for right in factors.values()], axis=0)
+        operations = np.sum(counts[left.indices], dtype=np.int64)
+        entries = left.nnz + sum(x.nnz for x in factors.values())
+        if entries * _BYTES_FOR_AN_ENTRY > self._room:
+            raise Unreadable
+        if operations <= _MOST_FILL * entries + 100_000:
+            return _Cotangent([_Term(stage, left @ right) for stage, right in factors.items()])
+        if cotangent.own_stage is None:
+            self._stages.append(factors)
+            cotangent.own_stage = len(self._stages)
+        # A new object, since terms are merged by the identity of their matrices.
+        return _Cotangent([_Term(cotangent.own_stage, Matrix(left))])
+
+
+def _multiplier(matrix: Matrix, like: Tensor) -> Callable[[Tensor], Tensor]:
+    if like.device.type != "cpu":
+        parts = Csr(matrix.data, matrix.indices, matrix.indptr, matrix.shape[1])
+        kernel = make_kernel(parts, Placement(like.device, like.dtype))
+        return functools.partial(kernel.multiply, transposed=False)
+    # On many columns, torch's kernel is nearly twice as fast as SciPy's.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor|invariant)|The given NumPy array")
+        index = np.result_type(matrix.indptr, matrix.indices)
+        pointers, columns = (
+            torch.from_numpy(np.asarray(x, index)) for x in (matrix.indptr, matrix.indices)
+        )
+        values = torch.from_numpy(matrix.data).to(like.dtype)
+        tensor = torch.sparse_csr_tensor(
+            pointers, columns, values, matrix.shape, device=like.device, check_invariants=False
+        )
+    return lambda block: tensor @ block.contiguous()
+
+
+def _edges(node: Any) -> list[tuple[Any, int]]:
+    return [edge for edge in node.next_functions if edge[0] is not None]
+
+
+def _consumers(root: Any) -> Counter[Any]:
+    """For each node below `root`, how many edges lead to it."""
+    counts, pending = Counter({root: 0}), [root]
+    while pending:
+        for following, _ in _edges(pending.pop()):
+            if following not in counts:
+                pending.append(following)
+            counts[following] += 1
+    return counts
+
+
+def _random(shape: torch.Size, like: Tensor) -> Tensor:
+    generator = torch.Generator("cpu").manual_seed(0)
+    values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") + 0.5
+    return values.to(like.dtype).to(like.device)

@@ -1,0 +1,195 @@
+"""The log determinant of a Hessian, and the quadratic forms that give its derivative.
+
+The coordinates fall into groups, such as the levels of one factor. Small groups are eliminated
+exactly, by a Schur complement, which also leaves the rest well conditioned. The rest is probed
+with fixed random signs, one group at a time, so that terms between groups add no noise. If the
+rest is one group with a diagonal block, a single probe is exact.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from ppl_devices.optimize.krylov import BlockSolve, NotPositive
+from ppl_devices.optimize.objective import Operator
+
+_MOST_PARTS = 12
+_ROW_NORM_PROBES = 8
+_ENTRIES_IN_A_BLOCK = 600_000
+
+
+class Effort(NamedTuple):
+    """At most `exact` coordinates are eliminated, and each other group gets `probes` probes."""
+
+    exact: int
+    probes: int
+    accuracy: float  # of the solves
+
+
+class Scaled:
+    """A Hessian with its rows and columns multiplied by `weights`, to a diagonal of about one.
+
+    Args:
+        diagonal: if it is not known, the norms of the rows within their groups stand in for it.
+        like: a vector of its size, dtype and device.
+    """
+
+    def __init__(
+        self, product: Operator, diagonal: Tensor | None, groups: Sequence[Tensor], like: Tensor
+    ) -> None:
+        self._product, self.groups, self.size = product, groups, len(like)
+        # Wider blocks would leave the cache, and gain nothing.
+        self.width = min(max(_ENTRIES_IN_A_BLOCK // self.size, 16), 256)
+        self.diagonal = self._row_norms(like) if diagonal is None else diagonal.abs()
+        self.weights = self.diagonal.rsqrt().nan_to_num(posinf=1.0)[:, None]
+
+    def __call__(self, block: Tensor) -> Tensor:
+        return self._product(block * self.weights).mul_(self.weights)
+
+    def _row_norms(self, like: Tensor) -> Tensor:
+        """Estimated with fixed probes, so that they change smoothly. Exact for a diagonal block."""
+        # Their sizes vary, since signs alone can cancel on one-hot data.
+        sizes = 1 + torch.arange(self.size, dtype=like.dtype, device=like.device).sin() / 4
+        probes, norms = signs(self.size, _ROW_NORM_PROBES, like) * sizes[:, None], like.clone()
+        for group in self.groups:
+            block = torch.zeros_like(probes)
+            block[group] = probes[group]
+            norms[group] = self._product(block)[group].square().mean(1).sqrt() / sizes[group]
+        return norms
+
+
+def split_groups(
+    shapes: Sequence[tuple[int, ...]], pattern: scipy.sparse.csr_array | None, device: torch.device
+) -> list[Tensor]:
+    """Each variable's coordinates, cut where that leaves parts with diagonal blocks."""
+    groups, start = [], 0
+    for shape in shapes:
+        places = np.arange(start, start + int(np.prod(shape)))
+        start += len(places)
+        if len(places):
+            width = shape[-1] if len(shape) > 1 and shape[-1] <= _MOST_PARTS else 1
+            groups += [places] if pattern is None else _uncoupled_parts(places, width, pattern)
+    return [torch.from_numpy(np.ascontiguousarray(group)).to(device) for group in groups]
+
+
+def _uncoupled_parts(
+    places: np.ndarray, width: int, pattern: scipy.sparse.csr_array
+) -> list[np.ndarray]:
+    """Runs, as in factors side by side, or else columns, as in intercepts and slopes."""
+    within = slice(places[0], places[-1] + 1)
+    rows, columns = pattern[within, within].tocoo().coords
+    rows, columns = rows[rows > columns], columns[rows > columns]
+    if width > 1 and len(rows) and ((rows - columns) % width).all():
+        return list(places.reshape(-1, width).T)
+    cuts = [0]
+    while len(cuts) <= _MOST_PARTS:
+        if not len(rows := rows[is_later := columns >= cuts[-1]]):
+            return np.split(places, cuts[1:])
+        columns = columns[is_later]
+        cuts.append(int(rows.min()))
+    return [places]
+
+
+def signs(rows: int, columns: int, like: Tensor) -> Tensor:
+    """The same on every device, and the first columns are the same however many there are."""
+    generator = torch.Generator("cpu").manual_seed(0)
+    bits = torch.randint(2, (columns, rows), generator=generator, dtype=torch.int8, device="cpu")
+    return bits.to(like.device).T.to(like.dtype).mul(2).sub(1).contiguous()
+
+
+class Determinant:
+    """The derivative of the log determinant is a sum of terms `left @ dH @ right`.
+
+    It is the sum over `exact_pairs`, plus the mean over replicates of the sum over their pairs.
+    """
+
+    def __init__(self, hessian: Scaled, effort: Effort) -> None:
+        self._hessian, self._accuracy, like = hessian, effort.accuracy, hessian.diagonal
+        self._signs = signs(hessian.size, effort.probes, like)
+        groups = sorted(hessian.groups, key=len)
+        is_diagonal = [self._is_diagonal(group) for group in groups]
+        free = max((i for i, each in enumerate(is_diagonal) if each), default=None)
+        others = [i for i in range(len(groups)) if i != free]
+        totals = itertools.accumulate(len(groups[i]) for i in others)
+        small = [i for i, total in zip(others, totals, strict=True) if total <= effort.exact]
+        is_exact = small == others
+        if not is_exact and free is not None:  # A small diagonal group among coupled ones.
+            small += [free] * (sum(len(groups[i]) for i in [*small, free]) <= effort.exact)
+        self._signs = self._signs[:, :1] if is_exact else self._signs
+        self._probed = [(groups[i], is_diagonal[i]) for i in range(len(groups)) if i not in small]
+        self._is_probed = like.new_zeros(hessian.size, 1)
+        for group, _ in self._probed:
+            self._is_probed[group] = 1
+        self._exact, exact_part = self._eliminate([groups[i] for i in small])
+        self._known = exact_part + hessian.diagonal.log().sum().item()
+
+    def solve(self, targets: Tensor) -> Tensor:
+        """The inverse of the Hessian itself, not scaled, times `targets`."""
+        weights = self._hessian.weights * self._is_probed
+        blocks = (targets * weights).split(self._hessian.width, 1)
+        within = torch.cat([self._solve_within_probed(block) for block in blocks], 1)
+        return within * weights + self._exact @ (self._exact.T @ targets)
+
+    def exact_pairs(self) -> tuple[Tensor, Tensor]:
+        """Left and right vectors, as columns."""
+        return self._exact, self._exact
+
+    def replicates(self) -> Iterator[tuple[float, Tensor, Tensor]]:
+        """Independent estimates: of the log determinant, and its left and right vectors."""
+        hessian, count = self._hessian, len(self._probed)
+        if not count:
+            yield self._known, self._exact[:, :0], self._exact[:, :0]
+            return
+        for chosen in self._signs.split(max(hessian.width // count, 1), 1):
+            probes = chosen.new_zeros((*chosen.shape, count))
+            for index, (group, _) in enumerate(self._probed):
+                probes[group, :, index] = chosen[group]
+            solve = BlockSolve(self._within_probed, probes.flatten(1), self._accuracy)
+            solutions = solve.solution.view_as(probes)
+            images = self._within_probed(probes.flatten(1)).view_as(probes)
+            # Rescaling the coordinates, as a non-centred scale does, changes the determinant by a
+            # known amount but the estimate by a noisy one. This control variate removes that noise:
+            # with it, the probes see only the change of the matrix that has a unit diagonal.
+            control = (1 - (solutions * images).sum(2)) / 2
+            for group, is_diagonal in self._probed:
+                if not is_diagonal:
+                    control[group] = control[group].mean(0)
+            left = solutions + control[..., None] * probes
+            for index, form in enumerate(solve.log_forms().view(-1, count).sum(1).tolist()):
+                weights = hessian.weights
+                yield self._known + form, left[:, index] * weights, probes[:, index] * weights
+
+    def _within_probed(self, block: Tensor) -> Tensor:
+        return self._hessian(block).mul_(self._is_probed)
+
+    def _solve_within_probed(self, targets: Tensor) -> Tensor:
+        return BlockSolve(self._within_probed, targets.contiguous(), self._accuracy).solution
+
+    def _is_diagonal(self, group: Tensor) -> bool:
+        probe = torch.zeros_like(self._hessian.weights)
+        probe[group] = self._signs[group, :1] * (1 + group[:, None].to(probe.dtype) / len(probe))
+        return bool((self._hessian(probe) - probe)[group].abs().max() < 1e-10)
+
+    def _eliminate(self, groups: Sequence[Tensor]) -> tuple[Tensor, float]:
+        """Columns `x` whose sum of `x @ x.T` is the inverse's part that is due to `groups`."""
+        hessian = self._hessian
+        if not groups:
+            return hessian.weights[:, :0], 0.0
+        places, columns = torch.cat(list(groups)), []
+        for chosen in places.split(hessian.width):
+            block = hessian.weights.new_zeros(hessian.size, len(chosen))
+            block[chosen, torch.arange(len(chosen), device=chosen.device)] = 1
+            targets = self._within_probed(block)
+            columns.append(block - self._solve_within_probed(targets))
+        basis = torch.cat(columns, 1)
+        rows = [hessian(block).T @ basis for block in columns]
+        factor, failure = torch.linalg.cholesky_ex(torch.cat(rows).cpu())
+        if failure or factor.diagonal().min() < 1e-7:
+            raise NotPositive
+        inverse = torch.linalg.inv(factor).T.to(basis.device)
+        return (basis @ inverse).mul_(hessian.weights), 2 * factor.diagonal().log().sum().item()
