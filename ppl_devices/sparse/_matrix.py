@@ -17,7 +17,7 @@ from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.sparse import _arithmetic, _convert
 from ppl_devices.sparse._expression import Expression, Shape, Stacked
 from ppl_devices.sparse._graph import Length, evaluate, is_constant, is_known
-from ppl_devices.sparse._operand import Operand, would_densify
+from ppl_devices.sparse._operand import ICAR_ADVICE, Operand, would_densify
 from ppl_devices.sparse._read import read
 from ppl_devices.sparse._selection import selection
 from ppl_devices.sparse._store import Store
@@ -306,6 +306,8 @@ class SparseMatrix(Operand):
             return getattr(self, name)(*args[1:], **kwargs)
         if name in ("shape", "ndim"):
             return getattr(self, name)
+        if name == "allclose":  # That is how `pm.ICAR` begins.
+            raise would_densify("numpy.allclose", ICAR_ADVICE)
         raise would_densify(f"numpy.{name}")
 
     def __copy__(self) -> SparseMatrix:

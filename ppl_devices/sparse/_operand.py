@@ -18,6 +18,15 @@ _PYMC_ADVICE = (
     "It needs no pm.Data: swap its rows with X.set_value(new). For minibatches, write "
     "rows, y_batch = pm.Minibatch(np.arange(len(y)), y, batch_size=...) and use X[rows]."
 )
+_OBSERVED_ADVICE = (
+    "Observations must be dense: pass observed=X.get_value().data for the stored values, whose "
+    "rows and columns are X.coords, or observed=X.toarray() if the zeros were observed too."
+)
+_CAR_ADVICE = (
+    "For pm.CAR, pass W=scipy.sparse.csr_matrix(X.get_value()), of which PyMC finds every "
+    "eigenvalue. On a large map, use ppl_devices.sparse.ICAR."
+)
+ICAR_ADVICE = "In place of pm.ICAR, use ppl_devices.sparse.ICAR, which takes the same arguments."
 
 
 class DensifyError(UnsupportedTypeError):
@@ -68,10 +77,10 @@ def _refused_method(name: str, advice: str = _ADVICE) -> Any:
     return refuse
 
 
-def _refused_attribute(name: str) -> property:
+def _refused_attribute(name: str, advice: str = _ADVICE) -> property:
     def refuse(self: Operand) -> NoReturn:
         raise _DenseAttributeError(
-            f"A SparseMatrix is not a dense tensor, and has no `{name}`. {_ADVICE}"
+            f"A SparseMatrix is not a dense tensor, and has no `{name}`. {advice}"
         )
 
     return property(refuse, doc=_REFUSED)
@@ -90,7 +99,12 @@ def _switch_off_inheritance() -> None:
         setattr(Operand, name, _refused_method(name, _SCIPY_ADVICE))
     # `pm.Data` and `observed=` look for these two, which is our chance to say what to write.
     for name in ("to_numpy", "isnull"):
-        setattr(Operand, name, _refused_method("Use as PyMC data", _PYMC_ADVICE))
+        setattr(
+            Operand, name, _refused_method("Use as PyMC data", f"{_PYMC_ADVICE} {_OBSERVED_ADVICE}")
+        )
+    Operand.type = _refused_attribute(
+        "type", f"{_ADVICE} {_CAR_ADVICE}"
+    )  # `pm.CAR` reads it first.
 
 
 _switch_off_inheritance()

@@ -344,4 +344,4 @@ def test_misuse_is_named_when_the_graph_is_built(build, message):
 
 
 def test_three_names_are_exported():
-    assert ppl_devices.sparse.__all__ == ["SparseMatrix", "shape", "structured_dot"]
+    assert ppl_devices.sparse.__all__ == ["ICAR", "SparseMatrix", "shape", "structured_dot"]

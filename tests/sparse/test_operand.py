@@ -151,4 +151,4 @@ def test_a_matrix_held_without_its_empty_rows_behaves_like_any_other(monkeypatch
 def test_tab_completion_offers_only_what_works():
     offered = {name for name in dir(SparseMatrix(sp.eye(2).tocsr())) if name[0] != "_"}
     assert offered == {name for name in vars(SparseMatrix) if name[0] != "_"}
-    assert dir(sparse) == ["SparseMatrix", "shape", "structured_dot"]
+    assert dir(sparse) == ["ICAR", "SparseMatrix", "shape", "structured_dot"]
