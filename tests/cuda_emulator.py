@@ -153,6 +153,23 @@ class EmulatedDriver(Driver):
                 raise RuntimeError("the lanes of a block parted ways, or overran shared memory")
 
 
+class BuildingDriver(Driver):
+    """Has NVRTC build for a card that is not here, and keeps its `log`. It launches nothing."""
+
+    def __init__(self, card):
+        self._card = card
+
+    def card(self, device):
+        return self._card
+
+    def compile(self, source, card):
+        binary, self.log = self.run_nvrtc(source, card, "--ptxas-options=-v", "--no-cache")
+        return binary
+
+    def load(self, binary, shared, device):
+        return list(shared)
+
+
 @contextlib.contextmanager
 def installed(mode="auto", *, reverse=None, driver=None):
     """Gives the driver. `mode` can force a "block" for each row, or a "grid" for each kernel."""

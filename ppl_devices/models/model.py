@@ -66,7 +66,7 @@ def as_model(
 ) -> Model:
     """Check a user's model and arguments. Nothing is run or moved yet."""
     # Each library takes seconds to import, so only the model's own is.
-    if "pymc" in sys.modules and isinstance(model, sys.modules["pymc"].Model):
+    if (pymc := sys.modules.get("pymc")) and isinstance(model, pymc.Model):
         if (args is not None and len(args)) or kwargs:
             raise InvalidValueError(
                 "A PyMC model holds its own data, so it takes no args or kwargs. Change the data "

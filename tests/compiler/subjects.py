@@ -1,13 +1,19 @@
 """The models and fits on which the CUDA back end is held to the CPU's results."""
 
+import functools
+
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoNormal, init_to_feasible
 from torch import nn
 
+from ppl_devices.compiler.backends.cpp.backend import CppBackend
+from ppl_devices.compiler.build import preferring
 from problems import posteriors
 from tests.inference.fitting.support import X, Y, adam, fit, fixed_noise, regression
+from tests.inference.sampling.support import COMPILED, sample
 
 MODELS = (*posteriors.NAMES, "sparse")
 FITS = ("hierarchy", "low rank", "autoencoder")
@@ -61,3 +67,24 @@ def fitted(policy, name, steps=12):
         batches = [(x,) for x in torch.rand(3, 32, 60).round()]
     with fixed_noise():
         return fit(policy, model, guide, args, steps=steps, optim=adam(), batches=batches)
+
+
+class _Caught(BaseException):
+    pass
+
+
+@functools.cache
+def job_of(name):
+    """What `sample` or `fit` asks a back end to compile."""
+
+    class Catching(CppBackend):
+        def compile(self, job):
+            raise _Caught(job)
+
+    with preferring(Catching()), pytest.raises(_Caught) as caught:
+        if name in FITS:
+            fitted(COMPILED, name)
+        else:
+            model, args = problem(name)
+            sample(COMPILED, model, *args)
+    return caught.value.args[0]

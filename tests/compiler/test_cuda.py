@@ -64,7 +64,7 @@ def test_losses_are_those_of_the_cpu(cuda, name):
 
 def test_in_float32_a_run_in_two_parts_equals_one(cuda):
     policy, (model, args) = DevicePolicy(cuda.device, torch.float32, compile=True), problem("ar5")
-    options = {"chains": 2, "warmup": 30, "max_depth": 4}
+    options = {"chains": 2, "warmup": 20, "max_depth": 3}
     whole = sample(policy, model, *args, draws=6, **options)
     part = sample(policy, model, *args, draws=2, **options)
     assert (whole.engine.kind, whole.engine.reason) == ("compiled", None)

@@ -1,55 +1,17 @@
 """NVRTC builds every reference model for three generations of card. It needs no GPU."""
 
-import functools
 import re
 
 import pytest
 
-from ppl_devices.compiler.backends.cpp.backend import CppBackend
 from ppl_devices.compiler.backends.cuda.backend import CudaBackend
 from ppl_devices.compiler.backends.cuda.driver import Driver
-from ppl_devices.compiler.build import preferring
 from ppl_devices.compiler.errors import CompileError
-from tests.compiler.subjects import FITS, MODELS, fitted, problem
-from tests.cuda_emulator import CARDS, GRID_ABOVE
-from tests.inference.sampling.support import COMPILED, sample
+from tests.compiler.subjects import FITS, MODELS, job_of
+from tests.cuda_emulator import CARDS, GRID_ABOVE, BuildingDriver
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC comes with a CUDA build of torch")
 pytestmark = pytest.mark.slow
-
-
-class Caught(BaseException):
-    pass
-
-
-@functools.cache
-def job_of(name):
-    class Catching(CppBackend):
-        def compile(self, job):
-            raise Caught(job)
-
-    with preferring(Catching()), pytest.raises(Caught) as caught:
-        if name in FITS:
-            fitted(COMPILED, name)
-        else:
-            model, args = problem(name)
-            sample(COMPILED, model, *args)
-    return caught.value.args[0]
-
-
-class Building(Driver):
-    def __init__(self, card):
-        self._card = card
-
-    def card(self, device):
-        return self._card
-
-    def compile(self, source, card):
-        binary, self.log = self.run_nvrtc(source, card, "--ptxas-options=-v", "--no-cache")
-        return binary
-
-    def load(self, binary, shared, device):
-        return list(shared)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +22,7 @@ def test_registers_and_shared_memory_are_within_the_cards_limits(
     name, card, mode, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("PPL_DEVICES_CACHE_DIR", str(tmp_path))
-    driver = Building(CARDS[card])
+    driver = BuildingDriver(CARDS[card])
     program = CudaBackend(driver, GRID_ABOVE[mode]).compile(job_of(name))
     used = re.findall(
         r"entry function 'stage(\d+)'.*?Used (\d+) registers([^\n]*)", driver.log, re.S

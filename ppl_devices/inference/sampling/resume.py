@@ -41,7 +41,7 @@ def resume(
         agreed = {"the run's last draw": chains.position, "the run's seed": chains.key}
         count, sites = len(chains.key), run.state.sites
         seed = (int(chains.key[0]) + int(chains.iteration[0])) % 2**63  # for a random model
-    elif "pyro" in sys.modules and isinstance(run, sys.modules["pyro"].infer.MCMC):
+    elif (pyro := sys.modules.get("pyro")) and isinstance(run, pyro.infer.MCMC):
         from ppl_devices.inference.sampling import resume_mcmc
 
         samples, held, seed = resume_mcmc.draws_of(run), resume_mcmc.call_of(run), 0
