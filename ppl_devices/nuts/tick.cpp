@@ -1,9 +1,9 @@
 // The tick of tick.py for the CPU and for CUDA, where a branch costs less than the work that it
 // avoids. Both forms take the same tensors and random numbers, and must give the same draws.
 //
-// It is the epilogue of the density's graph (see routines.hpp). Lane k owns elements k, k + LANES...
-// of every vector and has its own copy of every scalar, so only sums need a barrier. native.py puts
-// the type `Real` and the constants before this text.
+// It is the epilogue of the density's graph (see routines.hpp). Lane k owns elements k, k +
+// LANES... of every vector and has its own copy of every scalar, so only sums need a barrier.
+// native.py puts the type `Real` and the constants before this text.
 
 typedef unsigned long long u64;
 typedef Wide<Real> Total;
@@ -71,9 +71,9 @@ struct Epilogue {
 
     // In the order of their tensors in native.py. Only the first list changes.
     template <class Visit> void visit_changing(Visit visit) {
-        visit(position, half_momentum, last_momentum, step, far.position, far.gradient, far.momentum,
-              momentum_sum, leaf, first_energy, chosen.position, chosen.gradient, chosen.log_density,
-              chosen.energy, log_weight, candidate.position, candidate.gradient,
+        visit(position, half_momentum, last_momentum, step, far.position, far.gradient,
+              far.momentum, momentum_sum, leaf, first_energy, chosen.position, chosen.gradient,
+              chosen.log_density, chosen.energy, log_weight, candidate.position, candidate.gradient,
               candidate.log_density, candidate.energy, subtree_log_weight, turned, acceptance_sum,
               log_step, log_step_average, error_sum, updates, slot, steps);
     }
@@ -90,7 +90,9 @@ struct Epilogue {
 
     void begin(const i64* table, i64 row) {
         arguments = table, chain = row;
-        const auto load_all = [&](auto&... x) { ((load(x, table[0] + row * table[1]), table += 2), ...); };
+        const auto load_all = [&](auto&... x) {
+            ((load(x, table[0] + row * table[1]), table += 2), ...);
+        };
         visit_changing(load_all), visit_fixed(load_all);
         while (rank > 0 && stretches[rank - 1] == 1) --rank;
         copy(input, position);
@@ -99,12 +101,15 @@ struct Epilogue {
     void end() {
         const i64* table = arguments;
         if (LANE == 0)
-            visit_changing([&](auto&... x) { ((store(x, table[0] + chain * table[1]), table += 2), ...); });
+            visit_changing(
+                [&](auto&... x) { ((store(x, table[0] + chain * table[1]), table += 2), ...); });
     }
 
     bool is_busy() const { return slot < last_slot; }
 
-    static void copy(Real* to, const Real* from) { EACH(i) to[i] = from[i]; }
+    static void copy(Real* to, const Real* from) {
+        EACH(i) to[i] = from[i];
+    }
 
     static void exchange(Real* a, Real* b) {
         EACH(i) {
@@ -169,22 +174,33 @@ struct Epilogue {
     void update_step_size(Real acceptance) {
         updates += 1, error_sum += target_accept - acceptance;
         const Total log_updates = log_of(updates);
-        log_step = step_centre - error_sum * exp_of(log_updates / 2) / Real(SHRINKAGE * (updates + STABILISER));
+        log_step = step_centre -
+                   error_sum * exp_of(log_updates / 2) / Real(SHRINKAGE * (updates + STABILISER));
         log_step_average += exp_of(Real(-FORGETTING) * log_updates) * (log_step - log_step_average);
     }
 
     void keep_draw(bool diverged, bool at_limit) {
         const Real acceptance = acceptance_sum / leaf;
         if (adapting[slot]) update_step_size(acceptance);
-        const Real summary[] = {chosen.log_density, chosen.energy, Real(fabs(step)), Real(leaf),
-                                acceptance, Real(diverged), Real(at_limit && !turned), log_step,
-                                log_step_average, error_sum, updates};
+        const Real summary[] = {chosen.log_density,
+                                chosen.energy,
+                                Real(fabs(step)),
+                                Real(leaf),
+                                acceptance,
+                                Real(diverged),
+                                Real(at_limit && !turned),
+                                log_step,
+                                log_step_average,
+                                error_sum,
+                                updates};
         static_assert(sizeof summary == NUMBERS_PER_DRAW * sizeof(Real));
         if (LANE == 0)
-            for (int k = 0; k < NUMBERS_PER_DRAW; ++k) numbers[slot * NUMBERS_PER_DRAW + k] = summary[k];
+            for (int k = 0; k < NUMBERS_PER_DRAW; ++k)
+                numbers[slot * NUMBERS_PER_DRAW + k] = summary[k];
         copy(positions + slot * DIMENSION, chosen.position);
         copy(gradients + slot * DIMENSION, chosen.gradient);
-        if (HAS_GUARDS) EACH(i) rejected[slot * DIMENSION + i] = *guard_failed ? position[i] : NOT_A_NUMBER;
+        if (HAS_GUARDS)
+            EACH(i) rejected[slot * DIMENSION + i] = *guard_failed ? position[i] : NOT_A_NUMBER;
     }
 
     void begin_draw() {
@@ -232,7 +248,8 @@ struct Epilogue {
             copy(chosen.position, candidate.position), copy(chosen.gradient, candidate.gradient);
             chosen.log_density = candidate.log_density, chosen.energy = candidate.energy;
         }
-        const bool at_limit = doubled && leaf >= last_leaf, heads = uniform(fold(noise, 2)) < Real(0.5);
+        const bool at_limit = doubled && leaf >= last_leaf,
+                   heads = uniform(fold(noise, 2)) < Real(0.5);
         const bool done = !valid || (doubled && turned) || at_limit;
         if (done) {
             if (first_energy == first_energy) keep_draw(!sound, at_limit);  // not a resting tree's

@@ -173,7 +173,8 @@ inline void solve_triangular(int lane, T* x, const T* triangle) {
         barrier<WIDTH>();
         for (int j = (UPPER ? 0 : i + 1) + row; row < DOWN && j < (UPPER ? i : SIZE); j += DOWN) {
             const T weight = triangle[j * ROW_STRIDE + i * COLUMN_STRIDE];
-            SIMD for (int k = column; k < COUNT; k += ACROSS) x[j * COUNT + k] -= weight * solved[k];
+            SIMD for (int k = column; k < COUNT; k += ACROSS) x[j * COUNT + k] -=
+                weight * solved[k];
         }
         barrier<WIDTH>();
     }
