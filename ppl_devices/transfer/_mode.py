@@ -1,5 +1,7 @@
 """Runs every torch operation of one call of a wrapped model at the wrap's placement."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -126,8 +128,7 @@ class PlacingMode(TorchFunctionMode):
             return self._read_on_host(op)
         if function == operations.DATA_SETTER:
             return function(args[0], args[1].to(args[0].device))
-        if function == _DTYPE_GETTER and isinstance(args[0], torch.nn.Parameter):
-            # Recurrent layers refuse an input whose dtype is not that of their weights.
+        if function == _DTYPE_GETTER and _is_checking_recurrent_input():
             return self.placement.dtype_for(args[0].dtype)
         if function is binary_cross_entropy_with_logits and not args[1].is_floating_point():
             op = Operation(function, (args[0], args[1].to(args[0].dtype), *args[2:]), kwargs)
@@ -213,6 +214,12 @@ class PlacingMode(TorchFunctionMode):
             "device, pass the data in minibatches, or use a policy with a smaller dtype."
         ):
             return copier(tensor)
+
+
+def _is_checking_recurrent_input() -> bool:
+    """A recurrent layer compares its input's dtype with its weights' before either is placed."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code is torch.nn.RNNBase.check_input.__code__ for frame, _ in frames)
 
 
 def _sums_floats(op: Operation) -> bool:

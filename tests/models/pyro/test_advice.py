@@ -9,6 +9,7 @@ import pytest
 import torch
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning
 from tests.inference.mode.support import assert_close, fit
@@ -155,10 +156,13 @@ def test_a_model_with_only_discrete_latents_is_told_what_to_use():
 @pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
 def test_a_float32_recurrent_layer_runs_in_float64(layer):
     net, inputs = layer(2, 3), torch.randn(4, 1, 2)
+    packed = pack_padded_sequence(inputs, [4])
 
-    def model(inputs):
-        mean = pyro.sample("x", dist.Normal(0.0, 1.0)) + net(inputs)[0].sum()
+    def model(passed, packed):
+        outputs = [net(x)[0] for x in (passed, passed.float(), inputs)] + [net(packed)[0].data]
+        mean = pyro.sample("x", dist.Normal(0.0, 1.0)) + sum(x.sum() for x in outputs) / 4
         pyro.sample("y", dist.Normal(mean, 1.0), obs=torch.tensor(2.0))
 
-    assert_close(fit(model, inputs).values["x"], (2 - net(inputs)[0].sum().item()) / 2, 1e-5)
+    found = fit(model, inputs, packed).values["x"]
+    assert_close(found, (2 - net(inputs)[0].sum().item()) / 2, 1e-5)
     assert net.weight_ih_l0.dtype is torch.float32
