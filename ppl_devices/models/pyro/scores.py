@@ -31,20 +31,25 @@ def masked_log_prob(
     site: Mapping[str, Any], *, is_latent: bool = False, checks_support: bool = True
 ) -> Tensor:
     """A site's log density, zero where it is masked, and not scaled."""
-    fn, value, mask = site["fn"], site["value"], site["mask"]
-    log_prob = _as_scored(fn).log_prob(value, *site["args"], **site["kwargs"])
+    value, (fn, mask) = site["value"], as_scored(site)
+    log_prob = fn.log_prob(value, *site["args"], **site["kwargs"])
     if checks_support:
         log_prob = within_support(fn, value, log_prob, is_latent=is_latent)
     if mask is False:
         return torch.zeros_like(log_prob)
-    return torch.where(mask.clone(), log_prob, 0.0) if isinstance(mask, Tensor) else log_prob
+    return torch.where(mask, log_prob, 0.0) if isinstance(mask, Tensor) else log_prob
 
 
-def _as_scored(fn: Any) -> Any:
+def as_scored(site: Mapping[str, Any]) -> tuple[Any, Tensor | bool | None]:
+    """A site's distribution and mask, with copies of the masks, which a model may update later."""
+    mask = site["mask"]
+    return _rebuilt(site["fn"]), mask.clone() if isinstance(mask, Tensor) else mask
+
+
+def _rebuilt(fn: Any) -> Any:
     if type(fn) is MaskedDistribution and isinstance(mask := distribution_mask(fn), Tensor):
-        # Autograd keeps a mask until the backward pass, and a model may update its own in a loop.
-        return MaskedDistribution(_as_scored(fn.base_dist), mask.clone())
-    if type(fn) is Independent and (base := _as_scored(fn.base_dist)) is not fn.base_dist:
+        return MaskedDistribution(_rebuilt(fn.base_dist), mask.clone())
+    if type(fn) is Independent and (base := _rebuilt(fn.base_dist)) is not fn.base_dist:
         return Independent(base, fn.reinterpreted_batch_ndims)
     if BoundedMixture.is_needed_for(fn):
         return BoundedMixture(fn.mixture_distribution, fn.component_distribution, False)

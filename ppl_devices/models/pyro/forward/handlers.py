@@ -22,6 +22,7 @@ from ppl_devices.core.threads import replaced_in_this_thread
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.models.forward import Prediction
 from ppl_devices.models.pyro.forward.traces import Node, kind_of
+from ppl_devices.models.pyro.scores import as_scored
 from ppl_devices.models.pyro.wrappers import base_distribution
 from ppl_devices.models.sites import matches, misfit
 from ppl_devices.transfer.pyro_private import CHOOSE_ROWS, being_reparameterised, handler_stack
@@ -57,7 +58,9 @@ class Substitute(Messenger):
         name = msg["name"]
         if site_is_subsample(msg):
             msg["stop"] = True  # a plate may share its name with a site
-        elif name in self.fresh:
+            return
+        msg["fn"], msg["mask"] = as_scored(msg)  # It is scored only after the run has ended.
+        if name in self.fresh:
             msg["value"] = (
                 _draw_like(msg) if self.missing == "draw" else self.explored[name].clone()
             )
