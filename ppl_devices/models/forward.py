@@ -47,9 +47,7 @@ class Evaluation(NamedTuple):
     deterministic: dict[str, Tensor]  # the sites that the draws lack
     log_likelihood: dict[str, Tensor]
     log_joint: Tensor | None
-    data: dict[
-        str, Tensor
-    ]  # the observed values that are the same at every draw, without that axis
+    data: dict[str, Tensor]  # the observed values that no draw changes, without that axis
     log_prior: Mapping[str, Tensor] = {}
     prior_left_out: Mapping[str, str] = {}
     deterministic_left_out: Mapping[str, str] = {}

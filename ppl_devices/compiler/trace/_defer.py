@@ -119,7 +119,7 @@ class _Deferral:
         return self._term(number) if number == 0 or number in _FACTORS else _Term(compact)
 
     def _tensor(self, source: fx.Node) -> fx.Node:
-        """With its factor applied, but not broadcast."""
+        """The value of `source` with its deferred factor applied, but not yet broadcast."""
         if source in self._constants:
             return self._compact(source)[0]
         return _scaled(*self._terms.get(source, _Term(source)))
@@ -150,7 +150,7 @@ class _Deferral:
             x, y = y, x
         if y == 1:
             return _Term(x, factor)
-        # An operand takes the factor if that costs less than the operation itself does.
+        # The factor is applied to an operand that is constant, or smaller than the result.
         size = math.prod(np.broadcast_shapes(shape_of(x), shape_of(y)))
         if self._is_cheap(y, size):
             return _Term(elementwise(node, op, x, _scaled(y, factor**power)))

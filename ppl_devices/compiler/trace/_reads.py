@@ -70,7 +70,7 @@ class ReadWatch(TorchFunctionMode):
         if name == "__bool__" and args[0].dtype is not torch.bool and self._varies(args[0]):
             return bool(args[0] != 0)
         if func is one_hot and len(args) == 2 and args[1] > 0 and self._varies(args[0]):
-            # Torch's own reads the largest value, to check it.
+            # Torch's `one_hot` reads the largest value to check it, which a graph cannot follow.
             return args[0].new_zeros(*args[0].shape, args[1]).scatter(-1, args[0][..., None], 1)
         if name in _BY_EXAMPLE:
             return func(*args, **kwargs)
@@ -119,7 +119,7 @@ class ReadWatch(TorchFunctionMode):
         return result
 
     def _index(self, source: Tensor, index: Any) -> Tensor | None:
-        """`source[index]`, if torch would read the index."""
+        """`source[index]` without a read of the index, or `None` if it needs no special care."""
         recorder = self._recorder
         first, *rest = index if type(index) is tuple and index else (index,)
         if not (self._varies(first) and source.dim() and source.layout is torch.strided):

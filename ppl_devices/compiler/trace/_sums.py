@@ -40,7 +40,7 @@ _LINEAR_IN_FIRST = frozenset({aten.div, aten.sigmoid_backward, aten.softplus_bac
 _TESTS = frozenset({aten.isnan, aten.isinf, aten.eq, aten.ne})
 _ADDITIONS = frozenset({aten.add.Tensor, aten.sub.Tensor})
 _FEWEST_TERMS = 4
-_GREATEST_DEPTH = 12  # Or a long recurrence would be followed back to its start for every sum.
+_GREATEST_DEPTH = 12  # Without a limit, each sum would follow a recurrence back to its start.
 
 
 def reorder_sums(trace: Trace) -> None:
@@ -54,7 +54,7 @@ def reorder_sums(trace: Trace) -> None:
 
 
 def _reaching_outputs_linearly(trace: Trace) -> set[fx.Node]:
-    """An error in these is only scaled on its way out, and no infinity in them becomes finite."""
+    """The nodes whose rounding errors reach the outputs only scaled, and whose infinities stay."""
     linear = {trace.graph.output_node()}
 
     def passes_on(user: fx.Node, source: fx.Node) -> bool:
@@ -92,7 +92,11 @@ class _Summation:
     def total(
         self, x: Any, shape: Sequence[int], axes: Sequence[int], is_private: bool, depth: int
     ) -> Any:
-        """The sum of `x` broadcast to `shape`. If `is_private`, only the sum reads x's reader."""
+        """The sum of `x` broadcast to `shape`.
+
+        `is_private` says that only this sum needs the operations between it and `x`. Otherwise they
+        are computed anyway, and splitting them would add work.
+        """
         own = _axes_of(x, axes)
         repeats = math.prod(shape[axis] for axis in axes if axis not in own)
         if not isinstance(x, fx.Node):
@@ -149,7 +153,7 @@ class _Summation:
 
 
 def _axes_of(x: Any, axes: Sequence[int]) -> list[int]:
-    """Those along which `x` is not broadcast."""
+    """Those of `axes` along which `x` is not broadcast."""
     shape = shape_of(x)
     return [axis for axis in axes if -axis <= len(shape) and shape[axis] > 1]
 

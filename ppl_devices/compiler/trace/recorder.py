@@ -113,7 +113,7 @@ class Recorder(DispatchMode):
             self.graph.output([self.node_of(tensor) for tensor in (*outputs, *self._flags)])
 
     def line(self) -> str | None:
-        """That of the operator. In a backward pass, that of the one being differentiated."""
+        """The user's line for this operator, or in a backward pass for the one differentiated."""
         if self._given_line is not None:
             return self._given_line()
         if (backward := current_autograd_node()) is not None:
@@ -123,7 +123,7 @@ class Recorder(DispatchMode):
         return line
 
     def refuse(self, what: str, line: str | None = None) -> None:
-        """It is noted rather than raised, since the function could catch an error."""
+        """Note why the graph is not faithful. If that were raised, the function could catch it."""
         self.refusal = self.refusal or UntraceableError(what, line or self.line())
 
     def varies(self, tensor: Tensor) -> bool:

@@ -54,7 +54,7 @@ def reduce_draws(
     for index, share in enumerate(_shares(blocks) if levels else [{}]):
         for name, held in _one_pass(blocks, share, {} if index else moments).items():
             _write_quantiles(held, {level: found[name][level][share[name]] for level in levels})
-        held = None  # type: ignore[assignment]  # Or two shares would be in memory at once.
+        held = None  # type: ignore[assignment]  # Frees this share before the next is made.
 
     def finished(name: str, statistic: Statistic) -> Tensor:
         first = blocks.first[name]

@@ -54,7 +54,7 @@ def find_parents(
             result = unwrap(model)(*args, **kwargs)
         sites.parents["_RETURN"] = flow.sources_of(_tensors_in(result)) | flow.in_python
 
-    # The wrap goes outside, so that the copies it makes do not break the trail.
+    # The wrap goes outside, since the copies that it makes would lose their sources.
     call(sites(wrap(followed, placement)))
     return sites.parents
 
@@ -73,7 +73,7 @@ def ancestors(parents: Parents, names: Iterable[str], stop: Container[str] = ())
 
 
 def descendants(parents: Parents, names: Collection[str], stop: Container[str] = ()) -> set[str]:
-    """`names` and what depends on them, likewise."""
+    """`names` and what depends on them, other than through a site in `stop`."""
     found = set(names)
     for name, own in parents.items():  # They are in the model's order.
         if name not in stop and not own.isdisjoint(found):
@@ -126,7 +126,7 @@ class _Flow(TorchFunctionMode):
 
 
 class _Sites(Messenger):
-    """Starts a new trail at each latent or observed site, and notes those that end there."""
+    """Makes each latent or observed site the only source of its value, and notes its parents."""
 
     def __init__(self, flow: _Flow, values: Mapping[str, Tensor]) -> None:
         super().__init__()

@@ -30,7 +30,8 @@ from ppl_devices.models.pyro.forward.meter import Meter
 _BEST_BYTES_ON_HOST, _BEST_BYTES_ON_DEVICE = 2**24, 2**30
 _LARGEST_BLOCK = 4096
 _HEADROOM = 2  # for what the meter cannot see: a kernel's temporaries, and the copy to the host
-# A grain is large enough to hide the cost of seeding it, and small enough to fit anywhere.
+# A grain is a group of draws with a random stream of its own. It is large enough to hide the cost
+# of seeding, and small enough to fit in any block.
 _GRAIN_BYTES, _LARGEST_GRAIN = 2**15, 128
 _REPEATS = 2
 _TOO_LARGE = "Pass fewer rows at a time, raise memory_limit, or use another device."
@@ -160,7 +161,7 @@ class Blocks(DrawStream[Key]):
         block = {name: placed_on(value, self.device) for name, value in block.items()}
         noise = KeyedNoise(self._seed, rows, self.count, self._grain) if self._random else None
         with warnings.catch_warnings(), noise or nullcontext():
-            # Remarks on torch's own batching rules; the second comes from `binomial`'s.
+            # Torch warns of its own slow batching rules, and `binomial`'s rule of a resize.
             warnings.filterwarnings("ignore", message=".*(performance drop|was resized)")
             # The first argument tells vmap the block's size when there are no draws to read.
             values = batched(torch.empty(len(rows), device=CPU), block)

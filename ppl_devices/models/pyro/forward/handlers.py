@@ -86,10 +86,10 @@ class Substitute(Messenger):
         msg["is_observed"] = True
 
     def _any_point(self, fn: Any, msg: Node) -> Tensor:
-        # A count's support may be vast, or differ between rows.
+        # A count's support is not listed, since it may be vast, or differ between rows.
         is_count = hasattr(base_distribution(fn), "total_count")
         if getattr(fn, "has_enumerate_support", False) and not is_count:
-            # Evenly, so that a rare value is tried too.
+            # The choice is uniform, so that a rare value is tried too.
             support = fn.enumerate_support()
             shape = (1, *fn.batch_shape, *(1 for _ in fn.event_shape))
             choice = torch.randint(len(support), shape, device=support.device)

@@ -157,9 +157,8 @@ def bind(
     )
     runner, handler = _explore(unbound, draws, at, missing, prediction, ())
     if estimates := _estimates(runner, [k for k in handler.unobserved_deltas if k in draws]):
-        new_parameters = runner.new_parameters
-        runner, handler = _explore(unbound, draws, at, missing, prediction, estimates)
-        runner = replace(runner, new_parameters=new_parameters)
+        again, _ = _explore(unbound, draws, at, missing, prediction, estimates)
+        runner = replace(again, new_parameters=runner.new_parameters)
     return runner if prediction is None else replace(runner, fresh=_fresh(runner, draws))
 
 
