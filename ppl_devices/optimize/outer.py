@@ -132,6 +132,7 @@ class OuterSearch:
         report: Callable[[float], None],
     ) -> Status:
         """Go on until a step `is_small`. Without that test, only get near, and leave edges be."""
+        origin = self.point.position
         while True:
             self._measure(evaluate, ~(self._is_fresh(self.point) | self.at_edge))
             step, gradient = self._step(), self.point.gradient
@@ -141,6 +142,14 @@ class OuterSearch:
                 step = self._step(is_held=is_drifting)
             distance = math.sqrt(abs(gradient @ step))  # In standard errors.
             is_near = distance < 0.3 and not (step.abs() > self._limits() / 10).any()
+            # Towards infinity, as with separable data, steps keep their length as the slope fades.
+            is_steady = (step / self.last_step).nan_to_num(posinf=0.0) > 0.7
+            is_steady &= ~self._is_constrained & (
+                step.abs() > 0.01 * (1 + self.point.position.abs())
+            )
+            if (is_steady & (self._hessian().diagonal() * step**2).abs().lt(1e-9) & is_near).any():
+                return Status.DIVERGING
+            is_near = is_near and not is_steady.any()
             if is_small is None:
                 if is_near:
                     return Status.CONVERGED
@@ -160,10 +169,9 @@ class OuterSearch:
                 if not self._move(evaluate, self._step()):
                     return Status.ROUNDING
             report(-self.point.loss)
-            if (self._is_constrained & (self.point.position.abs() > 45)).any():
+            moved = (self.point.position - origin) * self._is_constrained
+            if ((moved.abs() > 15) & (self.point.gradient * moved.sign() < -0.02)).any():
                 return Status.UNBOUNDED
-            if self.point.position.abs().max() > 1e30:
-                return Status.DIVERGING
 
     def shifts(self) -> Tensor:
         """For each replicate of the probes, how far it alone would move the optimum."""

@@ -149,7 +149,7 @@ def integrate_out(
         evaluate = functools.partial(marginal.estimate, effort=effort)
         search.approach(evaluate, report)
         status = search.run(evaluate, None, report)
-        if status is not Status.UNBOUNDED:
+        if status is Status.CONVERGED or status is Status.ROUNDING:
             is_exact = not search.point.loss_error  # As for slopes within one factor, at any size.
             effort = effort._replace(accuracy=thorough.accuracy) if is_exact else thorough
             evaluate = functools.partial(marginal.estimate, effort=effort)

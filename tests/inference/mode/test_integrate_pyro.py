@@ -175,6 +175,19 @@ def test_a_result_is_saved_and_pickled_with_what_was_integrated(best, tmp_path):
             copy.draw(2)
 
 
+def test_separable_data_have_no_maximum():
+    data = crossed("bernoulli")
+    y, is_marked = torch.tensor(data.y / 1), torch.tensor((data.x > 1) & (data.y == 1))
+
+    def separable():
+        item = pyro.sample("item", dist.Normal(0.0, 1.0).expand([8]).to_event(1))
+        eta = item[data.codes[1]] + flat("mark", constraints.real) * is_marked
+        pyro.sample("y", dist.Bernoulli(logits=eta).to_event(1), obs=y)
+
+    with pytest.warns(PplDevicesWarning, match='no maximum at a finite value of "mark"'):
+        assert not fit(model=separable, integrate="item").converged
+
+
 def test_a_spent_budget_gives_the_best_point_so_far():
     for budget in ({"max_steps": 1}, {"max_evaluations": 1}):
         with pytest.warns(PplDevicesWarning, match="budget"):
