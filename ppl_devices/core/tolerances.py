@@ -1,7 +1,7 @@
 """Every meaning of "the same up to rounding", from the strictest to the loosest."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -76,6 +76,26 @@ def posterior_allowance(log_density: Tensor) -> Tensor:
 def is_negligible_in_log_density(size: float, dtype: torch.dtype) -> bool:
     """Whether a log density can bear the rounding of a total of this size."""
     return size < (1e7 if dtype is torch.float64 else 1e3)
+
+
+_NUDGES = (-8, -4, -2, 2, 4, 8)  # in units of the last bit
+_ROUNDING_MARGIN = 20
+
+
+def magnified_rounding(
+    results: Sequence[Tensor], nudged: Callable[[float], Sequence[Tensor]], eps: float
+) -> list[Tensor]:
+    """How far rounding may move each entry, in a model that has an ill-conditioned solve, say.
+
+    Moving the inputs by their last bits shows that: `nudged(factor)` gives the results for the
+    inputs times `factor`. It is infinite where rounding decides whether an entry is finite.
+    """
+    noise = [torch.zeros_like(result) for result in results]
+    for nudge in _NUDGES:
+        for most, result, near in zip(noise, results, nudged(1 + nudge * eps), strict=True):
+            gap = (near - result).abs().nan_to_num(0, 0)
+            most.clamp_(min=gap.masked_fill(near.isfinite() != result.isfinite(), math.inf))
+    return [_ROUNDING_MARGIN * most for most in noise]
 
 
 class _Shares(NamedTuple):

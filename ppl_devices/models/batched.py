@@ -17,7 +17,7 @@ from ppl_devices.compiler.trace.recorder import Guard
 from ppl_devices.core.errors import warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.staging import placed_on
-from ppl_devices.core.tolerances import agree, posterior_allowance
+from ppl_devices.core.tolerances import agree, magnified_rounding, posterior_allowance
 from ppl_devices.models.density import Density
 from ppl_devices.models.errors import is_rejection
 
@@ -98,7 +98,7 @@ class BatchedModel:
             if found[-1].any():
                 raise self._failed_guard(points[found[-1]][0]).error
             sites = self._site_values(points[-2:]), self._site_values_of_each(points[-2:])
-            if not (_agree(found, self._examples[1:]) and _agree(*sites)):
+            if not (self._gives(found, *self._examples) and _agree(*sites)):
                 raise UntraceableError(_UNFAITHFUL)
         except UntraceableError as error:
             self._go_eager(error)
@@ -107,11 +107,11 @@ class BatchedModel:
 
     def matches(self, function: Function, rows: int) -> bool:
         """Whether a form of `graph` for `rows` points at once gives the model's own results."""
-        points, *expected = self._examples
+        points = self._examples[0]
         for first in range(0, len(points), rows):
             picked = (first + torch.arange(rows, device=CPU)) % len(points)
             found = [result[: len(points)] for result in function(points[picked])]
-            if not _agree(found, [truth[picked[: len(points)]] for truth in expected]):
+            if not self._gives(found, *(each[picked[: len(points)]] for each in self._examples)):
                 return False
         return True
 
@@ -145,9 +145,13 @@ class BatchedModel:
 
         The first checks were far from the posterior, where one huge term can hide all others.
         """
-        points, log_density = points[:_CHECKED_POINTS], log_density[:_CHECKED_POINTS]
-        truth = self._evaluate_each(points.to(self.density.placement.device))[0].to(CPU)
-        if self.graph is None or ((log_density - truth).abs() <= posterior_allowance(truth)).all():
+        if self.graph is None:
+            return True
+        device = self.density.placement.device
+        points, found = (each[:_CHECKED_POINTS].to(device) for each in (points, log_density))
+        truth = self._evaluate_each(points)[0]
+        is_near = (found - truth).abs() <= posterior_allowance(truth)
+        if is_near.all() or (is_near | self._is_rounding([found], points, [truth])[0]).all():
             return True
         self.distrust_graph()
         return False
@@ -178,6 +182,29 @@ class BatchedModel:
             pieces.append([value.unflatten(0, (chains, width))[:, wanted] for value in values])
         joined = (torch.cat(parts, dim=1) for parts in zip(*pieces, strict=True))
         return dict(zip(self._names, joined, strict=True))
+
+    def _gives(self, found: Sequence[Tensor], points: Tensor, *expected: Tensor) -> bool:
+        """Whether the results of a graph at `points` are the model's."""
+        if _agree(found, expected):
+            return True
+        excused = self._is_rounding(found[:2], points, expected[:2])
+        return _agree([*map(torch.where, excused, expected, found), found[2]], expected)
+
+    def _is_rounding(
+        self, found: Sequence[Tensor], points: Tensor, expected: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Which entries differ by no more than the model's own rounding, which may be large."""
+
+        def nudged(factor: float) -> Sequence[Tensor]:
+            return self._evaluate_each(points * factor)[: len(expected)]
+
+        if not _agree(nudged(1), expected):  # The model is random, which no graph can follow.
+            return [torch.zeros_like(each, dtype=torch.bool) for each in expected]
+        noise = magnified_rounding(expected, nudged, torch.finfo(points.dtype).eps)
+        return [
+            ((ours - truth).abs() <= most) | most.isinf()
+            for ours, truth, most in zip(found, expected, noise, strict=True)
+        ]
 
     def _go_eager(self, error: UntraceableError) -> None:
         self.graph, self.guards = None, []

@@ -23,8 +23,10 @@ def follows_plain_tick(
     count = max(1, min(chains, _MOST_CHECKED_CHAINS, _MOST_CHECKED_NUMBERS // dimension))
     picked = torch.linspace(chains - 1, 0, count, device=CPU).long()
     few = tree_map(lambda x: x[picked] if len(x) == chains else x, state)
-    reference = EagerStepper(density, new_workspace(few, settings._replace(max_depth=1), 1, CPU))
-    expected = _trial(reference, few, 2)
+    # Both take the density at the stepper's own point, as a model may magnify a point's last bits.
+    results = [x[picked] for x in density(_trial(stepper, state, 1)[0].to(CPU))]
+    work = new_workspace(few, settings._replace(max_depth=1), 1, CPU)
+    expected = _trial(EagerStepper(lambda _: results, work), few, 2)
     return agree([x.to(CPU)[picked] for x in _trial(stepper, state, 2)], expected)
 
 

@@ -66,6 +66,7 @@ def warn_of_trouble(run: SampleResult) -> None:
     with np.errstate(all="ignore"):  # A constant has figures that are NaN, and pass.
         is_stuck = _stuck_chains(run)
         findings = [
+            *_of_missing_values(run),
             *_of_stuck_chains(is_stuck),
             *_of_divergences(run, is_stuck),
             *_of_tree_depth(run),
@@ -75,6 +76,18 @@ def warn_of_trouble(run: SampleResult) -> None:
         findings += [*_of_transient(run)] or _of_energy(run)  # A transient lowers E-BFMI too.
     for finding in findings:
         warn(finding)
+
+
+def _of_missing_values(run: SampleResult) -> Iterator[str]:
+    """Where the model fails when its sites are computed, all of them are NaN, so one tells."""
+    latent = (x for name, x in run.samples.items() if name in run.state.shapes and x.numel())
+    if (value := next(latent, None)) is None:
+        return
+    if count := int(value.reshape(*value.shape[:2], -1)[..., 0].isnan().sum()):
+        yield (
+            f"{count} draws are NaN, because rounding decides whether the model can be evaluated "
+            f"there. If it factorises a covariance, add more to the diagonal."
+        )
 
 
 def _stuck_chains(run: SampleResult) -> Tensor:

@@ -206,3 +206,9 @@ def test_groups_that_find_two_modes_are_warned_of():
 
     said = said_by(lambda: sample(COMPILED, model, chains=64, warmup=100, draws=4))
     assert "Nested R-hat" in said
+
+
+def test_draws_at_which_the_model_failed_are_counted():
+    x = chains_of(4, 300, 2)
+    x[1, 5:8] = torch.nan
+    assert "3 draws are NaN" in said_of({"x": x})
