@@ -4,6 +4,7 @@ The total at the last draw is not enough. A prior can be lost in the rounding of
 and a bound or a truncation may change the density only in a tail.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.placement import CPU
-from ppl_devices.core.tolerances import term_allowance
+from ppl_devices.core.tolerances import magnified_rounding, term_allowance
 from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.models.errors import is_rejection, kind_of
 from ppl_devices.results.sample import Fingerprint, SampleResult
@@ -22,8 +23,7 @@ Figures = dict[str, float]
 _POSITIONS_IN_A_CHECKPOINT, _POSITIONS_OTHERWISE = 256, 8
 _MOST_NUMBERS = 2**18
 _POSITIONS_WITH_VALUES = 3
-_NUDGES = (-8, -4, -2, 2, 4, 8)  # in units of the last bit
-_ROUNDING_MARGIN = 20
+CHECKED_CHAINS = 4
 # Shares of the draws. Their values lose digits near a bound, and float64 cannot repeat float32.
 _TOLERATED_IN_TOTALS, _TOLERATED_ACROSS_DTYPES = 0.02, 0.25
 _TOTAL, _REST = "the log density", "the term of the other sites"
@@ -47,8 +47,8 @@ def extended(old: Fingerprint | None, positions: Sequence[Tensor], runner: Runne
     return Fingerprint(torch.stack([*earlier, *positions]), figures)
 
 
-def checked(stored: Fingerprint, runner: Runner) -> Fingerprint | str:
-    """The model's own fingerprint at the same positions, or else how the two differ."""
+def compared(stored: Fingerprint, runner: Runner) -> tuple[Fingerprint, str | None]:
+    """The model's own fingerprint at the same positions, and how the two differ, if they do."""
     dtypes = stored.positions.dtype, runner.model.density.start.dtype
     positions = stored.positions.to(CPU).to(dtypes[1])
     own = extended(None, positions.unbind(), runner)
@@ -61,7 +61,18 @@ def checked(stored: Fingerprint, runner: Runner) -> Fingerprint | str:
     def nudged(row: int, factor: float) -> Figures:
         return _pooled(_figures(runner, positions[row] * factor, row), shared)
 
-    return _difference(rows(stored), rows(own), nudged, *dtypes, tolerated=0) or own
+    return own, _difference(rows(stored), rows(own), nudged, *dtypes, tolerated=0)
+
+
+def difference_at_last_draws(runner: Runner, points: Tensor, log_density: Tensor) -> str | None:
+    """For chains with no fingerprint, which stopped at `points` with these log densities."""
+
+    def total(row: int, factor: float = 1.0) -> Figures:
+        return {_TOTAL: float(runner.model(points[row, None].to(runner.device) * factor)[0])}
+
+    expected = [{_TOTAL: value} for value in log_density[:CHECKED_CHAINS].tolist()]
+    found = [total(row) for row in range(len(expected))]
+    return _difference(expected, found, total, log_density.dtype, points.dtype, tolerated=0)
 
 
 def difference_in_totals(run: SampleResult, runner: Runner) -> str | None:
@@ -124,8 +135,8 @@ def _difference(
 ) -> str | None:
     """What differs, if more than the share `tolerated` of the rows differ beyond rounding.
 
-    `nudged(row, factor)` evaluates at the row's point times `factor`. Moving a point by its last
-    bits shows how far this model magnifies rounding, or is random.
+    `nudged(row, factor)` evaluates at the row's point times `factor`, which shows how far this
+    model magnifies rounding, or is random.
     """
     eps = max(torch.finfo(each).eps for each in (stored_dtype, dtype))
     spare = len(expected) * (tolerated if stored_dtype is dtype else _TOLERATED_ACROSS_DTYPES)
@@ -137,17 +148,23 @@ def _difference(
         off = [name for name, each in excess.items() if not each <= 0]
         if not off or not _is_finite(theirs):
             continue
-        nearby = [nudged(row, 1 + nudge * eps) for nudge in _NUDGES]
-        if any(_is_finite(each) != _is_finite(ours) for each in nearby):
+        noise = _noise(ours, functools.partial(nudged, row), eps)
+        if not _is_finite(noise):
             continue  # Rounding decides whether there is a density, as for a Cholesky factor.
-        for name in off:
-            noise = max(abs(each.get(name, 0.0) - ours[name]) for each in nearby)
-            if not excess[name] <= _ROUNDING_MARGIN * noise:
-                if (spare := spare - 1) < 0:
-                    now, then = ours[name], theirs[name]
-                    return f"At one of the run's draws, {name} is {now:.8g}, and was {then:.8g}"
-                break
+        name = next((name for name in off if not excess[name] <= noise[name]), None)
+        if name is not None and (spare := spare - 1) < 0:
+            now, then = ours[name], theirs[name]
+            return f"At one of the run's draws, {name} is {now:.8g}, and was {then:.8g}"
     return None
+
+
+def _noise(figures: Figures, nudged: Callable[[float], Figures], eps: float) -> Figures:
+    def as_tensor(given: Figures) -> list[Tensor]:
+        values = [given.get(name, 0.0) for name in figures]
+        return [torch.tensor(values, dtype=torch.float64, device=CPU)]
+
+    (noise,) = magnified_rounding(as_tensor(figures), lambda x: as_tensor(nudged(x)), eps)
+    return dict(zip(figures, noise.tolist(), strict=True))
 
 
 def _is_finite(figures: Figures) -> bool:

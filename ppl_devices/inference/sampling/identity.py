@@ -8,19 +8,19 @@ from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.placement import CPU, Placement
-from ppl_devices.core.tolerances import posterior_allowance, stored_allowance
 from ppl_devices.core.torch_private import tree_map
 from ppl_devices.inference.sampling._buffer import Draws, Segment
-from ppl_devices.inference.sampling._fingerprint import checked, difference_in_totals
+from ppl_devices.inference.sampling._fingerprint import (
+    compared,
+    difference_at_last_draws,
+    difference_in_totals,
+)
 from ppl_devices.inference.sampling.runner import Runner
-from ppl_devices.models.batched import Model
 from ppl_devices.models.density import Density
 from ppl_devices.models.errors import ModelError
 from ppl_devices.models.model import as_model
 from ppl_devices.nuts.state import ChainState, on_host, reevaluated
-from ppl_devices.results.sample import Fingerprint, ModelCall, SampleResult, with_depth_limit
-
-CHECKED_CHAINS = 4
+from ppl_devices.results.sample import ModelCall, SampleResult, with_depth_limit
 
 
 class OtherModelError(InvalidValueError):
@@ -34,6 +34,11 @@ class OtherModelError(InvalidValueError):
 def _other_model(finding: str) -> OtherModelError:
     remedy = "Resume with the run's own model and data, or start afresh with policy.sample."
     return OtherModelError(f"{finding}. {remedy}", finding)
+
+
+def require_same(difference: str | None) -> None:
+    if difference is not None:
+        raise _other_model(f"{difference}: the model or its data has changed")
 
 
 def density_for_draws(
@@ -60,22 +65,21 @@ def segment_after(run: SampleResult, runner: Runner, draws: int) -> Segment:
         lambda x: x.to(CPU).to(placement.dtype_for(x.dtype)), state.chains
     )
     model.check(chains.position[0], "the last draw")
-    points = chains.position[:CHECKED_CHAINS]
-    require_density(model, points, state.chains.log_density[:CHECKED_CHAINS].to(CPU))
-    _require_same_sites(run, runner.site_values(points[:1, None], 0), model.density)
+    _require_same_sites(run, runner.site_values(chains.position[:1, None], 0), model.density)
 
+    fingerprint = None
     if state.fingerprint is None:
-        outcome: Fingerprint | str | None = difference_in_totals(run, runner)
+        require_same(difference_at_last_draws(runner, chains.position, state.chains.log_density))
+        require_same(difference_in_totals(run, runner))
     else:
-        outcome = checked(state.fingerprint, runner)
-    if isinstance(outcome, str):
-        raise _other_model(f"{outcome}: the model or its data has changed")
+        fingerprint, difference = compared(state.fingerprint, runner)
+        require_same(difference)
 
     if state.chains.position.dtype is not placement.dtype:
         chains = reevaluated(chains, on_host(model, placement.device))
     earlier = Draws(run.samples, with_depth_limit(run.stats, state.settings))
     groups = None if state.groups is None else state.groups.to(CPU)
-    state = state._replace(chains=chains, groups=groups, fingerprint=outcome)
+    state = state._replace(chains=chains, groups=groups, fingerprint=fingerprint)
     return Segment(state, draws, earlier)
 
 
@@ -108,24 +112,3 @@ def changed_sites(run: SampleResult, state: ChainState, runner: Runner) -> list[
         return not torch.allclose(stored.to(value.dtype), value, 0, slack, equal_nan=True)
 
     return list(filter(is_changed, values))
-
-
-def require_density(model: Model, points: Tensor, recorded: Tensor) -> None:
-    evaluate = on_host(model, model.density.placement.device)
-    log_density = evaluate(points)[0]
-    # A model that draws random numbers does not even agree with itself.
-    noise = (log_density - evaluate(points)[0]).abs().max()
-    in_float64 = recorded.dtype is log_density.dtype is torch.float64
-    allowed = stored_allowance(recorded, in_float64)
-    if in_float64:
-        allowed = allowed.minimum(posterior_allowance(recorded))
-    elif recorded.dtype is log_density.dtype:
-        # Moving a point by its last bits shows how much this model magnifies rounding.
-        nudged = torch.stack([evaluate(points * (1 + nudge))[0] for nudge in (-(2**-22), 2**-22)])
-        allowed = allowed.fmin(allowed / 100 + 100 * (nudged - log_density).abs().max())
-    is_same = (log_density - recorded).abs() <= allowed + 1e3 * noise
-    if len(off := (~is_same).nonzero()):
-        raise _other_model(
-            f"The model's log density at the run's last draw is {float(log_density[off[0]]):.10g}, "
-            f"but the run's was {float(recorded[off[0]]):.10g}: the model or its data has changed"
-        )

@@ -10,12 +10,12 @@ from torch import Tensor
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.placement import CPU
 from ppl_devices.inference.sampling._buffer import Draws, Group, Segment, statistics
-from ppl_devices.inference.sampling._fingerprint import extended
-from ppl_devices.inference.sampling.identity import (
+from ppl_devices.inference.sampling._fingerprint import (
     CHECKED_CHAINS,
-    density_for_draws,
-    require_density,
+    difference_at_last_draws,
+    extended,
 )
+from ppl_devices.inference.sampling.identity import density_for_draws, require_same
 from ppl_devices.inference.sampling.runner import Runner, planned_iterations
 from ppl_devices.models.batched import BatchedModel, Model
 from ppl_devices.models.layout import Layout
@@ -70,7 +70,7 @@ def prepared_segment(
     if replaced is not None:
         theirs = BatchedModel(density_for_draws(replaced, model.density.placement, samples))
         last = positions[:CHECKED_CHAINS, -1]
-        require_density(model, last, on_host(theirs, runner.device)(last)[0])
+        require_same(difference_at_last_draws(runner, last, theirs(last.to(runner.device))[0]))
     runner.prepare(positions[0, -1], planned_iterations(0, draws))
     return _adopted(runner, mcmc, samples, positions, draws)
 

@@ -190,3 +190,29 @@ def test_too_little_memory_is_an_error_with_a_remedy(sim, device, policy):
         pytest.raises(torch.OutOfMemoryError, match="fewer chains"),
     ):
         sample(policy, wide, **BRIEF)
+
+
+def latent_process(x, jitter):
+    length = pyro.sample("length", dist.LogNormal(0.0, 1.0))
+    z = pyro.sample("z", dist.Normal(torch.zeros(len(x)), 1.0).to_event(1))
+    covariance = (-((x[:, None] - x) ** 2) / length).exp() + jitter * torch.eye(len(x))
+    mean = torch.linalg.cholesky(covariance) @ z
+    pyro.sample("y", dist.Normal(mean, 0.3).to_event(1), obs=x.sin())
+
+
+def large_counts(counts):
+    size = pyro.sample("size", dist.LogNormal(5.0, 2.0))
+    logits = pyro.sample("log_mean", dist.Normal(5.0, 3.0)) - size.log()
+    with pyro.plate("row", len(counts)):
+        pyro.sample("counts", dist.NegativeBinomial(size, logits=logits), obs=counts)
+
+
+@pytest.mark.filterwarnings("ignore:.*draws are NaN")
+@pytest.mark.parametrize(
+    ("model", "args"),
+    [(latent_process, (torch.linspace(0, 3, 30), 3e-6)), (large_counts, (torch.arange(9e3, 1e4),))],
+)
+def test_a_model_that_magnifies_rounding_stays_compiled_and_can_be_resumed(model, args):
+    policy = DevicePolicy("cpu", torch.float32, compile=True)
+    run = sample(policy, model, *args, warmup=40, draws=5, max_depth=4)
+    assert policy.resume(run, extra_draws=1, progress=False).engine.kind == "compiled"
