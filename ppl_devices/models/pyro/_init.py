@@ -37,7 +37,7 @@ class Initializer:
         name = site["name"]
         if site["type"] == "param":
             current = _current_param(site)
-            return self._invert(name, self._values.get(name, current), current.shape, transform)
+            return self._invert(site, self._values.get(name, current), current.shape, transform)
         fn = site["fn"]
         shape = fn.batch_shape + fn.event_shape
         value = self._values.get(name)
@@ -46,7 +46,7 @@ class Initializer:
             with contextlib.suppress(NotImplementedError):
                 value = self._strategy(site)
         if value is not None:
-            return self._invert(name, value, shape, transform)
+            return self._invert(site, value, shape, transform)
         free_shape = _free_shape(transform, shape)
         if self._spread is None:
             return self._centre(fn, shape, transform)
@@ -57,7 +57,8 @@ class Initializer:
     def _place(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(dtype=self._placement.dtype).to(self._placement.device)
 
-    def _invert(self, name: str, value: Any, shape: torch.Size, transform: Transform) -> Tensor:
+    def _invert(self, site: Site, value: Any, shape: torch.Size, transform: Transform) -> Tensor:
+        name = site["name"]
         given = given_value(name, value, tuple(shape))
         value = self._place(given)
         # A correlation factor made in float32 has rows of length 1 only to float32's tolerance.
@@ -65,9 +66,10 @@ class Initializer:
         inside = any(transform.codomain.check(form).all() for form in forms)
         free = transform.inv(value) if inside else value
         if not (inside and free.isfinite().all()):
+            support = declared_param(site)[0] if site["type"] == "param" else site["fn"].support
             raise ModelError(
                 f'The starting value of "{name}" is not finite, or not strictly inside its '
-                f"support, {transform.codomain}. Pass one that is, with init={{{name!r}: ...}}.",
+                f"support, {support}. Pass one that is, with init={{{name!r}: ...}}.",
                 site=name,
                 kind="start",
             )

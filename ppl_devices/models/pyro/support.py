@@ -35,11 +35,11 @@ def without_mixtures(support: Constraint) -> Constraint:
     lower = lower.amin(axis) if has_components[0] else lower
     upper = upper.amax(axis) if has_components[1] else upper
     if lower is None:
-        hull = constraints.less_than(upper)
+        hull: Constraint = constraints.less_than(upper)
+    elif upper is None:
+        hull = constraints.greater_than(lower)
     else:
-        hull = (
-            constraints.greater_than(lower) if upper is None else constraints.interval(lower, upper)
-        )
+        hull = constraints.interval(lower, upper)
     return constraints.independent(hull, base.event_dim)
 
 
@@ -55,7 +55,8 @@ class BoundedMixture(MixtureSameFamily, TorchDistributionMixin):
         return is_plain and _is_bounded(fn.component_distribution)
 
     def log_prob(self, x: Tensor) -> Tensor:
-        components, event_axes = self.component_distribution, len(self.event_shape)
+        components: Any = self.component_distribution
+        event_axes = len(self.event_shape)
         x = x.unsqueeze(-1 - event_axes)
         inside = components.support.check(x)
         stand_in = biject_to(components.support)(torch.zeros_like(x)).detach()

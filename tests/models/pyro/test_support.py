@@ -110,3 +110,9 @@ def test_a_prior_may_have_parameters_of_another_shape_than_its_values():
     density = density_of(lambda: pyro.sample("x", dist.LogisticNormal(zeros(3), ones(3))))
     assert density.layout.shapes == {"x": (3,)}
     torch.testing.assert_close(density.constrain(density.start)["x"], ones(4).double() / 4)
+
+
+def test_a_start_outside_the_support_is_told_the_support():
+    density = density_of(lambda: pyro.sample("x", dist.HalfNormal(1.0)))
+    with pytest.raises(ValueError, match=r"support, GreaterThanEq\(lower_bound=0"):
+        density.initial_point({"x": -2.0})
