@@ -3,7 +3,7 @@
 That includes each site's support, which is random where it depends on another site.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
@@ -80,7 +80,7 @@ def _encode_site(site: Site) -> dict[str, Any]:
     }
 
 
-def can_set_up(guide: Any, path: str, saved: Mapping[str, Any]) -> bool:
+def can_set_up(guide: AutoGuide, path: str, saved: Mapping[str, object]) -> bool:
     """Whether `guide`, with all its parts, can be set up from the saved sites alone."""
     if guide.prototype_trace is not None or path not in saved:
         return False
@@ -96,7 +96,7 @@ def can_set_up(guide: Any, path: str, saved: Mapping[str, Any]) -> bool:
     )
 
 
-def set_up(guide: Any, path: str, saved: Mapping[str, Any]) -> None:
+def set_up(guide: AutoGuide, path: str, saved: Mapping[str, Any]) -> None:
     """Give `guide` its parameters, with arbitrary values. The store is not touched."""
     own = {GUIDE_MODEL: getattr(guide, GUIDE_MODEL), "create_plates": guide.create_plates}
     vars(guide).update({GUIDE_MODEL: (_model_of(saved[path]["sites"]),), "create_plates": None})
@@ -128,7 +128,7 @@ def standard_guide(role: Mapping[str, Any], path: str = "") -> Any:
     return guide
 
 
-def restore_sites(guide: Any, saved: Any, undo: ExitStack) -> None:
+def restore_sites(guide: AutoGuide, saved: object, undo: ExitStack) -> None:
     """Check the sites of a guide that is set up, and give them their saved bounds."""
     sites, saved_sites = guide_sites(guide), table(saved, "sites", dict)
     _require_same_sites(sites, saved_sites)
@@ -145,7 +145,7 @@ def restore_sites(guide: Any, saved: Any, undo: ExitStack) -> None:
                 site["fn"] = ImproperUniform(support, fn.batch_shape, fn.event_shape)
 
 
-def check_model(guide: Any, args: Any, kwargs: Any) -> bool:
+def check_model(guide: AutoGuide, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     """Whether the model of a guide that `set_up` has built could be run. It must fit."""
     try:
         with sandbox(guide.model, grad=torch.is_grad_enabled(), validate=None, keeps_setup=True):
@@ -170,7 +170,7 @@ def check_model(guide: Any, args: Any, kwargs: Any) -> bool:
     return True
 
 
-def check_form(saved: Any) -> None:
+def check_form(saved: object) -> None:
     for site in table(saved, "sites", dict).values():
         decode_constraint(field(site, "support", dict))
         field(site, "value", Tensor | None)
@@ -178,7 +178,7 @@ def check_form(saved: Any) -> None:
         _frames(site)
 
 
-def _gives_all(model: Any, args: Any, kwargs: Any) -> bool:
+def _gives_all(model: object, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     code, given = ModuleIndex(model).code, [*args, *kwargs.values()]
     names = code.co_varnames[: code.co_argcount] if code else ()
     return all(each is not None for each in given) and len(given) >= len(set(names) - {"self"})
@@ -203,13 +203,13 @@ def _full_shape(site: Mapping[str, Any]) -> list[int]:
     return shape
 
 
-def _parts(guide: Any, path: str) -> list[tuple[str, Any]]:
+def _parts(guide: AutoGuide, path: str) -> list[tuple[str, Any]]:
     parts = own_modules(guide).items() if isinstance(guide, AutoGuideList) else ()
     return [(joined(path, name), part) for name, part in parts]
 
 
 class _AsSaved(Messenger):
-    def __init__(self, site: Mapping[str, Any]) -> None:
+    def __init__(self, site: Mapping[str, object]) -> None:
         super().__init__()
         self._site = site
 
@@ -218,7 +218,7 @@ class _AsSaved(Messenger):
         msg["cond_indep_stack"] = _frames(self._site)
 
 
-def _frames(site: Mapping[str, Any]) -> tuple[CondIndepStackFrame, ...]:
+def _frames(site: Mapping[str, object]) -> tuple[CondIndepStackFrame, ...]:
     return tuple(
         CondIndepStackFrame(counter=0, **{k: field(each, k, kind) for k, kind in _FRAME.items()})
         for each in sequence(site, "plates", dict)
@@ -237,7 +237,7 @@ def _model_of(sites: Mapping[str, Any]) -> Callable[[], None]:
     return model
 
 
-def _no_model(*args: Any, **kwargs: Any) -> None:
+def _no_model(*args: object, **kwargs: object) -> None:
     """An autoguide that is set up does not run its model again."""
 
 

@@ -1,6 +1,6 @@
 """Constraints as plain data. They are rebuilt from fixed tables, never by importing a name."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from pyro.distributions import constraints
 from torch import Tensor
@@ -55,14 +55,14 @@ class UsersConstraint(Constraint):
 
 
 @transform_to.register(UsersConstraint)
-def _refuse(constraint: UsersConstraint) -> Any:
+def _refuse(constraint: UsersConstraint) -> NoReturn:
     raise CheckpointError(
         f"A loaded parameter has the constraint {constraint}, and a checkpoint stores no code. "
         "Declare it once, as pyro.param(name, initial, constraint=...), or load into= the guide."
     )
 
 
-def encode_constraint(constraint: Any) -> dict[str, Any]:
+def encode_constraint(constraint: Constraint) -> dict[str, Any]:
     if isinstance(constraint, UsersConstraint):
         return constraint.description
     name = _NAMES.get(type(constraint))
@@ -72,7 +72,7 @@ def encode_constraint(constraint: Any) -> dict[str, Any]:
     return {"name": name} | {key: _encode_argument(getattr(constraint, key)) for key in arguments}
 
 
-def decode_constraint(content: Any) -> Any:
+def decode_constraint(content: dict[str, Any]) -> Constraint:
     name = field(content, "name", str)
     if name in _CONSTANTS:
         return _CONSTANTS[name]
@@ -91,18 +91,18 @@ def decode_constraint(content: Any) -> Any:
     return next((each for each in _WELL_KNOWN if encode_constraint(each) == content), constraint)
 
 
-def reconciled(name: str, saved: Any, declared: Any) -> Any:
+def reconciled(name: str, saved: Constraint, declared: Constraint) -> Constraint:
     """The constraint of a loaded parameter. Bounds are the saved ones, which it was fitted in."""
     require_same(f'the constraint of "{name}"', outline(saved), outline(declared))
     return declared if isinstance(saved, UsersConstraint) else saved
 
 
-def outline(constraint: Any) -> str:
+def outline(constraint: Constraint) -> str:
     """The kind of a constraint, without its numbers."""
     return _outline(encode_constraint(constraint))
 
 
-def has_tensors(content: Any) -> bool:
+def has_tensors(content: object) -> bool:
     if isinstance(content, dict | list):
         return any(map(has_tensors, content.values() if isinstance(content, dict) else content))
     return isinstance(content, Tensor)
@@ -115,7 +115,7 @@ def _outline(content: dict[str, Any]) -> str:
     return str(content.get("class", content["name"])) + (parts and f"({parts})")
 
 
-def _parts(constraint: Any) -> list[Any]:
+def _parts(constraint: Constraint) -> list[Any]:
     return getattr(constraint, "cseq", None) or [getattr(constraint, "base_constraint", None)]
 
 
@@ -127,7 +127,7 @@ def _encode_argument(value: Any) -> Any:
     return value.item() if type(value).__module__ == "numpy" else value
 
 
-def _decode_argument(value: Any) -> Any:
+def _decode_argument(value: object) -> Any:
     if isinstance(value, list):
         return [_decode_argument(item) for item in value]
     return decode_constraint(value) if isinstance(value, dict) else value

@@ -1,6 +1,6 @@
 """Reading a file's content without trusting its form, and the errors of a misfit."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ class Malformed(Exception):
     """The content is not what its kind prescribes. `decode` reports it."""
 
 
-def field(content: Any, key: str, kind: Any) -> Any:
+def field(content: object, key: str, kind: Any) -> Any:
     if not isinstance(content, dict) or key not in content:
         raise Malformed(f'"{key}" is missing')
     if not isinstance(content[key], kind):
@@ -21,13 +21,13 @@ def field(content: Any, key: str, kind: Any) -> Any:
     return content[key]
 
 
-def table(content: Any, key: str, kind: Any = Tensor) -> dict[str, Any]:
+def table(content: object, key: str, kind: object = Tensor) -> dict[str, Any]:
     """A field that is a dict with values of one kind."""
     found = field(content, key, dict)
     return {name: field(found, name, kind) for name in found}
 
 
-def sequence(content: Any, key: str, kind: Any) -> tuple[Any, ...]:
+def sequence(content: object, key: str, kind: Any) -> tuple[Any, ...]:
     """A field that is a list or tuple with items of one kind."""
     found = tuple(field(content, key, list | tuple))
     require(all(isinstance(item, kind) for item in found), f'"{key}" has an item of another type')
@@ -50,7 +50,7 @@ def require_same(what: str, saved: object, found: object) -> None:
         raise misfit(f"{what} is {saved} in the checkpoint, and {found} here")
 
 
-def require_same_shape(name: str, saved: Any, found: Any) -> None:
+def require_same_shape(name: str, saved: Iterable[int], found: Iterable[int]) -> None:
     require_same(f'the shape of "{name}"', tuple(saved), tuple(found))
 
 

@@ -56,7 +56,7 @@ class _Interceptor:
         self._watches: dict[tuple[int, types.CodeType], _Watch] = {}  # by thread and function
 
     def __call__(
-        self, name: str, init_constrained_value: Any, constraint: Constraint = constraints.real
+        self, name: str, init_constrained_value: object, constraint: Constraint = constraints.real
     ) -> Tensor:
         store, thread = self._store, threading.get_ident()
         for key, watch in list(self._watches.items()):
@@ -133,7 +133,7 @@ def _goes_on(watch: _Watch, code: types.CodeType, store: ParamStoreDict, name: s
     return True
 
 
-def _declare(store: ParamStoreDict, name: str, initial: Any, declared: Constraint) -> bool:
+def _declare(store: ParamStoreDict, name: str, initial: object, declared: Constraint) -> bool:
     """Check a declaration. Says whether a module's parameter has taken the loaded one's place."""
     loaded, saved = stored_tensors(store)[name], stored_constraints(store)[name]
     # As in Pyro, a declaration that gives no constraint accepts the store's.

@@ -40,7 +40,7 @@ class _Role(NamedTuple):
     found: ModuleIndex
 
 
-def encode_stateful(obj: Any) -> Stored:
+def encode_stateful(obj: object) -> Stored:
     store = pyro.get_param_store()
     with DisableTorchFunction():
         if isinstance(obj, FitResult):
@@ -63,7 +63,7 @@ def encode_stateful(obj: Any) -> Stored:
     )
 
 
-def is_guide(obj: Any) -> bool:
+def is_guide(obj: object) -> bool:
     return callable(obj) and not isinstance(obj, _NOT_GUIDES)
 
 
@@ -84,7 +84,7 @@ def _role(name: str, root: object, svi: SVI | None = None) -> _Role:
     return _Role(content, names + index.mentioned(store), index)
 
 
-def _encode_guide(guide: Any) -> dict[str, Any]:
+def _encode_guide(guide: object) -> dict[str, Any]:
     store, role = pyro.get_param_store(), _role("guide", guide)
     if not isinstance(unwrap(guide), nn.Module):
         declared = declared_in(store)  # Nothing tells which of them a function uses.

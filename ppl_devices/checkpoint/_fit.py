@@ -5,6 +5,7 @@ import functools
 from typing import Any, get_args
 
 import pyro
+from pyro.infer.autoguide import AutoGuide
 from pyro.params.param_store import ParamStoreDict
 from torch import Tensor, nn
 
@@ -83,7 +84,7 @@ def decode_fit(stored: Stored, placement: Placement, into: Any) -> Any:
     return FitResult(**facts, optim=None, _unfilled=Held(Unfilled(kept, obstacle)))
 
 
-def _without_code(content: Any, placement: Placement) -> tuple[Any, dict[str, Tensor]]:
+def _without_code(content: object, placement: Placement) -> tuple[Any, dict[str, Tensor]]:
     """The guide, if it is one of Pyro's plain autoguides. The global store is left alone."""
     role = field(content, "guide", dict)
     with pyro.settings.context(module_local_params=False):
@@ -101,7 +102,7 @@ def _without_code(content: Any, placement: Placement) -> tuple[Any, dict[str, Te
     return None, {}
 
 
-def _enter_store(of_model: Held[Declared], guide: Any, args: Any) -> None:
+def _enter_store(of_model: Held[Declared], guide: AutoGuide, args: object) -> None:
     """A call puts a guide's parameters into the store. The model's must go with them.
 
     Pyro would put namesakes in their place without a word.

@@ -75,7 +75,7 @@ def fill(stored: Stored, placement: Placement, into: Any) -> Any:
     return into
 
 
-def checked_target(kind: str, into: Any) -> str:
+def checked_target(kind: str, into: object) -> str:
     what, targets = _TARGETS[kind]
     choices = " or ".join(f"into={each}" for each in targets)
     if into is None:
@@ -97,7 +97,7 @@ def checked_target(kind: str, into: Any) -> str:
 
 
 def fill_roles(
-    content: Any, placement: Placement, into: Any, roots: Mapping[str, Any]
+    content: Any, placement: Placement, into: object, roots: Mapping[str, object]
 ) -> tuple[Any, dict[str, Tensor]]:
     """Fill an `SVI` or a guide. Gives it, moved, and its parameters by name."""
     store, svi = pyro.get_param_store(), into if isinstance(into, SVI) else None
@@ -141,7 +141,7 @@ def fill_roles(
 
 def _fill_optim(
     svi: SVI,
-    content: Any,
+    content: object,
     loader: Loader,
     roles: Mapping[str, LoadedRole],
     trained: Mapping[str, Tensor],

@@ -63,7 +63,7 @@ def checked_path(path: object, name: str = "path") -> Path:
     return Path(path).expanduser()
 
 
-def write_file(path: object, kind: str, content: Any) -> str:
+def write_file(path: object, kind: str, content: object) -> str:
     """Replace `path`, atomically and durably. Gives the checksum.
 
     The library's own writer needs every tensor whole, contiguous and on the host at once.

@@ -6,12 +6,13 @@ If the check fails, the dry run is undone, and the next call fails in the same w
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro import poutine
+from pyro.infer import SVI
 from pyro.infer.autoguide import AutoGuide, AutoMessenger
 from pyro.nn import PyroModule
 from torch import nn
@@ -65,14 +66,14 @@ class _Hook:
         return None if call is None else call(*args, **kwargs)
 
 
-def pending_of(obj: Any) -> Pending | None:
+def pending_of(obj: object) -> Pending | None:
     attributes = getattr(unwrap(obj), "__dict__", {})
     hooks = (*attributes.values(), *attributes.get(PRE_HOOKS, {}).values())
     found = (each.pending.get() for each in hooks if type(each) is _Hook)
     return next((each for each in found if each is not None), None)
 
 
-def remove_hooks(obj: Any) -> None:
+def remove_hooks(obj: object) -> None:
     attributes = getattr(unwrap(obj), "__dict__", {})
     for name, hook in list(attributes.items()):
         if type(hook) is _Hook and hook.original is None:
@@ -83,9 +84,9 @@ def remove_hooks(obj: Any) -> None:
         attributes.get(name, {}).pop(_HOOK, None)
 
 
-def hook_svi(svi: Any, pending: Pending) -> None:
+def hook_svi(svi: SVI, pending: Pending) -> None:
     def before(name: str) -> Callable[..., Any]:
-        def call(model: Any, guide: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def call(model: object, guide: object, /, *args: object, **kwargs: object) -> Any:
             if (left := pending_of(svi)) is not None:
                 # The loss has first-call work too: guessing the plates, or compiling.
                 _dry_run(
@@ -110,25 +111,27 @@ def hook_guide(pending: Pending) -> None:
             _before_forward(each, _Hook(_compare_with_model, None))
 
 
-def _compare_with_model(guide: Any, args: Any, kwargs: Any) -> None:
+def _compare_with_model(
+    guide: AutoGuide, args: Sequence[object], kwargs: Mapping[str, object]
+) -> None:
     if check_model(guide, args, kwargs):
         remove_hooks(guide)
 
 
-def _before_forward(module: Any, hook: _Hook) -> None:
+def _before_forward(module: object, hook: _Hook) -> None:
     # Under a key of our own, since a handle would not survive a move.
     vars(module)[PRE_HOOKS][_HOOK] = hook
     vars(module)[PRE_HOOKS_WITH_KWARGS][_HOOK] = True
 
 
-def _hook_module(guide: Any, pending: Pending) -> None:
-    def finish(_: Any, args: Any, kwargs: Any) -> None:
+def _hook_module(guide: nn.Module, pending: Pending) -> None:
+    def finish(_: object, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         _dry_run(guide, pending, lambda: guide(*args, **kwargs))
         if isinstance(guide, PyroModule):
             module_context(guide).cache.clear()  # It has the dry run's draws.
 
     def summary(name: str, own_arguments: int) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> Any:
             try:
                 finish(guide, args[own_arguments:], kwargs)
             except TypeError as error:
@@ -148,7 +151,7 @@ def _hook_module(guide: Any, pending: Pending) -> None:
                 vars(guide)[name] = _Hook(summary(name, own_arguments), pending, original)
 
 
-def _hook_messenger(guide: Any, pending: Pending) -> None:
+def _hook_messenger(guide: AutoMessenger, pending: Pending) -> None:
     """It has no hook before its call, and takes its parameters from the store as it runs."""
 
     def get_traces() -> Any:
@@ -177,7 +180,7 @@ def _hook_messenger(guide: Any, pending: Pending) -> None:
     vars(guide)["get_traces"] = _Hook(get_traces, pending)
 
 
-def _dry_run(hooked: Any, pending: Pending, call: Callable[[], Any]) -> None:
+def _dry_run(hooked: object, pending: Pending, call: Callable[[], Any]) -> None:
     store = pyro.get_param_store()
     own = {id(x) for filled in pending.roles.values() for x in filled.index.tensors().values()}
     lost = [name for name in pending.names if name not in store]

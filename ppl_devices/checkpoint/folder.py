@@ -113,7 +113,7 @@ class Folder:
         """The growing tensors of the next save do not continue those saved so far."""
         self._starts_over = True
 
-    def save(self, kind: str, content: Any) -> None:
+    def save(self, kind: str, content: object) -> None:
         found: dict[_Keys, Growing] = {}
         fixed = _without_growing(content, (), found)
         growing = tuple(_description(keys, each) for keys, each in found.items())
@@ -151,7 +151,7 @@ def _chained(checksum: int, piece: str) -> int:
     return zlib.crc32(piece.encode(), checksum)
 
 
-def _without_growing(content: Any, keys: _Keys, found: dict[_Keys, Growing]) -> Any:
+def _without_growing(content: object, keys: _Keys, found: dict[_Keys, Growing]) -> Any:
     if isinstance(content, Growing):
         found[keys] = content
         return None

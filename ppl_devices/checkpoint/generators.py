@@ -53,7 +53,7 @@ def encode_random(devices: Iterable[torch.device]) -> dict[str, Any]:
     }
 
 
-def restore_random(content: Any, device: torch.device) -> None:
+def restore_random(content: object, device: torch.device) -> None:
     states = table(content, "torch")
     for each in {CPU, device}:
         try:

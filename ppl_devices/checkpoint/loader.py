@@ -66,7 +66,7 @@ class LoadedRole:
     late_guides: dict[str, Any]  # the saved sites of the autoguides that are not set up yet
 
 
-def decode_entries(content: Any) -> dict[str, SavedParameter]:
+def decode_entries(content: object) -> dict[str, SavedParameter]:
     entries = {}
     for name, saved in table(content, "parameters", dict).items():
         entry = entries[name] = SavedParameter(
@@ -100,7 +100,7 @@ class Loader:
     def live(self, saved: Tensor) -> Tensor | None:
         return self._live.get(id(saved))
 
-    def fill_role(self, role: str, root: Any, content: Any) -> LoadedRole:
+    def fill_role(self, role: str, root: object, content: object) -> LoadedRole:
         tensors, guides = table(content, "tensors"), table(content, "autoguides", dict)
         index, classes = ModuleIndex(root), table(content, "classes", str)
         for path, name in index.classes().items():
@@ -207,7 +207,7 @@ class Loader:
             return entry.constraint
         return reconciled(name, entry.constraint, declared)
 
-    def _settle(self, module: Any) -> None:
+    def _settle(self, module: object) -> None:
         """Bring up to date what a module keeps beside its tensors."""
         if isinstance(module, Permute):
             vars(module).pop("inv_permutation", None)
@@ -227,7 +227,7 @@ def _check_paths(role: str, loaded: LoadedRole, own: Mapping[str, Tensor], due: 
     require_all("tensors", due, own, f"the {role}")
 
 
-def _may_grow(module: Any, rebuilt: list[AutoGuide]) -> bool:
+def _may_grow(module: object, rebuilt: list[AutoGuide]) -> bool:
     """Whether a first call is still to come, at which `module` may make tensors."""
     if not isinstance(module, PyroModule) or module_context(module).used:
         return False

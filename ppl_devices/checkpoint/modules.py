@@ -73,7 +73,7 @@ class ModuleIndex:
         code: that of the first function on the way that is the user's.
     """
 
-    def __init__(self, root: Any, *, trained_only: bool = False) -> None:
+    def __init__(self, root: object, *, trained_only: bool = False) -> None:
         self.modules: dict[str, Any] = {}
         self.code: types.CodeType | None = None
         self._strings: set[str] = set()
@@ -197,7 +197,7 @@ def is_direct(path: str) -> bool:
     return not path.startswith("<")
 
 
-def _of_instance(path: str, value: Any, own_classes: list[type]) -> _Parts:
+def _of_instance(path: str, value: object, own_classes: list[type]) -> _Parts:
     attributes = attributes_of(value)
     modules = own_modules(value).items() if isinstance(value, nn.Module) else ()
     parts = [(joined(path, name), each) for name, each in modules]
@@ -214,7 +214,7 @@ def _of_instance(path: str, value: Any, own_classes: list[type]) -> _Parts:
     return parts
 
 
-def _own_tensors(module: Any) -> dict[str, Any]:
+def _own_tensors(module: object) -> dict[str, Any]:
     if isinstance(module, Permute):
         return {"permutation": module.permutation}
     transient = getattr(module, UNSAVED_BUFFERS, ())

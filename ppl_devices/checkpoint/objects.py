@@ -22,11 +22,11 @@ _VALUES = ("SampleResult", "MapResult", "samples")
 _FILLED = ("FitResult", "SVI", "guide", "ParamStore", "PyroOptim", "Optimizer")
 
 
-def save(obj: Any, path: object) -> None:
+def save(obj: object, path: object) -> None:
     write_file(path, *encode(obj))
 
 
-def load(path: object, placement: Placement, into: Any = None) -> Any:
+def load(path: object, placement: Placement, into: object = None) -> Any:
     with outside_inference_mode():  # An optimiser will write to these tensors.
         stored = read_checkpoint(path)
     try:
@@ -36,7 +36,7 @@ def load(path: object, placement: Placement, into: Any = None) -> Any:
         raise
 
 
-def encode(obj: Any) -> Stored:
+def encode(obj: object) -> Stored:
     """What a checkpoint of `obj` holds. It copies no tensor."""
     if isinstance(obj, SampleResult):
         return Stored("SampleResult", results.encode_run(obj))
@@ -50,7 +50,7 @@ def encode(obj: Any) -> Stored:
     return encode_stateful(obj)
 
 
-def decode(stored: Stored, placement: Placement, into: Any = None) -> Any:
+def decode(stored: Stored, placement: Placement, into: object = None) -> Any:
     """The object that `stored` describes. It takes over the tensors in `stored`."""
     if stored.kind not in (*_VALUES, *_FILLED):
         raise CheckpointError(
@@ -82,7 +82,7 @@ def decode(stored: Stored, placement: Placement, into: Any = None) -> Any:
         ) from error
 
 
-def _decode_value(stored: Stored, placement: Placement, into: Any) -> Any:
+def _decode_value(stored: Stored, placement: Placement, into: object) -> Any:
     if into is not None:
         raise misfit(
             f"it holds {'samples' if stored.kind == 'samples' else 'a ' + stored.kind}, and not "

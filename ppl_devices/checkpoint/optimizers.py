@@ -19,7 +19,7 @@ from ppl_devices.core.torch_private import (
 from ppl_devices.core.undo import remember
 
 
-def is_torch_optimizer(obj: Any) -> bool:
+def is_torch_optimizer(obj: object) -> bool:
     """Or a scheduler around one."""
     return isinstance(obj, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
 
@@ -37,7 +37,7 @@ def encode_optimizer(held: Any) -> dict[str, Any]:
     }
 
 
-def fill_optimizer(held: Any, content: Any, undo: ExitStack | None = None) -> None:
+def fill_optimizer(held: Any, content: object, undo: ExitStack | None = None) -> None:
     """Give `held` the saved state, which must then be moved. `undo` takes that back."""
     optimizer = optimizer_in(held)
     # Neither is known of state that a Pyro optimiser had been given and had not yet used.
@@ -54,7 +54,8 @@ def fill_optimizer(held: Any, content: Any, undo: ExitStack | None = None) -> No
     require_same("the size of each parameter group", list(map(len, groups)), sizes)
 
     if undo is not None:
-        remember(undo, *map(vars, (held, optimizer, *getattr(held, INNER_SCHEDULERS, ()))))
+        for each in (held, optimizer, *getattr(held, INNER_SCHEDULERS, ())):
+            remember(undo, vars(each))
     if held is not optimizer:
         held.load_state_dict(field(state, "scheduler", dict))
         setattr(optimizer, HAS_STEPPED, True)  # Or the scheduler warns that it was stepped first.
@@ -67,22 +68,22 @@ def fill_optimizer(held: Any, content: Any, undo: ExitStack | None = None) -> No
         optimizer.state[by_index[index]] = entry
 
 
-def class_of(held: Any) -> str:
+def class_of(held: object) -> str:
     optimizer = optimizer_in(held)
     name = type(optimizer).__name__
     return name if held is optimizer else f"{type(held).__name__}({name})"
 
 
-def optimizer_in(held: Any) -> Any:
+def optimizer_in(held: object) -> Any:
     """`held` is a torch optimiser, or a scheduler around one."""
     return getattr(held, "optimizer", held)
 
 
-def _parameters(optimizer: Any) -> list[Tensor]:
+def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-def packed(value: Any) -> Any:
+def packed(value: object) -> Any:
     """A state dict as plain data, which has neither keys that are numbers nor sparse tensors."""
     if isinstance(value, dict):
         if isinstance(value, Counter) or not all(isinstance(key, str) for key in value):
@@ -103,7 +104,7 @@ def packed(value: Any) -> Any:
     )
 
 
-def unpacked(value: Any) -> Any:
+def unpacked(value: object) -> Any:
     match value:
         case {"@items": items}:
             return {key: unpacked(item) for key, item in items}

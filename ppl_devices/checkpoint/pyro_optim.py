@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import pyro
+from pyro.optim import PyroOptim
 from torch import Tensor
 
 from ppl_devices.checkpoint._content import field, misfit, require_same, require_same_shape, table
@@ -30,10 +31,10 @@ class _UnusedStates(dict[str, Any]):
     Pyro ignores a missing name, so `pop` checks names and shapes.
     """
 
-    optim: Any
+    optim: PyroOptim
     shapes: dict[str, Any]
 
-    def pop(self, name: str, default: Any = None) -> Any:
+    def pop(self, name: str, default: object = None) -> Any:
         store = pyro.get_param_store()
         try:
             if name in self and self.shapes.get(name) and name in store:
@@ -51,7 +52,7 @@ class _UnusedStates(dict[str, Any]):
 _Waiting = _UnusedStates  # Its name in pickles of earlier releases.
 
 
-def encode_pyro_optim(optim: Any, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
+def encode_pyro_optim(optim: PyroOptim, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
     """The state of those `parameters` that `optim` has met, and any state that still waits."""
     names = {id(each): name for name, each in parameters.items()}
     waiting = pending_states(optim)
@@ -71,7 +72,7 @@ def encode_pyro_optim(optim: Any, parameters: Mapping[str, Tensor]) -> dict[str,
 
 
 def fill_pyro_optim(
-    optim: Any, content: Any, settled: Mapping[str, Tensor], undo: ExitStack
+    optim: PyroOptim, content: object, settled: Mapping[str, Tensor], undo: ExitStack
 ) -> None:
     """The state of a parameter that is not `settled`, and may yet be replaced, waits by name."""
     require_same("the optimiser", field(content, "class", str), _class_of(optim))
@@ -95,23 +96,23 @@ def fill_pyro_optim(
         setattr(optim, PENDING_STATES, {})
 
 
-def trained_by(optim: Any) -> dict[str, Tensor]:
+def trained_by(optim: PyroOptim) -> dict[str, Tensor]:
     """The parameters in the store that `optim` has met."""
     named = pyro.get_param_store().named_parameters()
     return {name: each for name, each in named if each in optim.optim_objs}
 
 
-def is_scheduler(optim: Any) -> bool:
+def is_scheduler(optim: PyroOptim) -> bool:
     """Its state should not be left to wait, as it would miss a tick."""
     return hasattr(optim, "pt_scheduler_constructor")
 
 
-def _class_of(optim: Any) -> str:
+def _class_of(optim: PyroOptim) -> str:
     name = _name_of(optim.pt_optim_constructor)
     scheduler = getattr(optim, "pt_scheduler_constructor", None)
     return name if scheduler is None else f"{_name_of(scheduler)}({name})"
 
 
-def _name_of(constructor: Any) -> str:
+def _name_of(constructor: object) -> str:
     constructor = getattr(constructor, "func", constructor)
     return str(getattr(constructor, "__name__", type(constructor).__name__))

@@ -79,7 +79,7 @@ class Restart(contextlib.ExitStack):
         return bool(flag)
 
     def save(
-        self, kind: str, content: Any, *, starting_over: bool = False, is_last: bool = False
+        self, kind: str, content: object, *, starting_over: bool = False, is_last: bool = False
     ) -> None:
         """If the last save fails it only warns: an error would lose the result."""
         if self._folder is None:

@@ -29,7 +29,7 @@ def encode_run(run: SampleResult) -> dict[str, Any]:
     return content if run._origin is None else content | {"origin": as_dict(run._origin)}
 
 
-def decode_run(content: Any) -> SampleResult:
+def decode_run(content: dict[str, Any]) -> SampleResult:
     samples, stats = table(content, "samples"), table(content, "stats")
     shape = field(stats, "diverging", Tensor).shape
     for name, value in (*samples.items(), *stats.items()):
@@ -54,7 +54,7 @@ def _encode_state(state: SampleState) -> dict[str, Any]:
     return content
 
 
-def _decode_state(state: Any, count: int) -> Any:
+def _decode_state(state: dict[str, Any], count: int) -> Any:
     if "chains" not in state:
         return NoState(field(state, "reason", str))
     chains = from_dict(ChainState, field(state, "chains", dict))
@@ -113,7 +113,7 @@ def encode_mode(mode: MapResult) -> dict[str, Any]:
     }
 
 
-def decode_mode(content: Any) -> MapResult:
+def decode_mode(content: dict[str, Any]) -> MapResult:
     values, params = table(content, "values"), sequence(content, "params", str)
     require(values and set(params) <= values.keys(), "values are missing")
     # The first release wrote none of these.
@@ -140,7 +140,7 @@ def encode_engine(engine: Engine) -> dict[str, Any]:
     return dataclasses.asdict(engine) | {"device": str(engine.device)}
 
 
-def decode_engine(content: Any) -> Engine:
+def decode_engine(content: object) -> Engine:
     engine = field(content, "engine", dict)
     kind, name = field(engine, "kind", str), field(engine, "device", str)
     require(kind in ("compiled", "traced", "eager"), f'the engine "{kind}" is unknown')

@@ -16,7 +16,7 @@ from ppl_devices.core.errors import UnsupportedTypeError
 _RESERVED_NAME = "__metadata__"  # by safetensors
 
 
-def split(data: Any) -> tuple[Any, dict[str, Tensor]]:
+def split(data: object) -> tuple[Any, dict[str, Tensor]]:
     """`data` as strict JSON, and the tensors that it names. None of them is copied."""
     tensors: dict[str, Tensor] = {}
     names: dict[int, tuple[str, Tensor]] = {}  # The tensor is held, so that its id stays its own.
@@ -31,7 +31,7 @@ def split(data: Any) -> tuple[Any, dict[str, Tensor]]:
             tensors[name] = torch.view_as_real(plain.resolve_conj()) if is_complex else plain
         return names[id(tensor)][0]
 
-    def visit(value: Any, path: str) -> Any:
+    def visit(value: object, path: str) -> Any:
         prefix = path and path + "/"
         if isinstance(value, float):
             return float(value) if math.isfinite(value) else {"$float": str(float(value))}
@@ -53,11 +53,11 @@ def split(data: Any) -> tuple[Any, dict[str, Tensor]]:
     return visit(data, ""), tensors
 
 
-def join(document: Any, tensors: Mapping[str, Tensor]) -> Any:
+def join(document: object, tensors: Mapping[str, Tensor]) -> Any:
     """Undo `split`. A malformed `document` raises `KeyError`, `TypeError` or `ValueError`."""
     complex_tensors: dict[str, Tensor] = {}
 
-    def visit(value: Any) -> Any:
+    def visit(value: object) -> Any:
         if isinstance(value, list):
             return [visit(item) for item in value]
         if not isinstance(value, dict):
@@ -80,7 +80,7 @@ def join(document: Any, tensors: Mapping[str, Tensor]) -> Any:
     return visit(document)
 
 
-def _tag_of(fields: Mapping[str, Any]) -> str | None:
+def _tag_of(fields: Mapping[str, object]) -> str | None:
     return next(iter(fields)) if len(fields) == 1 and next(iter(fields)).startswith("$") else None
 
 
@@ -89,7 +89,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not is_special
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, Tensor):
         return "a meta tensor" if value.is_meta else "a sparse, nested or quantised tensor"
     if isinstance(value, Mapping):

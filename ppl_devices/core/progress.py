@@ -1,7 +1,5 @@
 """A progress bar that leaves the process as it found it."""
 
-from typing import Any
-
 from tqdm.auto import tqdm
 from tqdm.std import TqdmDefaultWriteLock
 
@@ -13,6 +11,6 @@ class _Bar(tqdm):
     _lock = TqdmDefaultWriteLock.th_lock
 
 
-def progress_bar(*, shown: bool, **options: Any) -> tqdm:
+def progress_bar(*, shown: bool, **options: object) -> tqdm:
     # It reads the clock at every update, as no thread will wake a bar that has slowed down.
     return _Bar(disable=not shown, miniters=0, **options)

@@ -45,7 +45,7 @@ def replaced_in_this_thread(
     original, declared = getattr(owner, name), vars(owner).get(name)
     thread = threading.get_ident()
 
-    def dispatch(*args: Any, **kwargs: Any) -> Any:
+    def dispatch(*args: object, **kwargs: object) -> Any:
         return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
 
     setattr(owner, name, staticmethod(dispatch))

@@ -18,7 +18,7 @@ from ppl_devices.transfer.wrap import placement_of, unwrap
 
 
 def audit(
-    obj: Any, placement: Placement, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+    obj: object, placement: Placement, args: Sequence[object], kwargs: Mapping[str, object] | None
 ) -> AuditReport:
     is_run = kwargs is not None or _is_function(obj)
     args, kwargs = checked_arguments(args, kwargs)
@@ -68,7 +68,9 @@ def _is_function(obj: object) -> bool:
     return inspect.isroutine(unwrap(obj)) or isinstance(obj, functools.partial)
 
 
-def _runner(obj: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., object]:
+def _runner(
+    obj: object, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Callable[..., object]:
     if hasattr(obj, "loss_and_grads") and hasattr(obj, "guide"):
         return functools.partial(_run_guide_and_model, obj)
     if not callable(obj):

@@ -86,7 +86,7 @@ def _skeleton(walk: Walk) -> list[Any]:
     """All of an output but its tensors' values. Opaque objects count by identity."""
     places = {key: index for index, key in enumerate(walk.nodes)}
 
-    def entry(part: Any) -> Any:
+    def entry(part: object) -> Any:
         node = walk.nodes.get(id(part))
         if node is None:
             return (

@@ -57,7 +57,7 @@ class Chunker:
         # For each kind of item: the size that worked, and whether memory was what it saved.
         self._worked: dict[Hashable, tuple[int, bool]] = {}
 
-    def __call__(self, fn: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, fn: Function, /, *args: object, **kwargs: object) -> Any:
         batch = SplitBatch(fn, args, kwargs, self._dim, self._split)
         size, saves_memory = self._first_size(batch)
         joiner, has_failed, ran_out_of_memory = None, False, False
@@ -122,7 +122,7 @@ class Chunker:
             )
         return self._checked(output, length)
 
-    def _checked(self, output: Any, length: int) -> Any:
+    def _checked(self, output: object, length: int) -> Any:
         if length > 1 and has_large_gradient(output, self._max_elements):
             raise _OutputTooLarge
         return output

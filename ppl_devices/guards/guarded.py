@@ -9,7 +9,7 @@ from torch import nn
 from ppl_devices.core.errors import UnsupportedTypeError
 
 
-def guarded(fn: Any, guard: Callable[..., Any], name: str) -> Any:
+def guarded(fn: object, guard: Callable[..., Any], name: str) -> Any:
     """A callable that does `guard(fn, *args, **kwargs)`."""
     if not callable(fn):
         raise UnsupportedTypeError(
@@ -30,7 +30,7 @@ class _GuardedFunction(functools.partial[Any]):
         name = getattr(self, "__name__", type(self.args[0]).__name__)
         return f"<{name} under {self._guard_name}>"
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: object = None) -> Any:
         """Bind as a function does, so that a guard can decorate a method."""
         return self if instance is None else functools.partial(self, instance)
 
@@ -43,5 +43,5 @@ class GuardedModule(nn.Module):
         self.module, self.training = module, module.training
         self._guard = guard
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return self._guard(self.module, *args, **kwargs)

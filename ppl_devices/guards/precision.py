@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ def _stop_autocast(_: object) -> None:
         torch.set_autocast_enabled(kind, False)
 
 
-def _call_in_full_precision(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def _call_in_full_precision(fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     twins: list[tuple[Tensor, Tensor]] = []
 
     def widened(tensor: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """A few numbers that stand for a tensor, to compare it with one in another process."""
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +27,7 @@ class Sketch(NamedTuple):
     rounding: float = 0.0
 
 
-Sketches = Mapping[str, Sketch]
+Sketches = dict[str, Sketch]
 
 
 def sketches_agree(one: Sketch | None, other: Sketch | None, slack: float = 1) -> bool:

@@ -72,7 +72,7 @@ def _launched_as() -> tuple[int, int] | None:
     )
 
 
-def _connect_to_launcher() -> Any:
+def _connect_to_launcher() -> "dist.Store":
     timeout = timedelta(seconds=seconds_allowed(START_TIMEOUT))
     return next(dist.rendezvous("env://", timeout=timeout))[0]
 
@@ -139,7 +139,7 @@ class ProcessGroups:
         self._heartbeat.lingering = self._gloo
         self.is_broken, self._gloo, self._nccl = True, None, None
 
-    def _tested_nccl(self, store: Any, device: torch.device) -> Any:
+    def _tested_nccl(self, store: "dist.Store", device: torch.device) -> Any:
         heartbeat, options = self._heartbeat, dist.ProcessGroupNCCL.Options()
         setattr(options, NCCL_TIMEOUT, _FOREVER)
         with torch.cuda.device(device):
@@ -170,7 +170,7 @@ class ProcessGroups:
             raise self._explained(error, "could not connect to") from error
         return future.result()
 
-    def _await_host(self, work: Any) -> None:
+    def _await_host(self, work: "dist.Work") -> None:
         while not work.is_completed():
             with contextlib.suppress(RuntimeError):
                 work.wait(_BETWEEN_CHECKS)  # Running out of time leaves the collective going.
@@ -181,7 +181,7 @@ class ProcessGroups:
         except RuntimeError as error:
             raise self._explained(error, "lost its connection to") from error
 
-    def _await_device(self, work: Any) -> None:
+    def _await_device(self, work: "dist.Work") -> None:
         # `wait` only orders the stream: the host would hang later, when it reads a result.
         try:
             while not work.is_completed():
@@ -200,6 +200,6 @@ class ProcessGroups:
         )
 
 
-def _never_free(objects: Any) -> None:
+def _never_free(objects: object) -> None:
     """Gloo's destructor waits for a collective under way, which would hang the exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))

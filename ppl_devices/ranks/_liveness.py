@@ -185,7 +185,7 @@ class Heartbeat:
     def _is_meeting(self) -> bool:
         return any(self._records.get(r, {}).get("call", 0) < self.call for r in self._others)
 
-    def _tell(self, **changes: Any) -> None:
+    def _tell(self, **changes: object) -> None:
         self._own = self._own | changes
         self._wake.set()
 

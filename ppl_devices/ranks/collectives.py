@@ -44,15 +44,15 @@ class Ranks:
         """Overwrite `tensor` with rank 0's."""
         return tensor
 
-    def gather(self, data: Any) -> list[Any]:
+    def gather(self, data: object) -> list[Any]:
         """Each rank's plain data, with its tensors on the CPU unless this rank is alone."""
         return [data]
 
-    def from_first(self, data: Any) -> Any:
+    def from_first(self, data: object) -> Any:
         """Rank 0's plain data: there `data` itself, elsewhere a copy on the CPU."""
         return data
 
-    def require_same(self, what: str, data: Any) -> None:
+    def require_same(self, what: str, data: object) -> None:
         """Raise on every rank unless all have equal plain data."""
 
     def check(self) -> None:
@@ -109,18 +109,18 @@ class _Joined(Ranks):
     def broadcast(self, tensor: Tensor) -> Tensor:
         return self._run(lambda backend, staged: backend.broadcast(staged, 0), tensor)
 
-    def gather(self, data: Any) -> list[Any]:
+    def gather(self, data: object) -> list[Any]:
         packed = _pack(data)
         self._hear_of_failures()
         return [_unpack(each) for each in self._gather_bytes(packed)]
 
-    def from_first(self, data: Any) -> Any:
+    def from_first(self, data: object) -> Any:
         packed = _pack(data) if self.is_first else b""
         length = int(self.broadcast(torch.tensor([len(packed)], device=CPU)))
         received = self.broadcast(_padded(packed, length))
         return data if self.is_first else _unpack(received.numpy().tobytes())
 
-    def require_same(self, what: str, data: Any) -> None:
+    def require_same(self, what: str, data: object) -> None:
         first, *others = self.gather(_entries(data, ""))
         for rank, other in enumerate(others, 1):
             differing = [k for k in first | other if first.get(k, [])[1:] != other.get(k, [])[1:]]
@@ -184,7 +184,7 @@ def _describe(rank: int, error: BaseException) -> str:
     return f"Rank {rank} failed with {type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
 
 
-def _pack(data: Any) -> bytes:
+def _pack(data: object) -> bytes:
     skeleton, tensors = split(data)
     text = json.dumps(skeleton).encode()
     own = {
@@ -204,7 +204,7 @@ def _padded(content: bytes, length: int) -> Tensor:
     return torch.frombuffer(bytearray(content.ljust(length, b"\0")), dtype=torch.uint8)
 
 
-def _entries(data: Any, path: str) -> dict[str, list[str]]:
+def _entries(data: object, path: str) -> dict[str, list[str]]:
     """By path, how to show each leaf of plain data and what to compare."""
     if isinstance(data, dict) and data:
         parts = [_entries(v, f"{path}[{k!r}]" if path else str(k)) for k, v in data.items()]

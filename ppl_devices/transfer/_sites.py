@@ -62,7 +62,7 @@ class PlacingMessenger(Messenger):
         self._meet_parameter = meet_parameter
         self._enumerates = self._has_float64 = False
 
-    def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         super().__exit__(error_type, error, traceback)
         if error is None and self._has_float64 and (self._enumerates or _is_enumerating_elbo()):
             _widen_recorded_sites()
@@ -148,7 +148,7 @@ class PlacingMessenger(Messenger):
             if "prior" in extras:
                 infer["prior"] = self._with_placed_methods(infer["prior"])
 
-    def _is_self_contained(self, walk: Walk, dtypes: set[torch.dtype], value: Any) -> bool:
+    def _is_self_contained(self, walk: Walk, dtypes: set[torch.dtype], value: object) -> bool:
         """Whether the site's log probability comes out right with no help from the wrap."""
         if not all(_is_known(type(node.value)) for node in walk.others):  # type: ignore[arg-type]
             return False
@@ -160,13 +160,13 @@ class PlacingMessenger(Messenger):
             return False  # It scores floats only, and the wrap casts for it.
         return len(dtypes) < 2
 
-    def _with_placed_methods(self, distribution: Any) -> Any:
+    def _with_placed_methods(self, distribution: object) -> Any:
         if "log_prob" in getattr(distribution, "__dict__", ()):
             return distribution  # An inner wrap has already replaced its methods.
         return _with_methods(distribution, self._wrap_method)
 
 
-def _with_methods(distribution: Any, decorate: Callable[[Any], Any]) -> Any:
+def _with_methods(distribution: object, decorate: Callable[[Any], Any]) -> Any:
     """A twin with decorated log probabilities. Its class is kept, since Pyro dispatches on it."""
     if not isinstance(distribution, _DISTRIBUTIONS) or _is_plate(distribution):
         return distribution
@@ -199,15 +199,15 @@ def _widened(method: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(_in_float64, method)
 
 
-def _is_widened(distribution: Any) -> bool:
+def _is_widened(distribution: object) -> bool:
     return getattr(getattr(distribution, "log_prob", None), "func", None) is _in_float64
 
 
-def _in_float64(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _in_float64(method: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     return replace_tensors(Walk(method(*args, **kwargs), shallow=True), torch.Tensor.double)
 
 
-def _may_hold_tensors(field: Any) -> bool:
+def _may_hold_tensors(field: object) -> bool:
     return type(field) not in (tuple, dict) or bool(field)
 
 

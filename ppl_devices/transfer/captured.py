@@ -94,7 +94,7 @@ class CapturedCopies:
         self._held.clear()
 
 
-def _forget(owner: weakref.ref[CapturedCopies], key: int, _: Any) -> None:
+def _forget(owner: weakref.ref[CapturedCopies], key: int, _: object) -> None:
     if (copies := owner()) is not None:
         copies._held.pop(key, None)
 

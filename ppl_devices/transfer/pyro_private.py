@@ -51,11 +51,11 @@ def handler_stack() -> list[Messenger]:
     return sys.modules["pyro.poutine.runtime"]._PYRO_STACK
 
 
-def process(handler: Messenger, site: Any) -> None:
+def process(handler: Messenger, site: dict[str, Any]) -> None:
     handler._process_message(site)
 
 
-def postprocess(handler: Messenger, site: Any) -> None:
+def postprocess(handler: Messenger, site: dict[str, Any]) -> None:
     handler._postprocess_message(site)
 
 

@@ -75,7 +75,7 @@ class PythonState:
         cut_short_at: the path of something that the search was too short for, if any.
     """
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, object]) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.modules: list[nn.Module] = []
         self.hidden: str | None = None
@@ -186,7 +186,7 @@ class PythonState:
     def _buffers(self) -> set[int]:
         return {id(buffer) for module in self.modules for buffer in module.buffers(recurse=False)}
 
-    def also_watch(self, path: str, table: Mapping[str, Any], tensor: Tensor) -> None:
+    def also_watch(self, path: str, table: Mapping[str, object], tensor: Tensor) -> None:
         self._readers.append((path, table.values))
         self.tensors[f"{path}.params[{len(self.tensors)}]"] = tensor
 
@@ -278,7 +278,7 @@ class PythonState:
         self._values[self._unique(f"{path}[{_MOST_ITEMS}:]")] = rest
         return True
 
-    def _named(self, path: str, table: Mapping[str, Any]) -> Parts:
+    def _named(self, path: str, table: Mapping[str, object]) -> Parts:
         self._readers.append((path, table.values))
         # A module has a dozen empty tables of hooks.
         return [(joined(path, name), x) for name, x in table.items() if not _is_unused(name, x)]
@@ -326,5 +326,5 @@ def _text(tensor: Tensor) -> bytes:
     return repr(tensor.tolist()).encode()
 
 
-def _is_unused(name: str, value: Any) -> bool:
+def _is_unused(name: str, value: object) -> bool:
     return "_hooks" in name and isinstance(value, dict) and not value

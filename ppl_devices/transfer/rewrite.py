@@ -36,7 +36,7 @@ class Rewrite:
         self._placement = placement
         self._build(self._affected(stale, in_place))
 
-    def twin(self, obj: Any) -> Any:
+    def twin(self, obj: object) -> Any:
         return self._twins.get(id(obj), obj)
 
     def new_parts(self, node: Node) -> Sequence[Any]:
@@ -109,7 +109,7 @@ class Rewrite:
                     stack.append((part, filter(unseen.__contains__, map(id, part.parts))))
 
 
-def revised(node: Node, parts: Sequence[Any], placement: Placement) -> Sequence[Any]:
+def revised(node: Node, parts: Sequence[object], placement: Placement) -> Sequence[Any]:
     """An object's `parts`, with those changed that would keep it from working at `placement`."""
     settings = stale_settings(node, placement)
     if not settings and type(node.adapter).revise is Adapter.revise:

@@ -17,7 +17,7 @@ from ppl_devices.transfer.copies import copy_data
 _SIGNED = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
 
 
-def as_tensor(data: Any, placement: Placement, what: str = "the data") -> torch.Tensor:
+def as_tensor(data: object, placement: Placement, what: str = "the data") -> torch.Tensor:
     """A tensor at `placement` that shares no memory with `data`. Errors call the data `what`."""
     source = data if isinstance(data, torch.Tensor) else _host_tensor(data, placement, what)
     check_dtype_fits(placement.dtype_for(source.dtype), placement.device, what.capitalize())
@@ -28,7 +28,7 @@ def as_tensor(data: Any, placement: Placement, what: str = "the data") -> torch.
         return copy_data(source, placement)
 
 
-def _host_tensor(data: Any, placement: Placement, what: str) -> torch.Tensor:
+def _host_tensor(data: object, placement: Placement, what: str) -> torch.Tensor:
     pandas, sparse = sys.modules.get("pandas"), sys.modules.get("scipy.sparse")
     if sparse is not None and sparse.issparse(data):
         return _from_scipy(data, what)
@@ -142,7 +142,7 @@ def _with_gaps(values: np.ndarray, missing: np.ndarray, what: str) -> np.ndarray
     return np.where(missing, values.dtype.type("nan"), values)
 
 
-def _column(column: Any, what: str) -> np.ndarray:
+def _column(column: object, what: str) -> np.ndarray:
     import pandas
 
     values = pandas.Series(column).array

@@ -64,7 +64,7 @@ class Wrapped:
         for name, value in fields.items():
             object.__setattr__(self, name, value)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if (mode := _RUNNING.get()) is not None:
             # A wrap inside a wrap: the outer one decides where the work runs.
             return _call(self, mode, args, kwargs)
@@ -100,7 +100,7 @@ class Wrapped:
             return Wrapped(value, self._wrap_at, self._wrap_adopts, self._wrap_copies)
         return value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.__wrapped__, name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -118,10 +118,10 @@ class Wrapped:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.__wrapped__)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return self.__wrapped__[key]
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return Wrapped, (self.__wrapped__, self._wrap_at, self._wrap_adopts)
 
     def __repr__(self) -> str:
@@ -210,7 +210,7 @@ def retarget(wrapped: Wrapped, placement: Placement) -> Wrapped:
     return wrapped
 
 
-def unwrap(model: Any) -> Any:
+def unwrap(model: object) -> Any:
     return model.__wrapped__ if type(model) is Wrapped else model
 
 

@@ -66,7 +66,7 @@ class SharedSites(Messenger):
         return f'site "{name}"' + (f" (visit {earlier + 1})" if earlier else "")
 
 
-def _is_computed(distribution: Any) -> bool:
+def _is_computed(distribution: object) -> bool:
     """Whether it is a point mass, at which another run's value may be off by a rounding."""
     while hasattr(distribution, "base_dist"):
         distribution = distribution.base_dist

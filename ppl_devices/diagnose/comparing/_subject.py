@@ -33,8 +33,8 @@ class Subject:
     def __init__(
         self,
         fn: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
         dtype: torch.dtype | None,
     ) -> None:
         self._fn = fn

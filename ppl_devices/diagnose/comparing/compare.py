@@ -26,8 +26,8 @@ _TF32 = (
 def compare(
     fn: Callable[..., Any],
     placement: Placement,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None,
+    args: Sequence[object],
+    kwargs: Mapping[str, object] | None,
 ) -> ComparisonReport:
     if not callable(fn):
         raise UnsupportedTypeError(

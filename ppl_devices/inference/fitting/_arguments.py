@@ -24,11 +24,11 @@ from ppl_devices.models.model import as_model
 def checked_call(
     placement: Placement,
     model: Any,
-    guide: Any,
+    guide: object,
     args: Any,
     kwargs: Any,
-    optim: Any,
-    loss: Any,
+    optim: object,
+    loss: object,
     batches: Any,
 ) -> Arguments:
     require_values(placement.device, "fit")
@@ -77,7 +77,7 @@ def checked_patience(patience: object, min_delta: object, steps: int, loss: obje
     return Patience(window, float(min_delta))
 
 
-def _is_one_data_set(batches: Any, model: Any, call: Arguments) -> bool:
+def _is_one_data_set(batches: object, model: object, call: Arguments) -> bool:
     """As in `batches=(X, Y)`."""
     if not isinstance(batches, tuple | list) or len(batches) < 2:
         return False

@@ -39,7 +39,7 @@ class Batch:
         change: the path of something that the model reads, if fetching this batch changed it.
     """
 
-    def __init__(self, item: Any, placement: Placement) -> None:
+    def __init__(self, item: object, placement: Placement) -> None:
         self.change: str | None = None
         self._placement = placement
         item = dict(item) if isinstance(item, Mapping) else item
@@ -70,14 +70,14 @@ class Batch:
         return Arguments((*(item if is_several else [item]), *rest.args), rest.kwargs)
 
 
-def _own(leaf: Any, placement: Placement) -> Any:
+def _own(leaf: object, placement: Placement) -> Any:
     """A copy, since batches are read ahead and a loader may fill the same memory again."""
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
         return as_tensor(leaf, Placement(torch.device("cpu"), placement.dtype))
     return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
 
-def _form(leaf: Any) -> Hashable:
+def _form(leaf: object) -> Hashable:
     if type(leaf) is Tensor:
         is_plain = leaf.layout is torch.strided and not (leaf.requires_grad or leaf.is_nested)
         return (leaf.shape, leaf.dtype) if is_plain else None

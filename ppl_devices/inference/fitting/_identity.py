@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from pyro.infer import ELBO
+from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -30,7 +31,9 @@ _MOST_BATCHES = 64
 _MOST_NAMED = 16
 
 
-def settings_of(optim: Any, loss: Any, seed: int | None, sites: Sequence[str]) -> dict[str, str]:
+def settings_of(
+    optim: PyroOptim, loss: object, seed: int | None, sites: Sequence[str]
+) -> dict[str, str]:
     scheduler = getattr(optim, "pt_scheduler_constructor", None)
     rule = [optim.pt_optim_constructor, optim.pt_optim_args, optim.pt_clip_args or None]
     rule += [scheduler, optim.kwargs] if scheduler else []
@@ -56,7 +59,7 @@ def label(name: str) -> str:
     return f'parameter "{name}"'
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(sorted(f"{key}: {_text(x)}" for key, x in value.items())) + "}"
     if isinstance(value, tuple | list):
@@ -68,7 +71,7 @@ def _text(value: Any) -> str:
     return str(getattr(value, "__name__", type(value).__name__))
 
 
-def data_of(call: Arguments, batches: Iterable[Any] | None) -> Sketches:
+def data_of(call: Arguments, batches: Iterable[object] | None) -> Sketches:
     """The arguments, and as much of the batches as can be seen without reading them."""
     data: dict[str, Any] = {"args": call.args, "kwargs": dict(call.kwargs)}
     if isinstance(batches, list | tuple):
@@ -85,7 +88,7 @@ def batch_of(first: Batch) -> Sketches:
     return sketches_of({"the first batch": first.item(first.tensors)})
 
 
-def sketches_of(data: Mapping[str, Any]) -> Sketches:
+def sketches_of(data: Mapping[str, object]) -> Sketches:
     return {
         name + keystr(path): _sketch(leaf)
         for name, tree in data.items()
@@ -98,7 +101,7 @@ def _is_many_numbers(value: Any) -> bool:
     return is_long and all(isinstance(each, Real) for each in value)
 
 
-def _sketch(value: Any) -> Sketch:
+def _sketch(value: object) -> Sketch:
     if value is None or isinstance(value, str | Integral):
         return Sketch(str(value))
     if isinstance(value, Real | list | tuple) or type(value).__module__.startswith("pandas"):

@@ -34,7 +34,7 @@ class Source:
         start: from where all can be read again, if marks are kept.
     """
 
-    def __init__(self, iterable: Iterable[Any], device: torch.device, keeps_marks: bool) -> None:
+    def __init__(self, iterable: Iterable[object], device: torch.device, keeps_marks: bool) -> None:
         self.iterable, self.count = iterable, 0
         self._device, self._may_draw = device, type(iterable) not in (list, tuple)
         self._states = self._first_states = derived_states(device)
@@ -104,7 +104,7 @@ class Source:
             )
 
 
-def _generators_of(iterable: Iterable[Any]) -> list[torch.Generator] | None:
+def _generators_of(iterable: Iterable[object]) -> list[torch.Generator] | None:
     """All that one epoch passes on to the next. `None` if there may be more."""
     if type(iterable) in (list, tuple):
         return []

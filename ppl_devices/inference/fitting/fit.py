@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
-from pyro.infer import SVI, Trace_ELBO
+from pyro.infer import ELBO, SVI, Trace_ELBO
+from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.distributions import transform_to
 from torch.distributions.constraints import Constraint
@@ -59,15 +60,15 @@ def fit(
     kwargs: Mapping[str, Any] | None,
     *,
     steps: int,
-    optim: Any,
-    loss: Any,
+    optim: PyroOptim | None,
+    loss: ELBO | Callable[..., object] | None,
     batches: Iterable[Any] | None,
     patience: int | None,
     min_delta: float,
     seed: int | None,
-    checkpoint: Any,
+    checkpoint: object,
     checkpoint_every: float,
-    shard_sites: Any,
+    shard_sites: object,
 ) -> FitResult:
     """See `DevicePolicy.fit`."""
     placement = options.placement
@@ -151,7 +152,7 @@ def _enter_randomness(
     stack: ExitStack,
     device: torch.device,
     seed: int | None,
-    batches: Iterable[Any] | None,
+    batches: Iterable[object] | None,
     is_saved: bool,
     ranks: Ranks,
 ) -> Source | None:

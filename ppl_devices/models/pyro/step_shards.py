@@ -56,7 +56,7 @@ class RunningFit(Protocol):
     def frozen_parameters(self) -> dict[str, Tensor]: ...
 
 
-def check_loss(loss: Any) -> None:
+def check_loss(loss: object) -> None:
     is_method = getattr(loss, "__name__", None) == "differentiable_loss"
     if type(getattr(loss, "__self__", None) if is_method else loss) not in _LINEAR_LOSSES:
         raise UnsupportedTypeError(
@@ -93,7 +93,7 @@ class ShardChecks:
     """Each check is a collective, and raises on every rank or on none."""
 
     def __init__(
-        self, names: Sequence[str], fit: RunningFit, batches: Iterable[Any] | None, ranks: Ranks
+        self, names: Sequence[str], fit: RunningFit, batches: Iterable[object] | None, ranks: Ranks
     ) -> None:
         self._names, self._fit, self._batches, self._ranks = names, fit, batches, ranks
         self._is_first = True
@@ -302,12 +302,12 @@ def _weight(site: Site, model: Mapping[str, Site]) -> float:
     return scale(site) / min((x for x in map(scale, latents) if x > 0), default=1.0)
 
 
-def _length(value: Any) -> int:
+def _length(value: object) -> int:
     shape = getattr(value, "shape", ())
     return int(shape[0]) if isinstance(shape, tuple) and shape else 0
 
 
-def _rows_of(source: Iterable[Any]) -> int | None:
+def _rows_of(source: Iterable[object]) -> int | None:
     if isinstance(source, DataLoader):
         return len(source.dataset) if isinstance(source.dataset, Sized) else None
     if not isinstance(source, list | tuple):

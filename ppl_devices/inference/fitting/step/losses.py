@@ -21,7 +21,7 @@ _WITHOUT_JIT = {
 _WATCHED = frozenset({Tensor.item, Tensor.all, Tensor.masked_select})
 
 
-def without_jit(loss: Any) -> Any:
+def without_jit(loss: object) -> Any:
     """The same loss without TorchScript, whose graph would hide the model from the recorder."""
     if type(loss) not in _WITHOUT_JIT:
         return loss

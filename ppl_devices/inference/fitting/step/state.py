@@ -255,7 +255,7 @@ def _options(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return {name: value for name, value in optimizer.param_groups[0].items() if name != "params"}
 
 
-def _is_plain(option: Any) -> bool:
+def _is_plain(option: object) -> bool:
     if isinstance(option, tuple | list):
         return all(map(_is_plain, option))
     return option is None or isinstance(option, Real | str)
