@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from ppl_devices.results.fit import FitResult
     from ppl_devices.results.map import MapResult
     from ppl_devices.results.sample import SampleResult
-    from ppl_devices.sparse._matrix import SparseMatrix
+    from ppl_devices.sparse import SparseMatrix
 
 T = TypeVar("T")
 
@@ -391,7 +391,7 @@ class DevicePolicy:
 
     def sparse(self, matrix: Any) -> SparseMatrix:
         """Hold a sparse matrix for PyTensor graphs and PyMC models, in which it stays sparse."""
-        from ppl_devices.sparse._matrix import sparse_matrix
+        from ppl_devices.sparse import sparse_matrix
 
         return sparse_matrix(matrix, None if self.dtype is None else dtype_name(self.dtype))
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from ppl_devices.sparse._functions import shape, structured_dot
 from ppl_devices.sparse._matrix import SparseMatrix
+from ppl_devices.sparse._matrix import sparse_matrix as sparse_matrix  # For `DevicePolicy.sparse`.
 from ppl_devices.sparse._store import Part as Part  # Internal; pickles fix where it lives.
 
 if TYPE_CHECKING:
