@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from ppl_devices.core.torch_private import tree_map_only
 
 
-class Substitute(TorchFunctionMode):
+class SubstituteTensors(TorchFunctionMode):
     """Inside, each tensor whose `id` is a key of `replacements` acts as the value there."""
 
     def __init__(self, replacements: Mapping[int, Tensor]) -> None:

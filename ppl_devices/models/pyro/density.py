@@ -26,7 +26,7 @@ from ppl_devices.models.labels import Labels
 from ppl_devices.models.layout import Block, Layout, Point
 from ppl_devices.models.pyro._init import Initializer, read_init
 from ppl_devices.models.pyro._run import Run, Site
-from ppl_devices.models.pyro._substitute import Substitute
+from ppl_devices.models.pyro._substitute import SubstituteTensors
 from ppl_devices.models.pyro.advice import explaining_arrays, masked_values, warn_of_shape
 from ppl_devices.models.pyro.scores import sum_terms
 from ppl_devices.models.pyro.shards import PyroSurveyor
@@ -237,7 +237,7 @@ class PyroDensity:
 
     def _execute(self, run: Run, enumeration: EnumMessenger | None = None) -> None:
         def call() -> None:
-            swap = Substitute(run.module_params) if self._has_module_params else None
+            swap = SubstituteTensors(run.module_params) if self._has_module_params else None
             with self._products or nullcontext(), swap or nullcontext():
                 self.model(*self.args, **self.kwargs)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppl_devices.core.placement import Placement
 from ppl_devices.models.pyro._run import Site, declared_param
-from ppl_devices.models.pyro._substitute import Substitute
+from ppl_devices.models.pyro._substitute import SubstituteTensors
 from ppl_devices.transfer.wrap import unwrap, wrap
 
 
@@ -50,7 +50,7 @@ def with_parameters(
         parameters = _Parameters(
             {k: _site(k, v) for k, v in placed.items()} if as_sites else placed
         )
-        with parameters, Substitute(parameters.by_identity):
+        with parameters, SubstituteTensors(parameters.by_identity):
             return model(*args, **kwargs)
 
     fitted.__name__ = getattr(model, "__name__", type(model).__name__)
