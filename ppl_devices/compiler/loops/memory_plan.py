@@ -36,9 +36,10 @@ def plan_memory(
     for number, stage in enumerate(stages):
         if isinstance(stage, TorchCall):
             steps = [[buffer_id(tensor) for tensor in (*stage.inputs, *stage.outputs)]]
-            in_rows.update(steps[0])
         else:
             steps = [[buffer.id for buffer in (*kernel.reads, *kernel.writes)] for kernel in stage]
+        if len(steps) == 1:  # Neither torch nor a grid of blocks has scratch memory.
+            in_rows.update(steps[0])
         for keys in steps:
             used.append([key for key in dict.fromkeys(keys) if key in nbytes])
             in_rows.update(key for key in keys if first_stage.setdefault(key, number) != number)
