@@ -213,6 +213,7 @@ STRUCTURAL = {
     "quantiles": lambda x: x.sigmoid().logit() * x.tanh().erfinv() + torch.special.log_ndtr(x),
     "simplex": torch.distributions.StickBreakingTransform(),
     "correlations": lambda x: torch.distributions.CorrCholeskyTransform()(x.flatten()[:10]),
+    "LKJ's constant": lambda x: (x.exp() + 1).mvlgamma(3),
     "sparse": lambda x: (MATRIX.relu().to_sparse_csr() @ x.T).sum(1) + MATRIX.to_sparse() @ x[0],
 }
 
@@ -375,3 +376,10 @@ def test_chains_of_views_and_arithmetic_match(assert_matches_torch, chains):
 
     function, _ = with_gradients(dict(enumerate(map(follow, chains))))
     assert_matches_torch(function, torch.randn(2, 3, 10, dtype=F64), tolerance=1e-8)
+
+
+def test_a_result_that_nothing_reads_has_a_place_on_a_grid_too(assert_matches_torch):
+    def function(x):
+        return [torch.linalg.cholesky_ex(x / 99 + torch.eye(2)).L]
+
+    assert_matches_torch(function, torch.randn(2, 30, 2, 2, dtype=F64))

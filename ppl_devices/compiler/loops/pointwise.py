@@ -240,6 +240,13 @@ def _elu_backward(build: Builder, dtype: torch.dtype, *args: Any) -> Value:
     return formula(build, "{0} * either({5} > 0, {2}, " + negative + ")", args, dtype)
 
 
+def _multivariate_lgamma(build: Builder, dtype: torch.dtype, value: Value, order: int) -> Value:
+    total: Any = order * (order - 1) / 4 * math.log(math.pi)
+    for step in range(order):
+        total = formula(build, "{0} + lgamma$({1} - {2})", [total, value, step / 2], dtype)
+    return total
+
+
 def _overwrite(build: Builder, dtype: torch.dtype, old: Value, new: Any = 0, *_: Any) -> Value:
     return build.expand(build.cast(new, dtype), old.shape)
 
@@ -254,6 +261,7 @@ _SPECIAL: dict[str, Callable[..., Value]] = {
     "gelu": _gelu,
     "gelu_backward": _gelu_backward,
     "elu_backward": _elu_backward,
+    "mvlgamma": _multivariate_lgamma,
     "isnan": lambda build, dtype, x: build.apply("{0} != {0}", [x], dtype),
     "isinf": lambda build, dtype, x: build.apply("fabs({0}) == INFINITE", [x], dtype),
     "_to_copy": lambda build, dtype, x, *_: build.cast(x, dtype),
