@@ -19,6 +19,7 @@ from ppl_devices.inference.sampling._diagnostics import (
 )
 from ppl_devices.models.batched import Model
 from ppl_devices.models.errors import ModelError, without_values
+from ppl_devices.nuts.metric import MANY_CHAINS
 from ppl_devices.results.sample import SampleResult
 
 _FEWEST_DRAWS = 8
@@ -27,8 +28,9 @@ _SATURATED_SHARE = 0.01
 _HIGH_R_HAT = 1.05
 _HIGH_NESTED_R_HAT = 1.01
 _FALSE_ALARM_RATE = 1e-3
-# In chains that nested R-hat judges, plain R-hat allows for an autocorrelation time this long.
-_USUAL_MEMORY = 25
+# Short chains have a high R-hat even once they have converged. Among many, its limit allows for an
+# autocorrelation time this long, which can be generous where nested R-hat judges them too.
+_MEMORY_IN_GROUPS, _MEMORY_WITHOUT_GROUPS = 25, 3
 _RANKS_SATURATE = 1.5  # Chains in two distant modes have a rank-normalised R-hat near 1.7.
 _LOW_ESS_A_CHAIN, _LOW_ESS = 100, 400
 _LOW_BFMI, _FEWEST_FOR_BFMI = 0.3, 50
@@ -111,7 +113,8 @@ def _of_divergences(run: SampleResult, is_stuck: Tensor) -> Iterator[str]:
     if count := int(diverging.sum()) + state.thinned_divergences:
         target = f"aise target_accept from {state.settings.target_accept:g}"
         remedy = f"R{target}, or reparameterise the model (non-centred, for a hierarchy)."
-        if culprit := _what_goes_with(diverging & ~is_stuck[:, None], _diagnosed(run)):
+        sites = {name: x for name, x in _diagnosed(run).items() if name in run.samples}
+        if culprit := _what_goes_with(diverging & ~is_stuck[:, None], sites):
             remedy = (
                 f"They come where {culprit}. If it sets the scale of other sites, write those "
                 f"non-centred; otherwise r{target}."
@@ -181,10 +184,12 @@ def _of_mixing(run: SampleResult) -> Iterator[str]:
     if groups is not None:
         elements = sum(value[0, 0].numel() for value in sites.values())
         alarm = _nested_alarm(ranked, names, groups.numpy(), elements)
+    # Nested R-hat misses chains of one group that stay apart.
     if alarm is None and draws >= _FEWEST_DRAWS:
         limit = _HIGH_R_HAT
-        if groups is not None:  # Nested R-hat would miss chains of one group that stay apart.
-            limit = max(limit, round(math.sqrt(1 + _USUAL_MEMORY / (draws // 2)), 2))
+        if groups is not None or chains >= MANY_CHAINS:
+            memory = _MEMORY_WITHOUT_GROUPS if groups is None else _MEMORY_IN_GROUPS
+            limit = max(limit, round(math.sqrt(1 + memory / (draws // 2)), 2))
         r_hat = ranked.r_hat() if limit < _RANKS_SATURATE else plain_r_hat(halves(values))
         alarm = _alarm("R-hat", limit, names, r_hat)
     if alarm is not None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ppl_devices.checkpoint.restart import Restart
@@ -137,7 +138,8 @@ def _groups_of(init: object, chains: int) -> Tensor | None:
     """Chains that go on from an earlier run's stay in the groups in which those began."""
     if isinstance(init, SampleResult) and isinstance(init.state, SampleState):
         groups = init.state.groups
-        return groups.to(CPU) if groups is not None and len(groups) == chains else None
+        if groups is not None and len(groups) >= chains:
+            return groups.to(CPU)[torch.arange(chains, device=CPU) * len(groups) // chains]
     return None
 
 

@@ -113,6 +113,7 @@ def test_one_bad_element_of_a_large_run_is_found(fault):
     [
         (4, 1000, 0, 0.3),
         (256, 10, 16, 0.6),
+        (256, 10, 0, 0.3),
         (1024, 1, 16, 0),
         (64, 30, 16, 0.2),
         (128, 100, 8, 0.8),
@@ -130,6 +131,10 @@ def test_many_short_chains_that_remember_their_start_are_warned_of(draws):
     start = torch.randn(16).repeat_interleave(16)[:, None]
     said = said_of({"x": chains_of(256, draws) + 0.7 * start, "y": chains_of(256, draws)}, 16)
     assert 'Nested R-hat is above 1.01 for "x" (' in said
+
+
+def test_many_short_chains_that_each_remember_their_own_start_are_warned_of():
+    assert "not converged" in said_of({"x": chains_of(256, 10) + chains_of(256, 1)})
 
 
 @pytest.mark.parametrize("draws", [10, 200])
@@ -165,6 +170,9 @@ def test_remedies_fit_the_fault():
     said = said_of(sites, diverging=sites["tau"] > 8, lp=torch.randn(4, 500))
     assert '"tau" is large' in said and "float32" in said
 
+    lp = chains_of(4, 500)
+    assert "lp" not in said_of({"theta": sites["theta"]}, latent=["tau"], lp=lp, diverging=lp > 2)
+
     is_stuck = (torch.arange(4) == 1)[:, None].expand(4, 500)
     said = said_of(sites, diverging=is_stuck, acceptance_rate=0.8 * ~is_stuck)
     assert "1 of 4 chains rejected" in said and "init=" in said and "target_accept" not in said
@@ -191,11 +199,11 @@ def test_many_short_chains_are_judged_by_their_groups_also_when_they_go_on():
     runs = []
 
     def run(**options):
-        runs.append(sample(COMPILED, eight_schools, False, chains=256, draws=10, **options))
+        runs.append(sample(COMPILED, eight_schools, False, draws=10, **options))
 
-    assert "not converged" not in said_by(lambda: run(warmup=200))
-    assert "not converged" not in said_by(lambda: run(warmup=60, init=runs[0]))
-    assert runs[1].state.groups.bincount().tolist() == [16] * 16
+    assert "not converged" not in said_by(lambda: run(chains=256, warmup=200))
+    assert "not converged" not in said_by(lambda: run(chains=128, warmup=60, init=runs[0]))
+    assert runs[1].state.groups.bincount().tolist() == [8] * 16
 
 
 @pytest.mark.slow
