@@ -7,7 +7,13 @@ from typing import Any
 import torch
 
 from ppl_devices.core.checks import whole_number
-from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted, warn
+from ppl_devices.core.errors import (
+    InvalidValueError,
+    UnsupportedTypeError,
+    quoted,
+    warn,
+    warnings_silenced,
+)
 from ppl_devices.core.memory import checked_memory_limit
 from ppl_devices.core.placement import resolve_placement
 from ppl_devices.core.random import next_seed
@@ -138,7 +144,12 @@ def summary(run: object, options: Mapping[str, Any]) -> Any:
     """See `SampleResult.summary`."""
     from ppl_devices.export._writer import arviz_summary
 
-    return arviz_summary(to_arviz(run, log_likelihood=False, constant_data=False), **options)
+    with warnings_silenced(True):  # They are about groups that a summary does not read.
+        export = to_arviz(run, log_likelihood=False, constant_data=False)
+    for name, values in list(export["posterior"].data_vars.items()):
+        if values.dtype == bool:  # ArviZ 1 cannot take their quantiles.
+            export["posterior"][name] = values.astype("int8")
+    return arviz_summary(export, **options)
 
 
 def _check_options_apply(

@@ -27,6 +27,7 @@ from ppl_devices.models.forward import (
 )
 from ppl_devices.models.model import Model
 from ppl_devices.models.pymc._forward import Sampler
+from ppl_devices.models.pymc._variables import observed_variables
 from ppl_devices.models.pymc.lowering.builder import Builder
 from ppl_devices.models.pymc.lowering.graph import is_random, lower_function
 from ppl_devices.models.sites import Kind, Site, Sites, check_sizes, fixed_by, matches
@@ -93,9 +94,9 @@ class BoundPyMCModel:
         inputs = {rv: rv.type() for rv in source.free_RVs}
         graphs = _graphs(
             source,
-            {rv: source.rvs_to_values[rv] for rv in source.observed_RVs} | inputs,
+            {rv: source.rvs_to_values[rv] for rv in observed_variables(source)} | inputs,
             [v for v in source.deterministics if deterministic and v.name not in draws],
-            source.observed_RVs if likelihood else [],
+            observed_variables(source) if likelihood else [],
             source.free_RVs if prior else [],
             joint,
         )
@@ -197,7 +198,7 @@ def _sites(
     shapes |= _inferred_shapes(model, [*model.free_RVs, *unknown])
     kinds: dict[Kind, list[Any]] = {
         "latent": model.free_RVs,
-        "observed": model.observed_RVs,
+        "observed": observed_variables(model),
         "deterministic": model.deterministics,
         "factor": model.potentials,
     }
@@ -224,7 +225,7 @@ def _inferred_shapes(model: Any, variables: list[Any]) -> dict[str, tuple[int, .
         shapes = pytensor.function(
             [],
             [pt.as_tensor(variable.shape, dtype="int64") for variable in variables],
-            givens=[(rv, model.rvs_to_values[rv]) for rv in model.observed_RVs],
+            givens=[(rv, model.rvs_to_values[rv]) for rv in observed_variables(model)],
             mode="FAST_COMPILE",
             on_unused_input="ignore",
         )()

@@ -15,6 +15,7 @@ from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.scan.op import Scan
 
 from ppl_devices.core.errors import InvalidValueError, first_line
+from ppl_devices.models.pymc._variables import observed_variables
 
 # PyTensor's compilers take seconds. Python is done sooner with this many numbers of data, counted
 # once for each draw; a draw's own overhead counts as so many more.
@@ -99,7 +100,7 @@ def _following_the_data(model: Any) -> dict[str, Any]:
     """
     variables = {v.name: v for v in (*model.basic_RVs, *model.deterministics)}
     read = set(ancestors(x for v in variables.values() if v.owner for x in v.owner.inputs))
-    for rv in model.observed_RVs:
+    for rv in observed_variables(model):
         node, op = rv.owner, rv.owner.op
         has_size = getattr(op, "ndims_params", None) and op.size_param(node) is not None
         if rv in read or not has_size or not isinstance(rv.type, pt.TensorType):

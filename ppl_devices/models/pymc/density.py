@@ -1,7 +1,7 @@
 """A PyMC model as a log density of one flat, unconstrained tensor."""
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ppl_devices.compiler.engine import Engine
-from ppl_devices.core.errors import quoted
+from ppl_devices.core.errors import PplDevicesError, first_line, quoted
+from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.placement import Placement
 from ppl_devices.models.density import Jacobian, Share, require_finite
 from ppl_devices.models.errors import ModelError
@@ -19,6 +20,7 @@ from ppl_devices.models.products.kernels import Kernel
 from ppl_devices.models.products.product import Tape
 from ppl_devices.models.pymc._labels import labels_of
 from ppl_devices.models.pymc._start import Starts
+from ppl_devices.models.pymc._variables import observed_variables
 from ppl_devices.models.pymc.lowering.builder import Builder, LoweredGraph
 from ppl_devices.models.pymc.lowering.graph import is_random, lower_function
 from ppl_devices.models.pymc.shards import PyMCSurveyor
@@ -61,8 +63,9 @@ class PyMCDensity:
         self.placement, self._builder = placement, Builder(placement, recordable=not hessian)
         self.start = _joined(start).to(dtype=placement.dtype).to(placement.device)
         self.origin: Tensor | float = _joined(self._starts.default).to(dtype=placement.dtype)
-        self._term_names = [v.name for v in model.free_RVs + model.observed_RVs + model.potentials]
-        terms = [term.sum() for term in model.logp(jacobian=jacobian is True, sum=False)]
+        scored = model.free_RVs + observed_variables(model) + model.potentials
+        self._term_names = [variable.name for variable in scored]
+        terms = [term.sum() for term in model.logp(scored, jacobian=jacobian is True, sum=False)]
         for index, rv in enumerate(model.free_RVs if isinstance(jacobian, frozenset) else ()):
             if rv.name in jacobian and model.rvs_to_transforms[rv] is not None:  # type: ignore[operator]
                 terms[index] = model.logp([rv], jacobian=True)
@@ -72,7 +75,8 @@ class PyMCDensity:
                 f"pm.Simulator or a .dist() used as a value), so it changes at each evaluation. "
                 f"Give the model all of its data, and name each random variable."
             )
-        self._terms = self._lower(terms)
+        with _explaining_shapes():
+            self._terms = self._lower(terms)
         self.host_ops = self._terms.host_ops
         reason = f"PyTensor runs {', '.join(self.host_ops)} on the host, for want of a torch form"
         self.engine = Engine(
@@ -166,6 +170,21 @@ class PyMCDensity:
 
 def _joined(values: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate([np.ravel(value) for value in values]))
+
+
+@contextmanager
+def _explaining_shapes() -> Iterator[None]:
+    """Lowering evaluates the graph, so it is the first to meet data that do not fit together."""
+    try:
+        yield
+    except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+        if isinstance(error, PplDevicesError | NotImplementedError) or is_out_of_memory(error):
+            raise
+        raise ModelError(
+            f"The model's log density cannot be evaluated: {first_line(error).rstrip('.')}. Check "
+            f"its shapes and indices. If pm.set_data or set_value gave it new rows for a "
+            f"prediction, put the fitted data back."
+        ) from error
 
 
 def _check_variables(model: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.models.errors import ModelError
+from ppl_devices.models.pymc._variables import observed_variables
 from ppl_devices.models.pymc.lowering.graph import evaluate
 from ppl_devices.models.shard_checks import Survey, check_site_names, local_latent
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 class PyMCSurveyor:
     def __init__(self, density: PyMCDensity, sharded: Collection[str]) -> None:
         self._density, model = density, density.model
-        observed = [variable.name for variable in model.observed_RVs + model.potentials]
+        observed = [variable.name for variable in observed_variables(model) + model.potentials]
         check_site_names(sharded, observed, model.named_vars.keys() - observed)
         dims = {name: model.named_vars_to_dims.get(name, ()) for name in model.named_vars}
         latent_dims = {dim: rv.name for rv in model.free_RVs for dim in dims[rv.name] if dim}

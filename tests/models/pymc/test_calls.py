@@ -146,6 +146,16 @@ def test_the_export_has_what_pymcs_has_and_pymc_takes_it(run):
     )
 
 
+def test_a_model_still_serves_after_pymc_has_predicted_from_it():
+    policy, model = DevicePolicy("cpu", compile=False), regression()[0]
+    run = policy.sample(model, **SHORT)
+    export = to_arviz(run)
+    pm.sample_posterior_predictive(export, model, progressbar=False)
+    assert torch.equal(policy.sample(model, **SHORT).stats["lp"], run.stats["lp"])
+    assert to_arviz(run)["log_likelihood"]["y"].equals(export["log_likelihood"]["y"])
+    assert policy.predict(model, run)["y"].shape == (2, 4, 60)
+
+
 def test_data_that_came_after_the_run_is_not_exported_with_it():
     model, held = regression()
     run = DevicePolicy("cpu", compile=False).sample(model, **SHORT)
@@ -153,8 +163,22 @@ def test_data_that_came_after_the_run_is_not_exported_with_it():
     with pytest.warns(PplDevicesWarning, match="changed since the fit"):
         export = to_arviz(run)
     assert "log_likelihood" not in export and "feature" in export["posterior"].coords
+    assert "beta[a]" in run.summary(kind="stats").index  # This needs no data, so it does not warn.
     with pytest.raises(PplDevicesError, match="data that it was fitted to"):
         to_arviz(run, model=with_new_rows())
+
+
+def test_new_rows_without_their_observations_are_explained():
+    with pytest.raises(PplDevicesError, match="put the fitted data back"):
+        HOST.sample(with_new_rows(), **SHORT)
+
+
+def test_a_boolean_deterministic_is_summarised_as_a_probability():
+    with pm.Model() as model:
+        pm.Deterministic("is_positive", pm.Normal("x") > 0)
+    run = DevicePolicy("cpu", compile=False).sample(model, **SHORT)
+    found = run.summary(kind="stats", round_to=4)["mean"]["is_positive"]
+    assert found == (run.samples["x"] > 0).double().mean()
 
 
 def test_labels_of_any_kind_survive_a_file(run, tmp_path):
