@@ -15,7 +15,7 @@ INSTALL.uv := $(BIN)/uv pip install --quiet --python $(BIN)/python
 INSTALL := $(INSTALL.$(INSTALLER))
 comma := ,
 
-.PHONY: demo test test-quick lint docs chart wheel check-wheel gpu-check install
+.PHONY: demo test test-quick lint docs tutorials chart wheel check-wheel gpu-check install
 
 demo: $(VENV)/.with-demo
 	$(BIN)/python examples/demo.py
@@ -37,6 +37,11 @@ lint: $(VENV)/.with-lint
 # With ruff on the path, long signatures get a line for each argument.
 docs: $(VENV)/.with-docs
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m mkdocs build --strict
+
+tutorials: $(VENV)/.with-test
+	$(BIN)/python -m scripts.tutorials docs/tutorials/devices.md --second-device
+	$(BIN)/python -m scripts.tutorials docs/tutorials/hierarchical.md
+	$(BIN)/python -m scripts.tutorials docs/tutorials/regression.md
 
 chart: $(VENV)/.with-demo
 	$(BIN)/python scripts/chart.py
