@@ -1,5 +1,7 @@
 """The three jobs end to end, on the second device."""
 
+import re
+
 import arviz as az
 import numpy as np
 import pyro
@@ -60,4 +62,7 @@ def test_the_demo_says_where_it_runs_and_saves_its_plot(device, tmp_path, capsys
     assert "NUTS: 4 chains" in printed
     assert "r_hat" in printed
     assert "Converged" in printed
+    laplace_tau = float(re.search(r"(?m)^tau .* (\S+) +\S+$", printed)[1])
+    assert laplace_tau == pytest.approx(0.32, abs=0.02)  # The joint mode has 3.2.
+    assert 95 < float(re.search(r"Held-out accuracy: (.*?)%", printed)[1]) < 99.5
     assert (tmp_path / "radon_trace.png").stat().st_size > 10_000
