@@ -8,15 +8,11 @@ hooks: [scripts/mkdocs_hooks.py]
 nav:
   - index.md
   - installing.md
-  - errors.md
-  - Devices:
-      - Moving: moving.md
-      - Wrapping: wrapping.md
-      - Precision: precision.md
-      - Chunking: chunking.md
-      - Comparing: comparing.md
-      - Profiling: profiling.md
-      - On a GPU: gpu.md
+  - Tutorials:
+      - tutorials/devices.md
+      - tutorials/hierarchical.md
+      - tutorials/regression.md
+  - choosing.md
   - Inference:
       - Sampling: sampling.md
       - Fitting: fitting.md
@@ -28,8 +24,17 @@ nav:
       - Engines: engines.md
       - Checkpoints: checkpoints.md
       - Several devices: distributed.md
+  - Devices:
+      - Moving: moving.md
+      - Wrapping: wrapping.md
+      - Precision: precision.md
+      - Chunking: chunking.md
+      - Comparing: comparing.md
+      - Profiling: profiling.md
+      - On a GPU: gpu.md
   - Reference:
       - API: api.md
+      - errors.md
       - Performance: performance.md
       - Checkpoint format: checkpoint-format.md
       - Architecture: architecture.md

@@ -94,6 +94,12 @@ class DevicePolicy:
         Args:
             obj: what to move.
             copy: leave `obj` as it is, and return a duplicate.
+
+        Example:
+            ```python
+            svi = policy.move(SVI(model, guide, Adam({}), Trace_ELBO()))
+            svi.step(x, y)  # x and y may still be on the CPU
+            ```
         """
         return move(obj, self._placement, copy=copy)
 
@@ -103,6 +109,12 @@ class DevicePolicy:
         Its arguments are copied at every call. A tensor that it reads from a closure, a global or
         an attribute is copied once, and again when it changes; `.refresh()` forces that. Other
         attributes are the model's own.
+
+        Example:
+            ```python
+            mcmc = MCMC(NUTS(policy.wrap(model)), 1000)
+            mcmc.run(x, y)
+            ```
         """
         return wrap(model, self._placement)
 
@@ -125,6 +137,11 @@ class DevicePolicy:
 
         An object is inspected. A function is run once with `args` and `kwargs`, and so is a
         module, a guide or an `SVI` if either is given.
+
+        Example:
+            ```python
+            print(policy.audit(model, args=(x, y)))  # each stray tensor, with its line
+            ```
         """
         from ppl_devices.diagnose.audit import audit
 
@@ -174,6 +191,12 @@ class DevicePolicy:
             checkpoint_every: the seconds between two saves.
             shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
             progress: whether to show a progress bar.
+
+        Example:
+            ```python
+            result = policy.fit(model, AutoNormal(model), args=(x, y), steps=10_000, seed=0)
+            result.guide.median()
+            ```
         """
         from ppl_devices.inference.fitting.fit import fit
 
@@ -232,6 +255,7 @@ class DevicePolicy:
                 run; or one start for each chain, as a list or as values with a chain axis. Chains
                 that would start together are moved apart. Other sites start at random.
             sites: the latent and deterministic sites to keep, or all. `*` matches any text.
+                `predict` and the log likelihood need the latent ones; `resume` does not.
             thin: keep only every `thin`-th draw. `draws` counts the kept ones.
             target_accept: the acceptance rate to adapt to. A higher one takes smaller steps.
             max_depth: a draw takes fewer than `2**max_depth` leapfrog steps.
@@ -240,6 +264,13 @@ class DevicePolicy:
             shard_chains: under `torchrun`, divide the chains between the ranks.
             shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
             progress: whether to show a progress bar.
+
+        Example:
+            ```python
+            run = policy.sample(model, args=(x, y), seed=0)  # a pm.Model takes no args
+            print(run.summary())
+            run.samples["sigma"]  # (chain, draw)
+            ```
         """
         from ppl_devices.inference.sampling.sample import sample
         from ppl_devices.inference.sampling.sharding import checked_sharding
@@ -286,6 +317,11 @@ class DevicePolicy:
             shard_chains: as for `sample`.
             shard_sites: as for `sample`.
             progress: whether to show a progress bar.
+
+        Example:
+            ```python
+            longer = policy.resume(run, extra_draws=1000)
+            ```
         """
         from ppl_devices.inference.sampling.resume import resume
         from ppl_devices.inference.sampling.sharding import checked_sharding
@@ -343,6 +379,12 @@ class DevicePolicy:
                 without keeping them. With a list of these, each site has a dict keyed by them.
             group_by_chain: whether a dict's tensors start with (chain, draw) or with (draw). By
                 default the model decides.
+
+        Example:
+            ```python
+            policy.predict(model, run, args=(x_new,))["y"]  # (chain, draw, len(x_new))
+            policy.predict(model, run, args=(x_new,), reduce=[0.05, 0.95])["y"][0.95]
+            ```
         """
         from ppl_devices.inference.prediction.predict import predict
 
@@ -369,6 +411,11 @@ class DevicePolicy:
             obj: a result of `sample`, `fit` or `find_map`, a dict of samples, the parameter store,
                 a guide, an optimiser, an `SVI` or an `MCMC`. Models and their data are not stored.
             path: the file.
+
+        Example:
+            ```python
+            policy.save(run, "run.safetensors")
+            ```
         """
         from ppl_devices.inference.save import save
 
@@ -384,13 +431,27 @@ class DevicePolicy:
                 have been called. A fit loaded into an `SVI` or a guide is returned as a
                 `FitResult`. Loading a saved `SVI` into one also restores the global random state.
                 If the file does not fit, nothing changes.
+
+        Example:
+            ```python
+            run = policy.load("run.safetensors")
+            policy.load("svi.safetensors", into=svi)
+            ```
         """
         from ppl_devices.checkpoint.objects import load
 
         return load(path, self._placement, into)
 
     def sparse(self, matrix: Any) -> SparseMatrix:
-        """Hold a sparse matrix for PyTensor graphs and PyMC models, in which it stays sparse."""
+        """Hold a sparse matrix for PyTensor graphs and PyMC models, in which it stays sparse.
+
+        Example:
+            ```python
+            with pm.Model():
+                X = policy.sparse(scipy_matrix)
+                pm.Normal("y", X @ pm.Normal("beta", shape=X.shape[1]), observed=y)
+            ```
+        """
         from ppl_devices.sparse import sparse_matrix
 
         return sparse_matrix(matrix, None if self.dtype is None else dtype_name(self.dtype))
@@ -426,6 +487,13 @@ class DevicePolicy:
             shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
                 They are summed over ranks, and every other term is counted once. Every rank gets
                 the same result, and all must call its `standard_errors` together.
+
+        Example:
+            ```python
+            best = policy.find_map(model, integrate=["user", "item"])
+            best.values["user_sd"], best.standard_errors("user_sd")
+            to_arviz(best.draw(1000))
+            ```
         """
         from ppl_devices.inference.mode.find_map import find_map
 
@@ -494,6 +562,11 @@ class DevicePolicy:
                 along `dim` is that of the first.
             out_dim: the batch axis of the outputs, if it is not `dim`.
             max_elements: no piece reaches this many elements or memory offsets.
+
+        Example:
+            ```python
+            features = policy.chunked(network)(images)
+            ```
         """
         return guarded(fn, Chunker(dim, split, out_dim, max_elements, self._options()), "chunked")
 
@@ -508,6 +581,11 @@ class DevicePolicy:
 
         Outputs, sites and gradients are compared, from the same inputs and sampled values. The
         report's `.verdict` is `"exact"`, `"rounding"` or `"mismatch"`.
+
+        Example:
+            ```python
+            policy.compare(model, args=(x, y)).verdict
+            ```
         """
         from ppl_devices.diagnose.comparing.compare import compare
 
@@ -531,6 +609,11 @@ class DevicePolicy:
             model: a `pm.Model`, or a Pyro model, called as `model(*args, **kwargs)`.
             chains: the numbers of chains to time.
             seconds: about how long it may take. What does not fit is estimated or left out.
+
+        Example:
+            ```python
+            print(policy.profile(model, args=(x, y), chains=(4, 1024)))
+            ```
         """
         from ppl_devices.diagnose.profiling.profile import profile
 

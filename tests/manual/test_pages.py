@@ -4,6 +4,7 @@ import ast
 import contextlib
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,10 @@ from ppl_devices import DevicePolicy
 from scripts import chart
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("docs/*.md"))}
+PAGES = {
+    path.relative_to(ROOT / "docs").as_posix(): path.read_text(encoding="utf-8")
+    for path in sorted(ROOT.glob("docs/**/*.md"))
+}
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
@@ -59,8 +63,16 @@ def test_a_page_uses_real_names_and_arguments(name):
     assert list(misuses(PAGES.get(name, README))) == []
 
 
+def test_the_main_methods_have_examples_with_real_names_and_arguments():
+    for method in ("move", "wrap", "audit", "sample", "fit", "find_map", "predict", "load"):
+        assert f"policy.{method}(" in getattr(DevicePolicy, method).__doc__.split("Example:")[1]
+    for _, method in inspect.getmembers(DevicePolicy, inspect.isfunction):
+        example = (inspect.getdoc(method) or "").partition("Example:")[2]
+        assert list(misuses(textwrap.dedent(example))) == []
+
+
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", README, re.MULTILINE)) == set(PAGES)
+    assert set(re.findall(r"\]\(docs/([^)]*\.md)\)", README.split("## Manual")[1])) == set(PAGES)
 
 
 def test_the_reference_has_the_public_names_and_no_others():
