@@ -128,6 +128,7 @@ ELEMENTWISE = {
     "leaky gradient": lambda x, y: aten.leaky_relu_backward(y, x, 0.2, False),
     "tanh gradient": lambda x, y: aten.tanh_backward(y, x.tanh()),
     "counts": lambda x, y: (x > 0).long() * 3 - (y > 0).int(),
+    "infinite counts": lambda x, y: (x > 0).long().isinf(),
     "mixed comparison": lambda x, y: (x > 0).long() < 0.5,
     "narrowed": lambda x, y: x.clamp(-9, 9).nan_to_num().long() / 2,
 }

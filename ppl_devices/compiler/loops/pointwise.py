@@ -263,7 +263,7 @@ _SPECIAL: dict[str, Callable[..., Value]] = {
     "elu_backward": _elu_backward,
     "mvlgamma": _multivariate_lgamma,
     "isnan": lambda build, dtype, x: build.apply("{0} != {0}", [x], dtype),
-    "isinf": lambda build, dtype, x: build.apply("fabs({0}) == INFINITE", [x], dtype),
+    "isinf": lambda build, dtype, x: build.apply("fabs(1.f * {0}) == INFINITE", [x], dtype),
     "_to_copy": lambda build, dtype, x, *_: build.cast(x, dtype),
     "fill": _overwrite,
     "zero": _overwrite,
