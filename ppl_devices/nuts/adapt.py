@@ -88,7 +88,7 @@ def _finish_stage(state: ChainState, stage: Stage) -> ChainState:
     log_step = state.step_size.log_step_average
     if stage.refines_step:
         draws = stage.end - stage.start
-        if _shares_metric(state):  # Their median will remove the noise, with no lag.
+        if _shares_metric(state):  # The median over the chains removes the noise, without lag.
             log_step = state.step_size.log_step
         else:
             log_step = refined_log_step(state.step_size, state.step_centre, draws)

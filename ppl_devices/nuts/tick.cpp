@@ -11,7 +11,7 @@ typedef Wide<Real> Total;
 #define EVERY(i) for (int i = LANE; i < DIMENSION; i += LANES)
 #define EACH(i) SIMD EVERY(i)
 
-// These three are those of random.py.
+// These three give the numbers of their namesakes in random.py.
 inline u64 fold(u64 key, u64 counter) {
     u64 bits = key + (counter + 1) * 0x9E3779B97F4A7C15ULL;
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ULL;
@@ -252,7 +252,7 @@ struct Epilogue {
                    heads = uniform(fold(noise, 2)) < Real(0.5);
         const bool done = !valid || (doubled && turned) || at_limit;
         if (done) {
-            if (first_energy == first_energy) keep_draw(!sound, at_limit);  // not a resting tree's
+            if (first_energy == first_energy) keep_draw(!sound, at_limit);  // NaN in a resting tree
             begin_draw();
         } else if (doubled) {
             log_weight = log_add(log_weight, subtree_log_weight);

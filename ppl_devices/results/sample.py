@@ -106,7 +106,7 @@ class _Samples(dict[str, Tensor]):
     def __missing__(self, name: str) -> Tensor:
         return self.unlisted[name]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
         """As a kind of dict that `torch.load` accepts."""
         return OrderedDict(self).__reduce__()
 

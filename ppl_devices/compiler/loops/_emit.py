@@ -99,7 +99,7 @@ class _Body:
         return [self._number(Compute(value.template, row, value.dtype)) for row in rows]
 
     def _combine(self, numbers: list[int], reduction: Reduction | None, target: Buffer) -> int:
-        """In pairs, so that each step need not wait for the last."""
+        """Reduces the values as a tree, so that the processor can overlap the operations."""
         if len(numbers) == 1:
             return numbers[0]
         assert reduction is not None

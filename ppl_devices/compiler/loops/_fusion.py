@@ -20,11 +20,11 @@ from ppl_devices.compiler.loops.values import Address, Formula, Value, buffer_id
 
 _MOST_SCALARS = 4  # A statement with no more elements is unrolled whole.
 _SHORTEST_LONG_AXIS = 32
-_MOST_COPIES = 32
+_MOST_COPIES = 32  # of a statement, made by unrolling its short axes
 _MOST_COPIES_WITH_GAPS = 8  # if the long axis is not the contiguous one
 _LONGEST_STATEMENT = 160  # in operations, once unrolled
 _LONGEST_LOOP = 400
-_FURTHEST_MOVE = 512  # in steps
+_FURTHEST_MOVE = 512  # how many groups back to look for one that a statement can join
 _FEWEST_REPEATS = 16  # A statement that occurs this often is taken to come from a Python loop.
 
 
@@ -47,6 +47,7 @@ class Group:
     Attributes:
         sizes: of the axes of its loop, if it is a map.
         key: equal for groups that may be merged, and `None` for one that stays alone.
+        forms: what its statements compute, apart from their buffers.
     """
 
     def __init__(self, statement: Statement) -> None:
@@ -140,7 +141,10 @@ def fuse(statements: Sequence[Statement]) -> list[Group]:
 
 
 def _merge_into(groups: list[Group], new: Group, repeated: set[Hashable]) -> bool:
-    """Add `new` to the latest group of its kind, and move ahead of that group what `new` needs."""
+    """Add `new` to the latest group with its key, if every dependence can be kept.
+
+    The groups between the two that `new` depends on move to before the merged one.
+    """
     nearby = range(len(groups) - 1, max(-1, len(groups) - _FURTHEST_MOVE), -1)
     place = next((index for index in nearby if groups[index].key == new.key), None)
     if place is None or not groups[place].can_take(new, repeated):

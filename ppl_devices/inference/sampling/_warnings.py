@@ -198,7 +198,7 @@ def _of_mixing(run: SampleResult) -> Iterator[str]:
             f"policy.resume, or look for several modes."
         )
 
-    # Each chain that has converged gives at least one independent draw.
+    # Each converged chain gives at least one independent draw, so enough chains need no check.
     if draws >= _FEWEST_DRAWS and chains < _LOW_ESS:
         ess, limit = ranked.ess(), min(_LOW_ESS, _LOW_ESS_A_CHAIN * chains)
         if (ess < limit).any():
