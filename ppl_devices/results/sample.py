@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -99,11 +99,17 @@ class HeldCall(Held[ModelCall]):
 
 
 class _Samples(dict[str, Tensor]):
-    """Latent sites, with deterministic ones that are found by name but are not listed."""
+    """Draws by site. Some are found by name but are not listed."""
 
     unlisted: Mapping[str, Tensor] = {}
+    sites: Sequence[str] | None = None
 
     def __missing__(self, name: str) -> Tensor:
+        if name not in self.unlisted and self.sites is not None:
+            raise KeyError(
+                f'"{name}" was not kept: the run was made with sites=[{quoted(self.sites)}]. '
+                f"Sample again with it among them."
+            )
         return self.unlisted[name]
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -145,17 +151,23 @@ class SampleResult:
                 f"group_by_chain must be True or False; found {group_by_chain!r}."
             )
         every = {k: v if group_by_chain else v.flatten(0, 1) for k, v in self.samples.items()}
-        if isinstance(self.state, NoState) or self.state.sites is not None:
+        if isinstance(self.state, NoState):
             return every
-        latent = _Samples({name: x for name, x in every.items() if name in self.state.shapes})
-        latent.unlisted = every
-        return latent
+        listed = self.state.shapes if self.state.sites is None else every
+        samples = _Samples({name: x for name, x in every.items() if name in listed})
+        samples.unlisted, samples.sites = every, self.state.sites
+        return samples
 
     def summary(self, **options: Any) -> Any:
         """ArviZ's table of means, intervals, ESS and R-hat. `options` go to `arviz.summary`."""
         from ppl_devices.export.to_arviz import summary
 
-        return summary(self, options)
+        try:
+            return summary(self, options)
+        except KeyError as error:
+            if not isinstance(self.state, NoState) and self.state.sites is not None:
+                error.add_note(f"The run kept only sites=[{quoted(self.state.sites)}].")
+            raise
 
     def dropped_latents(self) -> list[str]:
         """The latent sites that `sites=` did not keep, and which a prediction would need."""

@@ -107,3 +107,11 @@ def test_summary_is_the_table_of_arviz(whole):
     table = whole.summary(round_to="none")
     assert len(table) == 8 and "r_hat" in table
     assert table.loc["slope[1]", "mean"] == pytest.approx(whole.samples["slope"][..., 1].mean())
+
+
+def test_asking_for_a_site_that_was_not_kept_names_the_cause():
+    run = sample(COMPILED, regression, Y, sites=["sigma"], warmup=20, draws=10)
+    with pytest.raises(KeyError, match=r'"slope" was not kept.*sites=\["sigma"\]'):
+        run.get_samples()["slope"]
+    with pytest.raises(KeyError, match=r'kept only sites=\["sigma"\]'):
+        run.summary(var_names=["slope"])
