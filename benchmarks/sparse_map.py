@@ -1,16 +1,18 @@
-"""`find_map` on large sparse regressions, against `pm.find_MAP` and scikit-learn.
+"""`find_map` on large sparse regressions, against `pm.find_MAP`, scikit-learn, lme4 and GPBoost.
 
-    python benchmarks/sparse_map.py                      # everything: about ten minutes
+    python benchmarks/sparse_map.py                      # everything: about half an hour
     python benchmarks/sparse_map.py clicks --cap-pymc 600
     python benchmarks/sparse_map.py flights --peers sklearn
     python benchmarks/sparse_map.py products scaling
+    python benchmarks/sparse_map.py lme4 draws lasso     # see sparse_effects.py
+    python benchmarks/sparse_map.py gaussian bernoulli --cap-gpboost inf
 
 Each fit runs in a process of its own, and is timed from the call to the result. Priors are
 N(0, 1), and the noise of the Gaussian problems has scale 1. Errors are measured against Newton's
 method in plain SciPy. PyTensor's compiler cache is filled beforehand, and scikit-learn's
 tolerance is tightened tenfold at a time until it is accurate enough; only that fit is timed.
 A peer's fit is stopped at its cap, and reported as taking more than that. By default the cap is
-16 times our time for `pm.find_MAP`, and 45 seconds for scikit-learn.
+16 times our time for `pm.find_MAP`, 45 seconds for scikit-learn, and 5.5 times ours for GPBoost.
 """
 
 import argparse
@@ -32,11 +34,12 @@ from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import expit
 
 import harness
+import sparse_effects
 from problems import sparse as problems
 
 IS_LOGISTIC = {"sms_spam": True, "flights": False, "million": False, "clicks": True}
 # The peers, and the seconds that one fit may take. `None` is a little more than the largest target.
-CAPS = {"pymc": None, "sklearn": 45.0}
+CAPS = {"pymc": None, "sklearn": 45.0, "gpboost": None}
 CAP_IN_OUR_TIMES = 16
 ACCURACY = 1e-4
 HAS_PYMC = find_spec("pymc") is not None
@@ -245,7 +248,7 @@ def scaling(device):
 
 
 def main():
-    parts = [*IS_LOGISTIC, "products", "scaling"]
+    parts = [*IS_LOGISTIC, "products", "scaling", *sparse_effects.PARTS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=parts, help=f"any of {', '.join(parts)}")
     parser.add_argument("--peers", nargs="*", choices=list(CAPS), default=list(CAPS))
@@ -256,12 +259,15 @@ def main():
     if unknown := set(options.parts) - set(parts):
         parser.error(f"unknown part {', '.join(unknown)}; choose from {', '.join(parts)}")
     harness.print_hardware(options.device)
-    peers = harness.installed(options.peers)
+    options.peers = harness.installed(options.peers)
+    peers = [peer for peer in options.peers if peer != "gpboost"]
     for part in options.parts:
         if part == "products":
             products()
         elif part == "scaling":
             scaling(options.device)
+        elif part in sparse_effects.PARTS:
+            sparse_effects.PARTS[part](options)
         else:
             caps = {peer: getattr(options, f"cap_{peer}") for peer in peers}
             compare(part, caps, options.device)

@@ -1,39 +1,53 @@
-"""Which airlines run late, once the route, the plane and the hour are allowed for?
+"""Which airlines run late, once the route, the plane, the service and the hour are allowed for?
 
-327,346 flights from New York in 2013, on 29,414 one-hot columns. Dense, the design matrix would
-take 77 GB.
+327,346 flights from New York in 2013, with 29,414 crossed effects and an unknown scale for each of
+the five factors. It takes about a minute on one core.
 
     python examples/flights.py
 """
 
-import time
+from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
 
-from ppl_devices import DevicePolicy, to_arviz
-from problems.sparse import DATA, flights
+from ppl_devices import DevicePolicy
+from problems import sparse
 
 policy = DevicePolicy("auto")
-matrix, delay = flights()  # Arrival delays, in hours. The first columns are the carriers.
-flown = np.bincount(np.load(DATA / "flights.npz")["carrier"])
+codes, delay = (
+    sparse.flight_factors()
+)  # Each flight's level of each factor, and its delay in hours.
 
-with pm.Model(coords={"carrier": range(len(flown))}) as model:
-    X = policy.sparse(matrix)
-    intercept = pm.Normal("intercept", 0, 1)
-    beta = pm.Normal("beta", 0, 0.1, shape=X.shape[1])
-    sigma = pm.HalfNormal("sigma", 1)
-    pm.Normal("delay", intercept + X @ beta, sigma, observed=delay)
-    pm.Deterministic("minutes", 60 * beta[: len(flown)], dims="carrier")
+with pm.Model() as model:
+    expected = pm.Normal("intercept", 0, 1)
+    for name, own in codes.items():
+        scale = pm.HalfNormal(f"{name}_scale", 0.5)
+        expected += pm.Normal(name, 0, scale, shape=int(own.max()) + 1)[own]
+    pm.Normal("delay", expected, pm.HalfNormal("noise_scale", 1), observed=delay)
 
-start = time.perf_counter()
-best = policy.find_map(model)
-print(f"{best.message} {time.perf_counter() - start:.1f} s, {best.engine}.")
-print(f"Unexplained delay has a standard deviation of {60 * best.values['sigma']:.1f} minutes.")
+# The joint mode would put the scales at zero, so the effects are integrated out.
+best = policy.find_map(model, integrate=list(codes))
+print(best.message)
+minutes = {name: 60 * value[0].numpy() for name, value in best.draw(200, seed=0).samples.items()}
+for name in [*codes, "noise"]:
+    low, high = np.quantile(minutes[f"{name}_scale"], [0.05, 0.95])
+    scale = 60 * best.values[f"{name}_scale"]
+    print(f"{name:>12}: a spread of {scale:.1f} minutes (90%: {low:.1f} to {high:.1f})")
 
-minutes = best.values["minutes"]
-extremes = [int(minutes.argmin()), int(minutes.argmax())]
-for carrier, error in zip(extremes, best.standard_errors("minutes", extremes), strict=True):
-    print(f"Carrier {carrier}, {flown[carrier]} flights: {minutes[carrier]:+.1f} ± {error:.1f} min")
-
-print(to_arviz(best)["posterior"]["minutes"].squeeze().to_series().round(1))
+plt.switch_backend("agg")
+figure, panels = plt.subplots(1, 2, figsize=(11, 4), width_ratios=[1, 2], layout="constrained")
+for panel, name in zip(panels, ["carrier", "route"], strict=True):
+    # The mean of a factor's effects trades off against the intercept, so it is taken out.
+    draws = minutes[name] - minutes[name].mean(1, keepdims=True)
+    low, middle, high = np.quantile(draws, [0.05, 0.5, 0.95], axis=0)
+    order = np.argsort(middle)
+    panel.vlines(range(len(order)), low[order], high[order], linewidth=1)
+    panel.plot(middle[order], ".", color="black", markersize=4)
+    panel.axhline(0, color="grey", linewidth=0.5)
+    panel.set_xticks(*((range(len(order)), order) if name == "carrier" else ([],)))
+    panel.set(xlabel=f"{name}, by rank", ylabel="minutes later than average, with 90% intervals")
+Path("output").mkdir(exist_ok=True)
+figure.savefig(plot := Path("output/flights.png"))
+print(f"Plot saved to {plot}")

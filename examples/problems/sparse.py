@@ -7,6 +7,7 @@ import scipy.sparse as sp
 
 Problem = tuple[sp.csr_matrix, np.ndarray]
 DATA = Path(__file__).parent / "data"
+FLIGHT_FACTORS = ("carrier", "route", "plane", "service", "origin_hour")
 
 
 def one_hot(codes: np.ndarray) -> sp.csr_matrix:
@@ -16,9 +17,15 @@ def one_hot(codes: np.ndarray) -> sp.csr_matrix:
 
 def flights() -> Problem:
     """Arrival delay in hours against carrier, route, plane, service and airport-hour."""
+    codes, delay = flight_factors()
+    return sp.hstack([one_hot(own) for own in codes.values()], format="csr"), delay
+
+
+def flight_factors(rows: slice = slice(None)) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The level of each factor, numbered from zero within `rows`, and the delay in hours."""
     stored = np.load(DATA / "flights.npz")
-    factors = ("carrier", "route", "plane", "service", "origin_hour")
-    return sp.hstack([one_hot(stored[f]) for f in factors], format="csr"), stored["arr_delay"] / 60
+    codes = {name: np.unique(stored[name][rows], return_inverse=True)[1] for name in FLIGHT_FACTORS}
+    return codes, stored["arr_delay"][rows] / 60
 
 
 def sms_spam() -> Problem:

@@ -99,7 +99,7 @@ class OuterSearch:
 
     def __init__(self, point: Estimate, is_constrained: Tensor, max_steps: int) -> None:
         self.point, self.steps, self._max_steps = point, 0, max_steps
-        self._is_constrained = is_constrained
+        self._start, self._is_constrained = point.position, is_constrained
         self.at_edge = torch.zeros_like(is_constrained)
         self.last_step = torch.zeros_like(point.position)
         self._bend = torch.zeros_like(point.profile_hessian)
@@ -167,10 +167,9 @@ class OuterSearch:
                     return Status.CONVERGED
                 self._measure(evaluate, ~self.at_edge)
                 if not self._move(evaluate, self._step()):
-                    return Status.ROUNDING
+                    return Status.UNBOUNDED if self._has_run(self._start, 9) else Status.ROUNDING
             report(-self.point.loss)
-            moved = (self.point.position - origin) * self._is_constrained
-            if ((moved.abs() > 15) & (self.point.gradient * moved.sign() < -0.02)).any():
+            if self._has_run(origin, 15):
                 return Status.UNBOUNDED
 
     def shifts(self) -> Tensor:
@@ -190,6 +189,11 @@ class OuterSearch:
             return None
         direction[free] = vectors[:, 0]
         return direction
+
+    def _has_run(self, origin: Tensor, distance: float) -> bool:
+        """Whether a coordinate has gone this far towards an edge, where the loss still falls."""
+        moved = (self.point.position - origin) * self._is_constrained
+        return bool(((moved.abs() > distance) & (self.point.gradient * moved.sign() < -0.02)).any())
 
     def _resolution(self) -> float:
         """In standard errors, the step that is not worth taking, given the Monte Carlo error."""

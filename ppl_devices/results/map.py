@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ppl_devices.compiler.engine import Engine
 from ppl_devices.core.checks import checked_seed, whole_number
-from ppl_devices.core.errors import InvalidValueError, quoted
+from ppl_devices.core.errors import InvalidValueError, quoted, warn
 from ppl_devices.core.threads import one_at_a_time
 from ppl_devices.models.labels import Labels
 from ppl_devices.results.held import Held  # Pickles of version 0.1.0 look for it here.
@@ -92,7 +92,7 @@ class MapResult:
         if name not in self.values:
             known = quoted(self.values, limit=20)
             raise InvalidValueError(f"The result has no variable {name!r}. It has {known}.")
-        return self._at_maximum("Standard errors").standard_errors(name, index)
+        return self._at_maximum("Standard errors", name).standard_errors(name, index)
 
     def draw(self, n: int, seed: int | None = None) -> SampleResult:
         """`n` draws of every variable from the Laplace approximation, as one chain.
@@ -103,13 +103,14 @@ class MapResult:
         count, seed = whole_number("n", n, 1), checked_seed(seed)
         return self._at_maximum("Draws").draw(count, seed, self.engine)
 
-    def _at_maximum(self, wanted: str) -> Fit:
+    def _at_maximum(self, wanted: str, name: str | None = None) -> Fit:
         if not self.converged:
             raise InvalidValueError(
                 f"{wanted} need a maximum, and the search did not converge. {self.message}"
             )
-        if self.at_boundary:
-            edges = quoted(self.at_boundary)
+        edges = quoted(self.at_boundary)
+        # With its scale held at zero, an integrated effect just drops out of the model.
+        if self.at_boundary and (not self.integrated or name in self.at_boundary):
             raise InvalidValueError(
                 f"The maximum is on the boundary of {edges}, where the posterior is not close to "
                 f"normal, so {wanted.lower()} would mislead. Draw from the posterior instead, or "
@@ -121,5 +122,10 @@ class MapResult:
             raise InvalidValueError(
                 f"This result was saved without its model. Run find_map(model, init=result{also}), "
                 f"which is quick, and ask the new result."
+            )
+        if self.at_boundary:
+            warn(
+                f"{wanted} hold {edges} on the boundary, and leave out the uncertainty there. To "
+                f"keep a scale off zero, give it a prior such as Gamma(2, rate)."
             )
         return fit

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from scipy.special import expit
 
+from ppl_devices import DevicePolicy
 from problems import sparse
 from scripts import run_readme
 from tests.distributed.launch import launch
@@ -46,14 +48,21 @@ def test_an_example_shows_what_it_says(capsys, example):
     assert [line for line in SHOWN[example] if line not in printed] == []
 
 
-def test_flights_prints_the_mode_on_a_part_of_its_rows(monkeypatch, capsys):
-    matrix, delay = (whole[::30] for whole in sparse.flights())
-    monkeypatch.setattr(sparse, "flights", lambda: (matrix, delay))
-    values = runpy.run_module("flights", run_name="__main__")["best"].values
-    intercept, beta, sigma = (values[name].numpy() for name in ("intercept", "beta", "sigma"))
-    pull = matrix.T @ (delay - intercept - matrix @ beta) / sigma**2
-    np.testing.assert_allclose(pull, beta / 0.1**2, atol=1e-2)
-    assert len(re.findall(r"Carrier \d+, .* ± \d", capsys.readouterr().out)) == 2
+@pytest.mark.filterwarnings("ignore:Draws hold")  # So few rows leave a scale at zero.
+def test_flights_has_the_marginal_density_of_a_part_of_its_rows(monkeypatch, tmp_path, capsys):
+    codes, delay = sparse.flight_factors(slice(60))
+    monkeypatch.setattr(sparse, "flight_factors", lambda: (codes, delay))
+    monkeypatch.setattr("ppl_devices.DevicePolicy", lambda _: DevicePolicy("cpu"))
+    monkeypatch.chdir(tmp_path)
+    best = runpy.run_module("flights", run_name="__main__")["best"]
+    scales = {name: best.values[f"{name}_scale"].item() for name in codes}
+    intercept, noise = best.values["intercept"].item(), best.values["noise_scale"].item()
+    shared = sum(scales[name] ** 2 * (own == own[:, None]) for name, own in codes.items())
+    exact = stats.multivariate_normal.logpdf(delay - intercept, cov=shared + noise**2 * np.eye(60))
+    exact += stats.halfnorm.logpdf([*scales.values(), noise], scale=[0.5] * 5 + [1]).sum()
+    assert best.converged and best.logp == pytest.approx(exact + stats.norm.logpdf(intercept))
+    assert len(re.findall(r"a spread of \d", capsys.readouterr().out)) == 6
+    assert (tmp_path / "output/flights.png").stat().st_size > 10_000
 
 
 @short_runs

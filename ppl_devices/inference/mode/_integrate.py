@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted
 from ppl_devices.core.placement import CPU, Placement, has_float64
+from ppl_devices.core.tolerances import same_when_batched
 from ppl_devices.inference.mode._marginal import Marginal
 from ppl_devices.inference.mode._objective import values_at
 from ppl_devices.models.density import Density
@@ -88,10 +89,12 @@ class Integrated:
     point: Estimate
     effort: Effort
     errors: dict[str, Tensor]
+    is_constrained: Tensor
+    at_edge: Tensor
 
     def gaussian(self) -> Gaussian:
         """The outer coordinates vary by the marginal's curvature, and carry the conditional mode
-        of the others along (Kass and Steffey, 1989)."""
+        of the others along (Kass and Steffey, 1989). Those at an edge are held there."""
         marginal, point = self.marginal, self.point
         try:
             root, failure = torch.linalg.cholesky_ex(self._outer_hessian)
@@ -99,7 +102,8 @@ class Integrated:
             raise NotPositive from None
         if failure or (root.diagonal().square() < 1e-9 * self._outer_hessian.diagonal()).any():
             raise NotPositive
-        outer = torch.linalg.inv(root).T
+        outer = root.new_zeros(len(self.at_edge), len(root))
+        outer[~self.at_edge] = torch.linalg.inv(root).T
         factor = marginal.joined(outer, point.sensitivity @ outer.to(point.inner.device))
         precision, assembled = marginal.hessian_at(point.position, point.inner)
         has_exact_diagonal = assembled is not None and assembled.diagonal is not None
@@ -110,15 +114,18 @@ class Integrated:
         """Of the marginal loss, by differences of the determinant's gradient."""
         marginal, point, effort = self.marginal, self.point, self.effort
         passes = min(effort.exact, marginal.inner.size) + 4 * effort.probes
-        is_cheap = len(point.position) * passes * max(marginal.work, 30_000) <= 200_000_000
+        cost = len(point.position) * passes * max(marginal.work, 30_000)
+        is_cheap, is_central = cost <= 100_000_000, cost <= 30_000_000
         effort = effort if is_cheap else marginal.efforts()[0]
         evaluate = functools.partial(marginal.estimate, effort=effort)
         base = point if is_cheap else evaluate(point.position, point.inner)
-        lengths = difference_lengths(point, _constrained_mask(marginal)).tolist()
+        lengths = difference_lengths(point, self.is_constrained).tolist()
         bend = torch.zeros_like(point.profile_hessian)
-        for index, length in enumerate(lengths):
-            bend[index] = determinant_column(evaluate, base, index, length, is_central=is_cheap)
-        return point.profile_hessian + (bend + bend.T) / 2
+        free = ~self.at_edge
+        for index in free.nonzero()[:, 0].tolist():
+            length = lengths[index]
+            bend[index] = determinant_column(evaluate, base, index, length, is_central=is_central)
+        return (point.profile_hessian + (bend + bend.T) / 2)[free][:, free]
 
 
 def integrate_out(
@@ -139,7 +146,8 @@ def integrate_out(
             f"terms, and proper priors where the data leave them open. Or pass another init."
         ) from None
     marginal.max_evaluations = budget
-    search = OuterSearch(first, _constrained_mask(marginal), max_steps)
+    is_constrained = _constrained_mask(marginal, outer, inner)
+    search = OuterSearch(first, is_constrained, max_steps)
 
     def is_small(step: Tensor) -> bool:
         changes = _changes(marginal, search.point, step).values()
@@ -170,7 +178,8 @@ def integrate_out(
         search.steps,
         unbounded=(),
     )
-    return optimum, Integrated(marginal, point, effort, _errors(marginal, search))
+    errors = _errors(marginal, search)
+    return optimum, Integrated(marginal, point, effort, errors, is_constrained, search.at_edge)
 
 
 def _verdict(marginal: Marginal, search: OuterSearch, status: Status) -> Verdict:
@@ -206,8 +215,20 @@ def _changes(marginal: Marginal, point: Estimate, step: Tensor) -> dict[str, Ten
     return {name: (after[name] - before[name]).detach() for name in marginal.outer.slices}
 
 
-def _constrained_mask(marginal: Marginal) -> Tensor:
-    mask = torch.zeros(marginal.outer.size, dtype=torch.bool, device=CPU)
+def _constrained_mask(marginal: Marginal, outer: Tensor, inner: Tensor) -> Tensor:
+    """Which coordinates are logarithms or logits. Below a Cholesky factor's diagonal, none is."""
+
+    def values(name: str, index: int, offset: float) -> Tensor:
+        position = outer.clone()
+        position[index] += offset
+        with torch.no_grad():
+            return values_at(marginal.density, marginal.joined(position, inner))[name]
+
+    mask = torch.zeros_like(outer, dtype=torch.bool)
     for block in marginal.outer.blocks:
-        mask[marginal.outer.slices[block.name]] = block.constrained
+        part = marginal.outer.slices[block.name]
+        mask[part] = block.constrained
+        for index in range(part.start, part.stop) if block.constrained and block.size > 1 else ():
+            first, second, third = (values(block.name, index, offset) for offset in (0, 1, 2))
+            mask[index] = not same_when_batched(second - first, third - second)
     return mask

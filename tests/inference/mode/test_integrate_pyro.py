@@ -97,6 +97,15 @@ def test_a_scale_whose_optimum_is_zero_is_at_the_boundary(is_centred):
     assert found.converged and found.at_boundary == ("item_scale",)
     assert found.values["item_scale"] < 1e-4
     assert found.logp == pytest.approx(data.log_marginal(data.optimum), abs=1e-4)
+    with pytest.raises(PplDevicesError, match='boundary of "item_scale"'):
+        found.standard_errors("item_scale")
+    with pytest.warns(PplDevicesWarning, match='hold "item_scale" on the boundary'):
+        errors = found.standard_errors("fixed")
+    variances = np.repeat(np.exp(2 * data.optimum[2:4]), data.levels)
+    covariance = data.design * variances @ data.design.T + np.exp(2 * data.optimum[4]) * np.eye(300)
+    x = np.c_[np.ones(300), data.x]
+    exact = np.diag(np.linalg.inv(x.T @ np.linalg.solve(covariance, x))) ** 0.5
+    np.testing.assert_allclose(errors, exact, rtol=0.01)
 
 
 def test_a_large_problem_is_within_its_reported_monte_carlo_error():
