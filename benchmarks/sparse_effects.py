@@ -128,6 +128,7 @@ def time_lasso():
 
     matrix, y = problems.sms_spam()
     matrix = matrix[:, np.argsort(-matrix.getnnz(0), kind="stable")[:19_000]]
+    regression(matrix[:50, :50], y[:50], "Laplace")  # A first fit imports much of PyTensor.
     best, seconds = regression(matrix, y, "Laplace")
 
     def loss(beta):

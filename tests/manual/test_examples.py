@@ -50,7 +50,7 @@ def test_an_example_shows_what_it_says(capsys, example):
 
 @pytest.mark.filterwarnings("ignore:Draws hold")  # So few rows leave a scale at zero.
 def test_flights_has_the_marginal_density_of_a_part_of_its_rows(monkeypatch, tmp_path, capsys):
-    codes, delay = sparse.flight_factors(slice(60))
+    codes, delay = sparse.flight_factors(slice(0, 3000, 20))
     monkeypatch.setattr(sparse, "flight_factors", lambda: (codes, delay))
     monkeypatch.setattr("ppl_devices.DevicePolicy", lambda _: DevicePolicy("cpu"))
     monkeypatch.chdir(tmp_path)
@@ -58,7 +58,7 @@ def test_flights_has_the_marginal_density_of_a_part_of_its_rows(monkeypatch, tmp
     scales = {name: best.values[f"{name}_scale"].item() for name in codes}
     intercept, noise = best.values["intercept"].item(), best.values["noise_scale"].item()
     shared = sum(scales[name] ** 2 * (own == own[:, None]) for name, own in codes.items())
-    exact = stats.multivariate_normal.logpdf(delay - intercept, cov=shared + noise**2 * np.eye(60))
+    exact = stats.multivariate_normal.logpdf(delay - intercept, cov=shared + noise**2 * np.eye(150))
     exact += stats.halfnorm.logpdf([*scales.values(), noise], scale=[0.5] * 5 + [1]).sum()
     assert best.converged and best.logp == pytest.approx(exact + stats.norm.logpdf(intercept))
     assert len(re.findall(r"a spread of \d", capsys.readouterr().out)) == 6
