@@ -51,6 +51,7 @@ def test_an_example_shows_what_it_says(capsys, example):
 @pytest.mark.filterwarnings("ignore:Draws hold")  # So few rows leave a scale at zero.
 def test_flights_has_the_marginal_density_of_a_part_of_its_rows(monkeypatch, tmp_path, capsys):
     codes, delay = sparse.flight_factors(slice(0, 3000, 20))
+    codes = {name: own % 6 for name, own in codes.items()}  # Else most levels would have one row.
     monkeypatch.setattr(sparse, "flight_factors", lambda: (codes, delay))
     monkeypatch.setattr("ppl_devices.DevicePolicy", lambda _: DevicePolicy("cpu"))
     monkeypatch.chdir(tmp_path)

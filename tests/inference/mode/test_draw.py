@@ -80,7 +80,10 @@ def test_a_prediction_uses_the_drawn_parameters():
 def test_the_errors_of_a_large_variable_are_estimated_and_say_so():
     blocks = [RNG.normal(size=(8, 4)) + RNG.normal(size=(8, 1)) for _ in range(1000)]
     exact = np.hstack([np.diag(np.linalg.inv(x.T @ x + np.eye(4))) for x in blocks]) ** 0.5
-    args = CPU.tensor(sp.block_diag([*map(sp.coo_array, blocks)], "csr")), torch.zeros(8000, dtype=torch.float64)
+    args = (
+        CPU.tensor(sp.block_diag([*map(sp.coo_array, blocks)], "csr")),
+        torch.zeros(8000, dtype=torch.float64),
+    )
     large = CPU.find_map(regression, args, progress=False)
     with pytest.warns(PplDevicesWarning, match="estimated from 200 draws"):
         ratios = large.standard_errors("beta").numpy() / exact
