@@ -477,11 +477,13 @@ class DevicePolicy:
 
         Args:
             model: a `pm.Model`, or a Pyro model, called as `model(*args, **kwargs)`.
-            init: where to start: a dict of constrained values, or an earlier result.
+            init: where to start: a dict of some or all constrained values, or an earlier result.
+                A Pyro model also takes an autoguide or an init strategy.
             integrate: the variables to integrate out by Laplace's method, such as group effects.
                 The others then maximise the marginal density, and these are at their mode.
             progress: whether to show a progress bar.
-            tol: the Newton step below which the search has converged.
+            tol: the most that the remaining Newton step may change any value: by default 1e-6, or
+                1e-3 in float32. With Monte Carlo probes, the search ends within their error.
             max_steps: the budget of Newton steps.
             max_evaluations: the budget of gradients and Hessian-vector products.
             shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
