@@ -56,8 +56,10 @@ class Marginal:
 
     def estimate(self, outer: Tensor, start: Tensor, effort: Effort) -> Estimate:
         """Raises `Undefined` if there is no conditional mode to be found from `start`."""
+        # In a large model, the error is spread too thinly over the coordinates to matter as much.
+        aim = 100 * effort.accuracy**2 * (len(start) if len(start) > 5000 else 1)
         try:
-            inner, hessian = self.conditional_mode(outer, start, 100 * effort.accuracy**2)
+            inner, hessian = self.conditional_mode(outer, start, aim)
             return self._estimate(outer, inner, Determinant(hessian, effort))
         except (NotPositive, torch.linalg.LinAlgError):
             raise Undefined("the density is not strictly concave at their mode") from None
