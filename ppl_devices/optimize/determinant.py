@@ -67,7 +67,8 @@ def split_groups(
     shapes: Sequence[tuple[int, ...]], pattern: scipy.sparse.csr_array | None, device: torch.device
 ) -> list[Tensor]:
     """Each variable's coordinates, cut where that leaves parts with diagonal blocks."""
-    groups, start = [], 0
+    groups: list[np.ndarray] = []
+    start = 0
     for shape in shapes:
         places = np.arange(start, start + int(np.prod(shape)))
         start += len(places)

@@ -42,7 +42,8 @@ class BlockSolve:
         square = _dots(residual, residual)
         goal, rounding = accuracy**2 * square, 200 * torch.finfo(targets.dtype).eps
         direction_square = square
-        lengths, squares = [], []
+        lengths: list[Tensor] = []
+        squares: list[Tensor] = []
         while (is_open := square > goal).any():
             visit(residual)
             product = operator(direction)
@@ -111,7 +112,8 @@ def inverse_root(operator: Operator, noise: Tensor, room: int) -> Tensor:
     """
     # Noise has about one unit along each eigenvector, so a residual of a tenth has missed none.
     accuracy = min(1e-3, 0.1 / len(noise) ** 0.5)
-    most, kept = room // noise.nbytes, []
+    most = room // noise.nbytes
+    kept: list[Tensor] = []
 
     def keep(residual: Tensor) -> None:
         if len(kept) < most:
