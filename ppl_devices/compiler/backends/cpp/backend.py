@@ -18,6 +18,7 @@ from ppl_devices.core.placement import CPU
 
 _LEAST_WORK_FOR_A_THREAD = 2**21  # elementary operations; a few tenths of a millisecond
 _WORK_AT_ONCE = 2**31  # for each thread
+_GAP_BETWEEN_THREADS = 4096  # bytes; a core's prefetcher reads ahead as far as the page's end
 _EXPORT = """extern "C"
 void stage{0}(char* row, char* scratch, const char* constants, const i64* at) {{
     kernels{0}(row, scratch, constants, at);
@@ -51,9 +52,8 @@ class CppExecutable(NativeExecutable):
         super().__init__(job, lowered, stages_of(lowered.steps))
         threads = min(job.rows, torch.get_num_threads())
         self.work_at_once = _WORK_AT_ONCE * threads
-        self._scratch = torch.zeros(
-            threads, self.plan.sizes["scratch"], dtype=torch.uint8, device=CPU
-        )
+        size = self.plan.sizes["scratch"] + _GAP_BETWEEN_THREADS
+        self._scratch = torch.zeros(threads, size, dtype=torch.uint8, device=CPU)
         self._own_scratch = [row.data_ptr() for row in self._scratch]
         self._pool = ThreadPoolExecutor(threads)  # Threads start when they are first needed.
 
