@@ -5,7 +5,7 @@ Each run is a new process with 4 chains in float64, and 1,000 draws of warm-up.
 - Long run: the extra ESS of a longer run, over its extra time.
 
 A peer tries each of its metrics. The quicker counts from call to result, and the one with more ESS
-per gradient makes the long run. Pyro is stopped at its cap and gives the time of a gradient. It
+for the cost of its steps makes the long run. Pyro is stopped at its cap and gives the time of a gradient. It
 adapts as NumPyro does, so it is credited with NumPyro's ESS per gradient, and marked with ~.
 """
 
@@ -18,14 +18,17 @@ import tempfile
 from os import environ
 from pathlib import Path
 
+import numpy as np
+
 import harness
 import nuts_scaling
-from nuts_runs import Request
+from nuts_runs import Request, smallest_ess
 from problems.posteriors import NAMES
 
 PEERS = ("numpyro", "nutpie", "pyro")
 SHORT, TRIAL, LONGEST = 1000, 6000, 150_000
 OUR_SECONDS, PEER_SECONDS = 3.0, 1.0  # that we would take over a long run's extra gradients
+DENSE_COST = 1.25  # of a peer's step with its metric for correlations, over one without
 ONE_THREAD = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
     "JAX_PLATFORMS": "cpu",
@@ -33,24 +36,28 @@ ONE_THREAD = {
 
 
 def run(sampler, request, cache=None, timeout=None):
-    """`None` if it runs out of time, or the sampler has no twin of the model."""
+    """`None` if it runs out of time."""
     script = Path(__file__).with_name("nuts_runs.py")
     with tempfile.TemporaryDirectory() as empty:
         caches = {"PPL_DEVICES_CACHE_DIR": cache or empty, "NUMBA_CACHE_DIR": empty}
         env = environ | ONE_THREAD | caches | {"PYTENSOR_FLAGS": f"base_compiledir={empty}"}
-        command = [sys.executable, script, sampler, json.dumps(request)]
+        draws = Path(empty, "draws.npy")
+        command = [sys.executable, script, sampler, json.dumps(request), draws]
         try:
             output = subprocess.check_output(command, env=env, text=True, timeout=timeout)
         except subprocess.TimeoutExpired:
             return None
-    return json.loads(output.splitlines()[-1])
+        found = json.loads(output.splitlines()[-1])
+        return found | {"ess": smallest_ess({"": np.load(draws)})} if draws.exists() else found
 
 
 def long_run(sampler, request, short, gradients, cache=None):
     """The rate over about so many more gradients than `short` took."""
     extra = min(LONGEST, max(SHORT, round(SHORT * gradients / short["gradients"])))
     long = run(sampler, request._replace(draws=SHORT + extra), cache)
-    return (long["ess"] - short["ess"]) / (long["seconds"] - short["seconds"])
+    # Where compiling is timed apart, its noise is kept out of the difference.
+    before, after = (each["seconds"] - each.get("compiling", 0) for each in (short, long))
+    return (long["ess"] - short["ess"]) / (after - before)
 
 
 def measure_ours(request):
@@ -68,7 +75,7 @@ def measure_peer(peer, request, pace, cap):
     runs = {dense: run(peer, request._replace(dense=dense), timeout=cap) for dense in (False, True)}
     if not (runs := {dense: found for dense, found in runs.items() if found}):
         return None
-    dense = max(runs, key=lambda key: runs[key]["ess"] / runs[key]["gradients"])
+    dense = max(runs, key=lambda key: runs[key]["ess"] / runs[key]["gradients"] / DENSE_COST**key)
     long = long_run(peer, request._replace(dense=dense), runs[dense], PEER_SECONDS * pace)
     return max(runs.values(), key=rate) | {"long": long, "dense": dense}
 

@@ -134,8 +134,10 @@ def nutpie(request, model, args):
 
     twin = pymc_twin(request.name, args)
     start = time.perf_counter()
+    compiled = nutpie.compile_pymc_model(twin)
+    compiling = time.perf_counter() - start
     trace = nutpie.sample(
-        nutpie.compile_pymc_model(twin),
+        compiled,
         draws=request.draws,
         tune=request.warmup,
         chains=request.chains,
@@ -149,6 +151,7 @@ def nutpie(request, model, args):
     samples = {x.name: trace.posterior[x.name] for x in (*twin.free_RVs, *twin.deterministics)}
     return {
         "seconds": seconds,
+        "compiling": compiling,
         "samples": samples,
         "gradients": int(trace.sample_stats.n_steps.sum()),
     }
@@ -192,5 +195,5 @@ if __name__ == "__main__":
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={request.chains}"
     found = globals()[sampler](request, *load(request.name)[:2])
     if found and "samples" in found:
-        found["ess"] = smallest_ess(found.pop("samples"))
+        np.save(sys.argv[3], columns_of(found.pop("samples")).transpose(1, 2, 0))
     print(json.dumps(found))
