@@ -5,8 +5,8 @@ Each run is a new process with 4 chains in float64, and 1,000 draws of warm-up.
 - Long run: the extra ESS of a longer run, over its extra time.
 
 A peer tries each of its metrics. The quicker counts from call to result, and the one with more ESS
-for the cost of its steps makes the long run. Pyro is stopped at its cap and gives the time of a gradient. It
-adapts as NumPyro does, so it is credited with NumPyro's ESS per gradient, and marked with ~.
+for the cost of its steps makes the long run. Pyro is stopped at its cap and gives the time of a
+gradient. It adapts as NumPyro does, so it is credited with NumPyro's ESS per gradient, marked ~.
 """
 
 import argparse

@@ -35,11 +35,10 @@ class ICAR(Continuous):
     The density has the factor `sigma ** -(areas - components)`, which `pm.ICAR` leaves out, so
     `sigma` can be a variable of the model. With `sigma=1` the two are equal.
 
-    Args:
-        W: the symmetric adjacency matrix of zeros and ones: a `SparseMatrix`, a SciPy matrix or an
-            array. It is read once, and its diagonal is ignored.
-        sigma: the standard deviation of the difference between neighbours, a scalar.
-        zero_sum_stdev: the standard deviation of the mean over all areas.
+    - `W` is the symmetric adjacency matrix of zeros and ones: a `SparseMatrix`, a SciPy matrix or
+      an array. It is read once, and its diagonal is ignored.
+    - `sigma` is the standard deviation of the difference between neighbours, a scalar.
+    - `zero_sum_stdev` is the standard deviation of the mean over all areas.
     """
 
     rv_op = _IcarVariable()
