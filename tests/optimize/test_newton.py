@@ -6,9 +6,9 @@ import scipy.optimize
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ppl_devices.optimize.variance import variances
 
 from ppl_devices.optimize.derivatives import Autograd, Evaluation
+from ppl_devices.optimize.krylov import BlockSolve
 from ppl_devices.optimize.maximize import maximize
 from ppl_devices.optimize.objective import Objective
 from ppl_devices.optimize.verdict import Status, Verdict
@@ -52,12 +52,10 @@ def test_finds_the_centre_of_any_gaussian(precision):
 
 
 @given(PRECISIONS)
-def test_variances_are_the_inverse_hessians_diagonal(precision):
-    size = len(precision)
-    objective = objective_of(lambda x: -x @ precision @ x / 2, size)
-    point = objective.at(torch.zeros(size, dtype=torch.float64))
-    found = list(variances(point, torch.eye(size, dtype=torch.float64)[:3]))
-    assert found == pytest.approx(precision.inverse().diag()[:3].tolist(), rel=1e-5)
+def test_a_block_solve_gives_columns_of_the_inverse(precision):
+    targets = torch.eye(len(precision), dtype=torch.float64)[:, :3]
+    found = BlockSolve(precision.matmul, targets, 1e-10).solution
+    torch.testing.assert_close(found.diag(), precision.inverse().diag()[:3], rtol=1e-5, atol=0)
 
 
 def rosenbrock(x):

@@ -38,7 +38,9 @@ def _other_model(finding: str) -> OtherModelError:
 
 def require_same(difference: str | None) -> None:
     if difference is not None:
-        raise _other_model(f"{difference}: the model or its data has changed")
+        raise _other_model(
+            f"{difference}: the model or its data has changed, and with it the log density"
+        )
 
 
 def density_for_draws(
