@@ -10,9 +10,9 @@ import pytest
 pytestmark = pytest.mark.slow
 
 BLOCKED = ("pymc", "pytensor", "arviz", "jax", "nutpie", "matplotlib")
-PYRO_FOLDERS = "checkpoint|core|diagnose|distributed|gpu|guards|inference|nuts|svi|transfer"
+PYRO_FOLDERS = "checkpoint|core|diagnose|distributed|gpu|guards|inference|nuts|transfer"
 RUN = "test_a_run_opens_and_resumes"
-SKIPPED = "test_r_hat_is_the_rank_normalised_one"
+SKIPPED = "test_e_bfmi_is_that_of_arviz"
 SCRIPT = f"""
 import sys
 sys.modules.update(dict.fromkeys({BLOCKED}))

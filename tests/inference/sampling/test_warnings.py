@@ -2,7 +2,6 @@
 
 import warnings
 
-import arviz as az
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -54,6 +53,8 @@ def said_of(samples, groups=0, latent=None, **stats):
 @settings(max_examples=20)
 @given(st.integers(2, 5), st.integers(40, 120), st.floats(-0.6, 0.98), st.integers(0, 99))
 def test_the_figures_are_those_of_arviz(chains, draws, memory, seed):
+    import arviz as az
+
     torch.manual_seed(seed)
     scale = torch.rand(chains, 1, 1) + 0.3
     x = (chains_of(chains, draws, 2, memory=memory) * scale).exp().numpy().transpose(2, 0, 1)
@@ -66,6 +67,8 @@ def test_the_figures_are_those_of_arviz(chains, draws, memory, seed):
 
 
 def test_e_bfmi_is_that_of_arviz():
+    import arviz as az
+
     energy = chains_of(3, 50, memory=0.7).numpy()
     np.testing.assert_allclose(bfmi(energy), az.bfmi(energy), rtol=0.03)  # Versions differ in ddof.
 
