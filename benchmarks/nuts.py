@@ -28,6 +28,7 @@ from problems.posteriors import NAMES
 PEERS = ("numpyro", "nutpie", "pyro")
 SHORT, TRIAL, LONGEST = 1000, 6000, 150_000
 OUR_SECONDS, PEER_SECONDS = 3.0, 1.0  # that we would take over a long run's extra gradients
+SHORTEST_DIFFERENCE = 0.3  # of the short run's time; less would be lost in its noise
 DENSE_COST = 1.25  # of a peer's step with its metric for correlations, over one without
 ONE_THREAD = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
@@ -57,6 +58,8 @@ def long_run(sampler, request, short, gradients, cache=None):
     long = run(sampler, request._replace(draws=SHORT + extra), cache)
     # Where compiling is timed apart, its noise is kept out of the difference.
     before, after = (each["seconds"] - each.get("compiling", 0) for each in (short, long))
+    if after - before < SHORTEST_DIFFERENCE * before and extra < LONGEST:
+        return long_run(sampler, request, short, 6 * gradients, cache)
     return (long["ess"] - short["ess"]) / (after - before)
 
 
