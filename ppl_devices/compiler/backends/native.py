@@ -111,7 +111,10 @@ class NativeExecutable(ABC):
             return [output.clone() for output in self.outputs]
 
     def run(self) -> None:
-        for number, step in enumerate(self._torch_steps):
+        self._run_stages(self._last + 1)
+
+    def _run_stages(self, end: int) -> None:
+        for number, step in enumerate(self._torch_steps[:end]):
             if step is not None:
                 step()
             elif self.kernels[number]:
@@ -124,11 +127,7 @@ class NativeExecutable(ABC):
         last.arguments = 0 if arguments is None else arguments.data_ptr()
         work = last.repeats * self.rows * (self._work[self._last] + self._epilogue_work)
         for _ in range(1 if self.is_one_stage else count):
-            for number, step in enumerate(self._torch_steps[:-1]):
-                if step is not None:
-                    step()
-                else:
-                    self.launch(number, self._launches[number], self.rows * self._work[number])
+            self._run_stages(self._last)
             if not self.launch(self._last, last, work):
                 return
 
