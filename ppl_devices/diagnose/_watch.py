@@ -20,7 +20,7 @@ from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.diagnose.report import Finding
 from ppl_devices.models.pyro.sandbox import sandbox
 from ppl_devices.transfer.mixed_dtypes import run_with_any_dtypes
-from ppl_devices.transfer.walk import Walk
+from ppl_devices.transfer.walk import Walk, tensors_held
 from ppl_devices.transfer.wrap import placement_of, unwrap
 
 _NEW = "new tensor"
@@ -51,11 +51,8 @@ def watch_run(
     unmarked = sandbox(owner, grad=True, validate=None, device=placement.device)
     with unmarked, _SiteAuditor(findings), _OperationAuditor(findings):
         result = run(*args, **kwargs)
-    for node in Walk(result, shallow=True).tensors:
-        findings.note_use(node.value)
-    if wrapped_at is None:
-        for node in Walk(given, shallow=True).tensors:
-            findings.note_use(node.value)
+    for tensor in tensors_held(result) + (tensors_held(given) if wrapped_at is None else []):
+        findings.note_use(tensor)
     return findings.distinct()
 
 

@@ -13,7 +13,8 @@ from ppl_devices.core.operations import Function, FunctionMode, Operation
 from ppl_devices.core.options import RunOptions
 from ppl_devices.guards._joiner import Joiner
 from ppl_devices.guards._recompute import recomputed
-from ppl_devices.guards.pieces import SplitBatch, has_large_gradient, tensors_held
+from ppl_devices.guards.pieces import SplitBatch, has_large_gradient
+from ppl_devices.transfer.walk import tensors_held
 
 _REMEMBERED_SHAPES = 256
 # A piece's backward pass holds all its activations and their gradients, and cannot be retried.

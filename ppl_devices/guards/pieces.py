@@ -10,9 +10,8 @@ from torch import Tensor
 from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.operations import Function
 from ppl_devices.core.torch_private import version_of
-from ppl_devices.transfer.adapters import adapter_for
-from ppl_devices.transfer.rewrite import replace_tensors
-from ppl_devices.transfer.walk import Walk
+from ppl_devices.transfer.rewrite import map_tensors
+from ppl_devices.transfer.walk import tensors_held
 
 
 class SplitBatch:
@@ -78,7 +77,7 @@ class SplitBatch:
 
         self._versions = self._current_versions()
         chosen = {key: self._given[key] for key in self._keys}
-        given = self._given | replace_tensors(Walk(chosen, shallow=True), cut)
+        given = self._given | map_tensors(chosen, cut)
         args = [value for key, value in given.items() if isinstance(key, int)]
         return args, {key: value for key, value in given.items() if isinstance(key, str)}
 
@@ -126,13 +125,6 @@ def has_large_gradient(output: object, limit: int) -> bool:
     if isinstance(output, Tensor):
         return output.requires_grad and output.numel() >= limit
     return any(has_large_gradient(each, limit) for each in tensors_held(output))
-
-
-def tensors_held(value: object) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    kind: type = type(value)
-    return [node.value for node in Walk(value, shallow=True).tensors] if adapter_for(kind) else []
 
 
 def memory_span(tensor: Tensor) -> int:

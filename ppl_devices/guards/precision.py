@@ -20,8 +20,8 @@ from ppl_devices.core.placement import HALF_DTYPES, dtype_name
 from ppl_devices.core.torch_private import autograd_number, next_autograd_number, version_of
 from ppl_devices.guards.guarded import guarded
 from ppl_devices.transfer.mixed_dtypes import run_in_dtype
-from ppl_devices.transfer.rewrite import replace_tensors
-from ppl_devices.transfer.walk import Walk
+from ppl_devices.transfer.rewrite import map_tensors
+from ppl_devices.transfer.walk import tensors_held
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ def call_without_autocast(fn: Callable[..., T], *args: object) -> T:
     with without_autocast():
         result = fn(*args)
     made = range(first, next_autograd_number())
-    outputs = [node.value for node in Walk(result, shallow=True).tensors]
+    outputs = tensors_held(result)
     for step in nodes_behind(outputs, within=lambda node: autograd_number(node) in made):
         step.register_prehook(_stop_autocast)
     return result
@@ -77,7 +77,7 @@ def _call_in_full_precision(fn: Callable[..., T], /, *args: object, **kwargs: ob
 
     with outside_inference_mode():
         # An inference tensor would not count the writes to it.
-        args, kwargs = replace_tensors(Walk((args, kwargs), shallow=True), widened)
+        args, kwargs = map_tensors((args, kwargs), widened)
     versions = [version_of(twin) for _, twin in twins]
 
     def call_widening() -> T:

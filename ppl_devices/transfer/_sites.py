@@ -26,7 +26,7 @@ from ppl_devices.transfer.pyro_private import (
     postprocess,
     process,
 )
-from ppl_devices.transfer.rewrite import replace_tensors
+from ppl_devices.transfer.rewrite import map_tensors, replace_tensors
 from ppl_devices.transfer.tensor import as_tensor
 from ppl_devices.transfer.walk import Walk
 
@@ -99,11 +99,11 @@ class PlacingMessenger(Messenger):
                 if initial.requires_grad and initial.is_leaf:
                     return  # A module's own parameter: the store must hold that very tensor.
                 msg["args"] = (msg["args"][0], self._mode.fresh_copy(initial), *msg["args"][2:])
-            msg["kwargs"] = replace_tensors(Walk(msg["kwargs"], shallow=True), self._mode.stand_in)
+            msg["kwargs"] = map_tensors(msg["kwargs"], self._mode.stand_in)
 
     def _pyro_subsample(self, msg: dict[str, Any]) -> None:
         with DisableTorchFunction():
-            msg["args"] = replace_tensors(Walk(msg["args"], shallow=True), self._mode.stand_in)
+            msg["args"] = map_tensors(msg["args"], self._mode.stand_in)
 
     def _convert_data(self, msg: dict[str, Any]) -> None:
         value = msg["value"]
@@ -125,7 +125,7 @@ class PlacingMessenger(Messenger):
         """The value stays in half precision, and the distribution that scores it is widened."""
         distribution, msg["fn"] = msg["fn"], None
         self._place_fields(msg)
-        wide = replace_tensors(Walk(distribution, shallow=True), self._mode.wide_stand_in)
+        wide = map_tensors(distribution, self._mode.wide_stand_in)
         msg["fn"] = self._with_placed_methods(wide)
 
     def _place_fields(self, msg: dict[str, Any]) -> None:
@@ -204,7 +204,7 @@ def _is_widened(distribution: object) -> bool:
 
 
 def _in_float64(method: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-    return replace_tensors(Walk(method(*args, **kwargs), shallow=True), torch.Tensor.double)
+    return map_tensors(method(*args, **kwargs), torch.Tensor.double)
 
 
 def _may_hold_tensors(field: object) -> bool:

@@ -127,3 +127,8 @@ def replace_tensors(walk: Walk, convert: Callable[[torch.Tensor], torch.Tensor])
         if (twin := convert(node.value)) is not node.value
     }
     return Rewrite(walk, twins).twin(walk.root) if twins else walk.root
+
+
+def map_tensors(value: object, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """`value` with each tensor converted. Modules and other stateful objects are left alone."""
+    return replace_tensors(Walk(value, shallow=True), convert)

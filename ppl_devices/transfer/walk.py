@@ -159,6 +159,14 @@ class Walk:
                 self._later_holders.setdefault(id(target), []).append(node)
 
 
+def tensors_held(value: object) -> list[torch.Tensor]:
+    """The tensors of a shallow walk, each once."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    kind: type = type(value)
+    return [node.value for node in Walk(value, shallow=True).tensors] if adapter_for(kind) else []
+
+
 def _is_generator_state(node: Node) -> bool:
     """A generator's state is a plain byte tensor, known only by its name or by its content."""
     tensor = node.value

@@ -19,7 +19,7 @@ from ppl_devices.transfer.activate import default_dtype
 from ppl_devices.transfer.adapters import Adapter, Parts, adapt, qualified_name
 from ppl_devices.transfer.captured import CapturedCopies
 from ppl_devices.transfer.pyro_private import global_store, stored_tensors
-from ppl_devices.transfer.rewrite import replace_tensors
+from ppl_devices.transfer.rewrite import map_tensors
 from ppl_devices.transfer.store import StoreEntry
 from ppl_devices.transfer.walk import Walk
 
@@ -135,7 +135,7 @@ def _call(
     from ppl_devices.transfer._sites import PlacingMessenger
 
     with DisableTorchFunction():
-        args, kwargs = replace_tensors(Walk((args, kwargs), shallow=True), mode.fresh_copy)
+        args, kwargs = map_tensors((args, kwargs), mode.fresh_copy)
     if mode.placement.dtype in HALF_DTYPES:
         wrap_method = functools.partial(
             wrap, placement=Placement(mode.placement.device, torch.float32)
@@ -147,7 +147,7 @@ def _call(
     if result is None:
         return None
     with DisableTorchFunction():
-        return replace_tensors(Walk(result, shallow=True), mode.stand_in)
+        return map_tensors(result, mode.stand_in)
 
 
 def _adopt(wrapped: Wrapped, placement: Placement, name: str, initial: Any) -> None:

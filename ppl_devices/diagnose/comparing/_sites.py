@@ -14,7 +14,7 @@ from torch import Tensor
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.models.pyro.scores import Term, masked_log_prob, scaled
 from ppl_devices.transfer.pyro_private import is_deterministic
-from ppl_devices.transfer.walk import Walk
+from ppl_devices.transfer.walk import tensors_held
 
 
 class SharedSites(Messenger):
@@ -79,7 +79,7 @@ def _moderate_value(distribution: Any) -> Tensor:
         transform = torch.distributions.biject_to(distribution.support)
         shape = transform.inverse_shape(distribution.batch_shape + distribution.event_shape)
         value = transform(2 * torch.rand(shape) - 1)
-        dtypes = [node.value.dtype for node in Walk(distribution, shallow=True).tensors]
+        dtypes = [tensor.dtype for tensor in tensors_held(distribution)]
         value = value.double() if torch.float64 in dtypes else value
         if distribution.log_prob(value).isfinite().all():
             return value

@@ -18,8 +18,8 @@ from ppl_devices.diagnose.comparing._operators import coarsest_dtype
 from ppl_devices.diagnose.comparing._rounding import Results
 from ppl_devices.diagnose.comparing._sites import SharedSites
 from ppl_devices.models.pyro.sandbox import sandbox
-from ppl_devices.transfer.rewrite import replace_tensors
-from ppl_devices.transfer.walk import Walk
+from ppl_devices.transfer.rewrite import map_tensors, replace_tensors
+from ppl_devices.transfer.walk import Walk, tensors_held
 from ppl_devices.transfer.wrap import wrap
 
 Layout = Callable[[Tensor], Tensor]
@@ -40,9 +40,8 @@ class Subject:
         self._fn = fn
         self._home = Placement(CPU, dtype)
         # Rounded to the policy's dtype first, so that the reference starts from the same numbers.
-        self._given = replace_tensors(
-            Walk((tuple(args), dict(kwargs)), shallow=True),
-            lambda tensor: with_same_layout(tensor, self._home),
+        self._given = map_tensors(
+            (tuple(args), dict(kwargs)), lambda tensor: with_same_layout(tensor, self._home)
         )
         self._sampled: dict[str, Tensor] = {}
         self.no_gradients_because: str | None = None
@@ -53,7 +52,7 @@ class Subject:
             self.on_cpu = self.run(self._home, is_first=True)
 
     def inputs(self) -> list[Tensor]:
-        return [node.value for node in Walk(self._given, shallow=True).tensors]
+        return tensors_held(self._given)
 
     def run(
         self,

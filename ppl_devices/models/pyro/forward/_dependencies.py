@@ -16,7 +16,7 @@ from ppl_devices.core.torch_private import DisableTorchFunction, base_of, tree_l
 from ppl_devices.models.pyro.forward.handlers import draw_from
 from ppl_devices.models.pyro.forward.traces import Node
 from ppl_devices.models.pyro.scores import masked_log_prob
-from ppl_devices.transfer.walk import Walk
+from ppl_devices.transfer.walk import tensors_held
 from ppl_devices.transfer.wrap import unwrap, wrap
 
 # These stand among a site's parents for the model's tensor arguments and its trained parameters.
@@ -48,11 +48,13 @@ def find_parents(
     sites = _Sites(flow, values)
 
     def followed(*args: Any, **kwargs: Any) -> None:
-        for tensor in _tensors_in((args, kwargs)):
-            flow.sources[tensor] = frozenset({ARGUMENTS})
+        with DisableTorchFunction():
+            for tensor in tensors_held((args, kwargs)):
+                flow.sources[tensor] = frozenset({ARGUMENTS})
         with flow:
             result = unwrap(model)(*args, **kwargs)
-        sites.parents["_RETURN"] = flow.sources_of(_tensors_in(result)) | flow.in_python
+        with DisableTorchFunction():
+            sites.parents["_RETURN"] = flow.sources_of(tensors_held(result)) | flow.in_python
 
     # The wrap goes outside, since the copies that it makes would lose their sources.
     call(sites(wrap(followed, placement)))
@@ -160,8 +162,3 @@ def _with_base(tensor: object) -> list[Tensor]:
         return []
     with DisableTorchFunction():
         return [tensor] if (base := base_of(tensor)) is None else [tensor, base]
-
-
-def _tensors_in(root: object) -> list[Tensor]:
-    with DisableTorchFunction():
-        return [node.value for node in Walk(root, shallow=True).tensors]

@@ -11,8 +11,7 @@ from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.placement import CPU, HALF_DTYPES, Placement, has_float64
 from ppl_devices.models.pyro.forward.blocks import does_not_fit
 from ppl_devices.transfer.copies import copy_data
-from ppl_devices.transfer.rewrite import replace_tensors
-from ppl_devices.transfer.walk import Walk
+from ppl_devices.transfer.rewrite import map_tensors
 from ppl_devices.transfer.wrap import placement_of, unwrap, wrap
 
 
@@ -62,7 +61,7 @@ def placed_arguments(arguments: Any, at: Placement) -> Any:
         return tensor if stays else copy_data(tensor, at)
 
     try:
-        return replace_tensors(Walk(arguments, shallow=True), place)
+        return map_tensors(arguments, place)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
