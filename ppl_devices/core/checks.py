@@ -1,7 +1,7 @@
 """Checks of the arguments that several calls share."""
 
 from numbers import Integral, Real
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 
@@ -22,3 +22,11 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
 
 def checked_seed(seed: object) -> int | None:
     return None if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
+
+
+def check_type(option: str, value: object, kind: Any, description: str) -> None:
+    """For an option that may be `None`."""
+    if value is not None and not isinstance(value, kind):
+        raise UnsupportedTypeError(
+            f"{option} must be {description}; found a {type(value).__name__}."
+        )

@@ -165,3 +165,8 @@ def converted(value: Any, convert: Convert) -> Any:
     if type(value) is dict:
         return {key: converted(each, convert) for key, each in value.items()}
     return value
+
+
+def without_broadcast(tensor: Tensor) -> Tensor:
+    """A view in which each axis that was expanded has its one entry again."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ppl_devices.core.checks import whole_number
+from ppl_devices.core.checks import check_type, whole_number
 from ppl_devices.core.errors import (
     InvalidValueError,
     UnsupportedTypeError,
@@ -23,7 +23,7 @@ from ppl_devices.export._groups import collect, with_integers
 from ppl_devices.models.sites import checked_patterns, names_of
 from ppl_devices.posterior.energy import IMPUTED
 from ppl_devices.posterior.exported import INFERRED
-from ppl_devices.posterior.read import check_type, read
+from ppl_devices.posterior.read import read
 from ppl_devices.posterior.source import Posterior
 
 

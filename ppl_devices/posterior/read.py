@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from ppl_devices.core.calls import checked_arguments
-from ppl_devices.core.checks import checked_seed, whole_number
+from ppl_devices.core.checks import check_type, checked_seed, whole_number
 from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.core.placement import Placement
 from ppl_devices.models.forward import Prediction
@@ -82,13 +82,6 @@ def read(
         posterior = replace(reader(source, request), scope=scope)
         unless_read.pop_all()
     return posterior
-
-
-def check_type(option: str, value: object, kind: Any, description: str) -> None:
-    if value is not None and not isinstance(value, kind):
-        raise UnsupportedTypeError(
-            f"{option} must be {description}; found a {type(value).__name__}."
-        )
 
 
 def _reader_of(source: object) -> Callable[[Any, Request], Posterior]:

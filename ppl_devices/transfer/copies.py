@@ -7,6 +7,7 @@ from torch.nn.parameter import is_lazy
 
 from ppl_devices.core.errors import PlacementError
 from ppl_devices.core.memory import OutOfMemoryError, format_bytes, is_out_of_memory
+from ppl_devices.core.operations import without_broadcast
 from ppl_devices.core.placement import Placement, check_dtype_fits, has_float64
 from ppl_devices.core.staging import copy_to, has_link, packed_copies
 from ppl_devices.core.torch_private import base_of, stored_count
@@ -21,11 +22,10 @@ def copy_data(
     dtype = placement.dtype_for(tensor.dtype)
     if tensor.layout is not torch.strided or tensor.is_nested:
         return tensor.to(placement.device, dtype, copy=True)
-    strides = tensor.stride()
     # Each element of a trainable leaf has a gradient of its own, even where they share memory.
-    if 0 not in strides or (tensor.requires_grad and tensor.is_leaf):
+    if 0 not in tensor.stride() or (tensor.requires_grad and tensor.is_leaf):
         return copy_to(tensor, placement.device, dtype, non_blocking=non_blocking)
-    compact = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+    compact = without_broadcast(tensor)
     return copy_to(compact, placement.device, dtype, non_blocking=non_blocking).expand(tensor.shape)
 
 

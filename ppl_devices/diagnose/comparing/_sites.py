@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.models.pyro.scores import Term, masked_log_prob, scaled
+from ppl_devices.models.pyro.wrappers import is_discrete
 from ppl_devices.transfer.pyro_private import is_deterministic
 from ppl_devices.transfer.walk import tensors_held
 
@@ -50,7 +51,7 @@ class SharedSites(Messenger):
                 self._values[label] = _moderate_value(distribution).detach()
         with DisableTorchFunction():
             value = self._as_leaf(label, self._values[label])
-        msg["value"] = value.detach() if _is_discrete(distribution) else value
+        msg["value"] = value.detach() if is_discrete(distribution) else value
 
     def _pyro_post_sample(self, msg: dict[str, Any]) -> None:
         if hasattr(msg["fn"], "log_prob") and not site_is_subsample(msg):
@@ -84,9 +85,3 @@ def _moderate_value(distribution: Any) -> Tensor:
         if distribution.log_prob(value).isfinite().all():
             return value
     return distribution()
-
-
-def _is_discrete(distribution: Any) -> bool:
-    with contextlib.suppress(NotImplementedError, AttributeError):
-        return bool(distribution.support.is_discrete)
-    return False

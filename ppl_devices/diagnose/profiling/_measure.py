@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.core.operations import tensors_in
+from ppl_devices.core.operations import Operation, OperatorMode, tensors_in
 from ppl_devices.core.placement import CPU
-from ppl_devices.core.torch_private import DisableTorchFunction, DispatchMode
 from ppl_devices.models.pyro.forward.meter import Meter
 from ppl_devices.transfer.captured import dense_parts
 
@@ -37,11 +36,11 @@ def peak_bytes(work: Callable[[], object], device: torch.device, held: Iterable[
 
     The CPU keeps no count, and reading an accelerator's peak would mean resetting the user's.
     """
-    scales = _Scales(device)
-    scales.weigh(held)
-    with scales:
+    watcher = _OperatorMeter(device)
+    watcher.weigh(held)
+    with watcher:
         work()
-    return scales.meter.peak
+    return watcher.meter.peak
 
 
 def _wait_for(device: torch.device) -> None:
@@ -49,7 +48,9 @@ def _wait_for(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-class _Scales(DispatchMode):
+class _OperatorMeter(OperatorMode):
+    """Weighs what each operator reads and makes on one device."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device, self.meter = device, Meter()
@@ -60,8 +61,7 @@ class _Scales(DispatchMode):
                 for part in dense_parts(tensor):
                     self.meter.weigh(part)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with DisableTorchFunction():
-            result = op(*args, **(kwargs or {}))
-            self.weigh((args, result))
+    def run(self, op: Operation) -> object:
+        result = op.run()
+        self.weigh((op.args, result))
         return result

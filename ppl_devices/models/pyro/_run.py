@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import pyro
-import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
@@ -15,7 +14,7 @@ from ppl_devices.models.density import Jacobian
 from ppl_devices.models.errors import ModelError, kind_of, without_values
 from ppl_devices.models.pyro.scores import Term, masked_log_prob
 from ppl_devices.models.pyro.support import without_mixtures
-from ppl_devices.models.pyro.wrappers import base_distribution
+from ppl_devices.models.pyro.wrappers import base_distribution, is_delta
 from ppl_devices.transfer.pyro_private import is_deterministic, stored_constraints
 
 Site = dict[str, Any]
@@ -93,7 +92,7 @@ class Run(Messenger):
             site["infer"].pop(key, None)
         if site["value"] is not None:
             return None
-        if isinstance(base_distribution(fn), dist.Delta):
+        if is_delta(fn):
             site["value"] = fn.rsample()
         elif getattr(fn, "has_enumerate_support", False):
             self.discrete.append(name)
@@ -109,7 +108,7 @@ class Run(Messenger):
         if site_is_subsample(site):
             return
         name, fn, value = site["name"], site["fn"], site["value"]
-        if isinstance(base_distribution(fn), dist.Delta) and name not in self.values:
+        if is_delta(fn) and name not in self.values:
             self.deterministic[name] = value
         if not self._score or site["mask"] is False or is_deterministic(site):
             return

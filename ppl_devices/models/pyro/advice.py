@@ -10,7 +10,6 @@ from types import TracebackType
 from typing import Any
 
 import numpy as np
-from pyro.distributions import Delta
 from torch import Tensor
 
 from ppl_devices.core.errors import (
@@ -23,7 +22,7 @@ from ppl_devices.core.errors import (
 from ppl_devices.core.source import is_library, module_of
 from ppl_devices.models.errors import is_rejection
 from ppl_devices.models.pyro.scores import log_probs
-from ppl_devices.models.pyro.wrappers import base_distribution
+from ppl_devices.models.pyro.wrappers import base_distribution, is_delta
 
 Site = Mapping[str, Any]
 
@@ -31,7 +30,7 @@ Site = Mapping[str, Any]
 def warn_of_shape(site: Site, log_prob: Tensor) -> None:
     """Warn if a site's log density, in a run with nothing enumerated, has terms by accident."""
     fn, value = site["fn"], site["value"]
-    if not isinstance(value, Tensor) or isinstance(base_distribution(fn), Delta):
+    if not isinstance(value, Tensor) or is_delta(fn):
         return
     plates = [frame for frame in site["cond_indep_stack"] if frame.vectorized]
     shape = (*getattr(fn, "batch_shape", ()), *getattr(fn, "event_shape", ()))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pyro.distributions import MaskedDistribution
+from pyro.distributions import Delta, MaskedDistribution
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch.distributions import Independent
 
@@ -16,3 +16,15 @@ def layers(fn: Any) -> list[Any]:
 
 def base_distribution(fn: Any) -> Any:
     return layers(fn)[-1]
+
+
+def is_delta(fn: Any) -> bool:
+    return isinstance(base_distribution(fn), Delta)
+
+
+def is_discrete(fn: Any) -> bool:
+    """False too for a distribution that declares no support."""
+    try:
+        return bool(fn.support.is_discrete)
+    except (NotImplementedError, AttributeError):
+        return False

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl_devices.core.torch_private import DisableTorchFunction, DispatchMode, schema_of
+from ppl_devices.core.operations import Operation, OperatorMode, without_broadcast
+from ppl_devices.core.torch_private import schema_of
 
 _ATEN = torch.ops.aten
 # Operators that treat each index of their first axis alone, and the axes that they need for that.
@@ -21,7 +22,7 @@ _SEPARABLE = {
 _SCATTER = 0x9E3779B97F4A7C15  # Odd, so that keys stay distinct in the CPU generator's 32 bits.
 
 
-class KeyedNoise(DispatchMode):
+class KeyedNoise(OperatorMode):
     """Around a `vmap` over `rows` of `count` draws: each `grain` draws get their own streams.
 
     Every random operator is run once for each grain, seeded by its place in the model and by the
@@ -32,16 +33,15 @@ class KeyedNoise(DispatchMode):
         super().__init__()
         self._key, self._rows, self._count, self._grain = seed, rows, count, grain
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with DisableTorchFunction():
-            if torch.Tag.nondeterministic_seeded not in op.tags or any(
-                isinstance(each, torch.Generator) for each in (*args, *kwargs.values())
-            ):
-                return op(*args, **kwargs)
-            if op is _ATEN.normal.Tensor_Tensor and bool((_compact(args[1]) >= 0).all()):
-                return self._normal(*torch.broadcast_tensors(*args))
-            return self._by_grain(op, args, kwargs)
+    def run(self, op: Operation) -> object:
+        function, args, kwargs = op
+        if torch.Tag.nondeterministic_seeded not in function.tags or any(
+            isinstance(each, torch.Generator) for each in (*args, *kwargs.values())
+        ):
+            return op.run()
+        if function is _ATEN.normal.Tensor_Tensor and bool((without_broadcast(args[1]) >= 0).all()):
+            return self._normal(*torch.broadcast_tensors(*args))
+        return self._by_grain(function, args, kwargs)
 
     def _normal(self, mean: Tensor, scale: Tensor) -> Tensor:
         """The commonest case, without a check and a copy for each grain."""
@@ -78,10 +78,6 @@ class KeyedNoise(DispatchMode):
             reseed(self._key + start)
             pieces.append(op(*piece, **kwargs))
         return args[0] if schema_of(op).is_mutable else torch.cat(pieces)
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def _shape_of(argument: Any) -> tuple[int, ...]:

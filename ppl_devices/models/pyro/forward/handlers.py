@@ -23,7 +23,7 @@ from ppl_devices.core.torch_private import DisableTorchFunction
 from ppl_devices.models.forward import Prediction
 from ppl_devices.models.pyro.forward.traces import Node, kind_of
 from ppl_devices.models.pyro.scores import as_scored
-from ppl_devices.models.pyro.wrappers import base_distribution
+from ppl_devices.models.pyro.wrappers import base_distribution, is_delta
 from ppl_devices.models.sites import matches, misfit
 from ppl_devices.transfer.pyro_private import CHOOSE_ROWS, being_reparameterised, handler_stack
 
@@ -78,7 +78,7 @@ class Substitute(Messenger):
             dtype = self.placement.dtype_for(value.dtype)
             # A copy, since the model may write to it.
             msg["value"] = value.to(self.placement.device, dtype, copy=True)
-            if isinstance(base_distribution(msg["fn"]), dist.Delta):
+            if is_delta(msg["fn"]):
                 msg["fn"] = msg["fn"].mask(False)  # It has no density away from its estimate.
         elif msg["value"] is None:
             is_drawn = self.missing == "draw"

@@ -8,7 +8,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ppl_devices.models.pyro.scores import Term, masked_log_prob
-from ppl_devices.models.pyro.wrappers import base_distribution, layers
+from ppl_devices.models.pyro.wrappers import base_distribution, is_discrete, layers
 from ppl_devices.models.sites import Kind, Plate, Site
 from ppl_devices.transfer.pyro_private import distribution_mask, enumeration_dim, is_deterministic
 
@@ -83,14 +83,7 @@ def describe(node: Node, kind: Kind | None = None, **roles: Any) -> Site:
         reparameterised=kind == "deterministic" and has_density(node),
         masked=any(isinstance(mask, Tensor) for mask in masks),
         switched_off=any(mask is False for mask in masks),
-        discrete=_is_discrete(fn),
+        discrete=is_discrete(fn),
         auxiliary=bool(node["infer"].get("is_auxiliary")),
         **roles,
     )
-
-
-def _is_discrete(fn: Any) -> bool:
-    try:
-        return bool(fn.support.is_discrete)
-    except (NotImplementedError, AttributeError):
-        return False
