@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.random import derived_seed
-from ppl_devices.models.forward import BoundModel, Prediction
+from ppl_devices.models.forward import LOG_JOINT, BoundModel, Prediction
 from ppl_devices.models.sites import Sites, check_named, check_sizes, matches, names_of
 from ppl_devices.posterior.energy import imputed_energy
 from ppl_devices.posterior.notices import warn_left_out, warn_of_likelihood
@@ -127,25 +127,25 @@ def _from_model(
         joint=offset is not None,
     )
     groups = {
-        "posterior": posterior | by_chain(result.deterministic),
+        "posterior": posterior | by_chain(result.of("deterministic")),
         "sample_stats": dict(source.stats),
         "observed_data": result.data,
         "posterior_predictive": predicted,
-        "log_prior": by_chain(result.log_prior),
+        "log_prior": by_chain(result.of("prior")),
     }
-    if result.log_joint is not None and offset is not None:
-        groups["sample_stats"]["lp"] = result.log_joint.reshape(shape) + offset
+    if LOG_JOINT in result.values and offset is not None:
+        groups["sample_stats"]["lp"] = result.values[LOG_JOINT].reshape(shape) + offset
     warn_left_out(
         "The observed value of",
         {name: "it changes from draw to draw" for name in model.data if name not in result.data},
         "Observe the data itself, or the log likelihood may lack a Jacobian.",
     )
     if likelihood:
-        groups["log_likelihood"] = by_chain(result.log_likelihood)
+        groups["log_likelihood"] = by_chain(result.of("likelihood"))
         why = f"; the run's sites= did not keep {quoted(source.dropped)}" if source.dropped else ""
-        left_out = {name: reason + why for name, reason in result.likelihood_left_out.items()}
-        warn_of_likelihood(result.log_likelihood, left_out, sites)
-    warn_left_out("The log prior of", result.prior_left_out, "az.psense sees the others only.")
+        left_out = {name: reason + why for name, reason in result.why_not("likelihood").items()}
+        warn_of_likelihood(result.of("likelihood"), left_out, sites)
+    warn_left_out("The log prior of", result.why_not("prior"), "az.psense sees the others only.")
 
     def drawn(names: Collection[str], kept: tuple[str, ...], seed: int) -> Group:
         source.check_latents_were_kept()
@@ -154,7 +154,7 @@ def _from_model(
         return by_chain(bound.forward(flat, count, names, seed, model.model).gather(_TOO_LARGE))
 
     undrawn = [name for name in names_of(sites, "latent") if name not in flat]
-    underived = result.deterministic_left_out
+    underived = result.why_not("deterministic")
     if given and (labels := [name for name in undrawn if sites[name].enumerable]):
         names = [*labels, *underived] if labels == undrawn else labels
         groups["posterior"] |= drawn(names, ("*",), derived_seed(seed, "labels"))

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 Draws = Mapping[str, Tensor]
 Key = TypeVar("Key", bound=Hashable)
+# A kind and a site. The kind is "deterministic", "likelihood" (pointwise) or "prior".
+Quantity = tuple[str, str]
+LOG_JOINT: Quantity = ("joint", "")
 
 
 class Prediction(NamedTuple):
@@ -42,17 +45,25 @@ class Binding(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """Tensors on the CPU with a leading axis of draws, and why any others are absent."""
+    """What the draws determine.
 
-    deterministic: dict[str, Tensor]  # the sites that the draws lack
-    log_likelihood: dict[str, Tensor]
-    log_joint: Tensor | None
-    data: dict[str, Tensor]  # the observed values that no draw changes, without that axis
-    log_prior: Mapping[str, Tensor] = {}
-    prior_left_out: Mapping[str, str] = {}
-    deterministic_left_out: Mapping[str, str] = {}
-    likelihood_left_out: Mapping[str, str] = {}
-    summed: Collection[str] = ()  # the discrete sites that the likelihood sums over
+    Attributes:
+        values: on the CPU, with a leading axis of draws.
+        left_out: why each of the others that were asked for is absent.
+        data: the observed values that no draw changes, without that axis.
+        summed: the discrete sites that the likelihood sums over.
+    """
+
+    values: Mapping[Quantity, Tensor]
+    left_out: Mapping[Quantity, str]
+    data: dict[str, Tensor]
+    summed: Collection[str] = ()
+
+    def of(self, kind: str) -> dict[str, Tensor]:
+        return {name: value for (own, name), value in self.values.items() if own == kind}
+
+    def why_not(self, kind: str) -> dict[str, str]:
+        return {name: reason for (own, name), reason in self.left_out.items() if own == kind}
 
 
 class DrawStream(ABC, Generic[Key]):

@@ -116,6 +116,12 @@ def check_sizes(draws: Mapping[str, Tensor], sites: Sites, leading: int) -> None
         raise misfit(name, found, sites[name].shape)
 
 
+def fixed_draws(draws: Mapping[str, Tensor], sites: Sites) -> dict[str, Tensor]:
+    """Of draws along the first axis, those that the model is run at, in their sites' shapes."""
+    check_sizes(draws, sites, 1)
+    return {k: draws[k].reshape(len(draws[k]), *sites[k].shape) for k in fixed_by(draws, sites)}
+
+
 def misfit(name: str, found: str, site: Sequence[int]) -> InvalidValueError:
     return InvalidValueError(
         f'The latent site "{name}" has shape {tuple(site)} with these arguments, but {found}. '

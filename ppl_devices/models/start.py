@@ -67,3 +67,13 @@ def check_names(given: Collection[str], free: Collection[str], ignored: Collecti
             site=unknown[0],
             kind="start",
         )
+
+
+def outside_support(name: str, support: object = None) -> ModelError:
+    which = "" if support is None else f", {support}"
+    return ModelError(
+        f'The starting value of "{name}" is not finite, or not strictly inside its support{which}. '
+        f"Pass one that is, with init={{{name!r}: ...}}.",
+        site=name,
+        kind="start",
+    )

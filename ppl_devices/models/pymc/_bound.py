@@ -17,6 +17,7 @@ from torch import Tensor
 from ppl_devices.core.errors import quoted, warn
 from ppl_devices.core.placement import CPU, Placement, has_float64
 from ppl_devices.models.forward import (
+    LOG_JOINT,
     Binding,
     BoundModel,
     Draws,
@@ -24,13 +25,14 @@ from ppl_devices.models.forward import (
     Evaluation,
     Key,
     Prediction,
+    Quantity,
 )
 from ppl_devices.models.model import Model
 from ppl_devices.models.pymc._forward import Sampler
 from ppl_devices.models.pymc._variables import observed_variables
 from ppl_devices.models.pymc.lowering.builder import Builder
 from ppl_devices.models.pymc.lowering.graph import is_random, lower_function
-from ppl_devices.models.sites import Kind, Site, Sites, check_sizes, fixed_by, matches
+from ppl_devices.models.sites import Kind, Site, Sites, fixed_draws, matches
 from ppl_devices.sparse import Part
 
 _BLOCK_BYTES = 2**25
@@ -60,7 +62,6 @@ class BoundPyMCModel:
         seed: int,
         fitted: Model | None = None,
     ) -> DrawStream[str]:
-        check_sizes(draws, self.sites, 1)
         source, fixed = self._source, self._fixed(draws, CPU)
         self._warn_of_priors(draws, fixed)
         given = [name for name, site in self.sites.items() if site.given]
@@ -102,7 +103,7 @@ class BoundPyMCModel:
         )
         fixed = self._fixed(draws, device, placement.dtype)
         absent = {free: rv.name for rv, free in inputs.items() if rv.name not in fixed}
-        left_out: dict[tuple[str, str], str] = {}
+        left_out: dict[Quantity, str] = {}
         for key, graph in graphs.items():
             if missing := [absent[v] for v in graph_inputs([graph]) if v in absent]:
                 left_out[key] = f"it depends on {quoted(missing)}, which has no draws"
@@ -115,30 +116,22 @@ class BoundPyMCModel:
             [graphs[key] for key in keys],
         )
 
-        def at(row: int) -> dict[tuple[str, str], Tensor]:
+        def at(row: int) -> dict[Quantity, Tensor]:
             return dict(zip(keys, function([x[row] for x in fixed.values()]), strict=True))
 
         found = _OneByOne(lambda: at, count, self._binding.memory_limit).gather(_TOO_LARGE)
-        return Evaluation(
-            deterministic=_group("deterministic", found),
-            log_likelihood=_group("likelihood", found),
-            log_joint=found.get(("joint", "")),
-            data=dict(self.data),
-            log_prior=_group("prior", found),
-            prior_left_out=_group("prior", left_out),
-            deterministic_left_out=_group("deterministic", left_out),
-            likelihood_left_out=_group("likelihood", left_out),
-        )
+        return Evaluation(found, left_out, dict(self.data))
 
     def _fixed(
         self, draws: Draws, device: torch.device, dtype: torch.dtype | None = torch.float64
     ) -> dict[str, Tensor]:
-        fixed = {}
-        for name in fixed_by(draws, self.sites):
-            site, values = self.sites[name], draws[name].detach().to(CPU)
-            values = values.to(torch.int64 if site.discrete else dtype).to(device)
-            fixed[name] = values.reshape(len(values), *site.shape)
-        return fixed
+        return {
+            name: x.detach()
+            .to(CPU)
+            .to(torch.int64 if self.sites[name].discrete else dtype)
+            .to(device)
+            for name, x in fixed_draws(draws, self.sites).items()
+        }
 
     def _warn_of_priors(self, draws: Draws, fixed: Collection[str]) -> None:
         sites = self.sites
@@ -239,8 +232,8 @@ def _graphs(
     observed: list[Any],
     latent: list[Any],
     joint: bool,
-) -> dict[tuple[str, str], Any]:
-    """What was asked for, by group and name, in terms of the constrained `values`."""
+) -> dict[Quantity, Any]:
+    """What was asked for, in terms of the constrained `values`."""
     in_values = functools.partial(replace_rvs_by_values, rvs_to_values=values)
     graphs = {
         ("deterministic", variable.name): graph
@@ -254,7 +247,7 @@ def _graphs(
         graphs |= {("likelihood", rv.name): terms[rv] for rv in observed}
         graphs |= {("prior", rv.name): terms[rv] for rv in latent}
         if joint:
-            graphs["joint", ""] = sum(x.sum() for x in (*found, *in_values(model.potentials)))
+            graphs[LOG_JOINT] = sum(x.sum() for x in (*found, *in_values(model.potentials)))
     return graphs
 
 
@@ -262,7 +255,3 @@ def _in_order_of(rv: Any, term: Any) -> Any:
     """With `pymc.dims`, a log density need not have its axes in the order of its variable's."""
     dims = getattr(term.type, "dims", None)
     return term if dims is None else term.transpose(*(dim for dim in rv.dims if dim in dims))
-
-
-def _group(group: str, found: Mapping[tuple[str, str], Any]) -> dict[str, Any]:
-    return {name: value for (own, name), value in found.items() if own == group}

@@ -10,9 +10,8 @@ from pymc.initial_point import make_initial_point_expression, make_initial_point
 from pytensor.graph.basic import Variable
 
 from ppl_devices.core.errors import UnsupportedTypeError
-from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pymc.lowering.graph import evaluate, is_random
-from ppl_devices.models.start import check_names, given_value, given_values
+from ppl_devices.models.start import check_names, given_value, given_values, outside_support
 
 
 class Starts:
@@ -69,12 +68,7 @@ class Starts:
     def _checked(self, start: list[np.ndarray]) -> list[np.ndarray]:
         for rv, value in zip(self._model.free_RVs, start, strict=True):
             if not np.isfinite(value).all():
-                raise ModelError(
-                    f'The starting value of "{rv.name}" is not finite, or not strictly inside its '
-                    f"support. Pass one that is, with init={{{rv.name!r}: ...}}.",
-                    site=rv.name,
-                    kind="start",
-                )
+                raise outside_support(rv.name)
         return start
 
     def _evaluate(

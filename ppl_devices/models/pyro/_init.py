@@ -14,7 +14,7 @@ from ppl_devices.core.errors import UnsupportedTypeError
 from ppl_devices.core.placement import Placement
 from ppl_devices.models.errors import ModelError
 from ppl_devices.models.pyro._run import Site, declared_param
-from ppl_devices.models.start import given_value, given_values
+from ppl_devices.models.start import given_value, given_values, outside_support
 
 
 class Initializer:
@@ -67,12 +67,7 @@ class Initializer:
         free = transform.inv(value) if inside else value
         if not (inside and free.isfinite().all()):
             support = declared_param(site)[0] if site["type"] == "param" else site["fn"].support
-            raise ModelError(
-                f'The starting value of "{name}" is not finite, or not strictly inside its '
-                f"support, {support}. Pass one that is, with init={{{name!r}: ...}}.",
-                site=name,
-                kind="start",
-            )
+            raise outside_support(name, support)
         return free
 
     def _centre(self, fn: Any, shape: torch.Size, transform: Transform) -> Tensor:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from ppl_devices.core.errors import quoted
 from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.tolerances import same_when_batched
-from ppl_devices.models.forward import Draws, Evaluation
+from ppl_devices.models.forward import LOG_JOINT, Draws, Evaluation, Quantity
 from ppl_devices.models.pyro.forward.blocks import draw_at, map_draws, spread
 from ppl_devices.models.pyro.forward.joint import log_joint
 from ppl_devices.models.pyro.forward.likelihood import (
@@ -32,8 +32,6 @@ from ppl_devices.models.pyro.forward.traces import (
 from ppl_devices.models.pyro.scores import scaled
 from ppl_devices.models.sites import names_of
 
-Key = tuple[str, str]  # the quantity and the site
-_LOG_JOINT = ("log_joint", "")
 _UNSUMMED = ("deterministic", "prior")  # These come from a run that enumerates nothing.
 _BROADCAST_TRIALS = 6
 _MOST_STATES = 1024
@@ -85,7 +83,7 @@ def evaluate(
 
     derived = runner.names("deterministic") if deterministic else []
     keys = [("deterministic", name) for name in derived if name not in draws]
-    left_out: dict[Key, str] = {}
+    left_out: dict[Quantity, str] = {}
     for name, cluster in clusters.items() if likelihood else ():
         if cluster.obstacle is None:
             keys.append(("likelihood", name))
@@ -99,7 +97,7 @@ def evaluate(
         elif name in draws:
             keys.append(("prior", name))
 
-    def compute(draw: Draws, wanted: Collection[Key]) -> dict[Key, Tensor]:
+    def compute(draw: Draws, wanted: Collection[Quantity]) -> dict[Quantity, Tensor]:
         @cache
         def run(summed: tuple[str, ...]) -> dict[str, Node]:
             return sample_nodes(runner.run(draw, summed=summed))
@@ -117,17 +115,17 @@ def evaluate(
 
     if joint and not unknown and not runner.subsampled:
         try:
-            compute(first, [_LOG_JOINT])
-            keys.append(_LOG_JOINT)
+            compute(first, [LOG_JOINT])
+            keys.append(LOG_JOINT)
         except (NotImplementedError, ValueError):
             pass  # a site has no log_prob, or Pyro cannot contract this enumeration
 
-    def keep_equal(one: Mapping[Key, Tensor], other: Mapping[Key, Tensor]) -> None:
+    def keep_equal(one: Mapping[Quantity, Tensor], other: Mapping[Quantity, Tensor]) -> None:
         for key in [key for key in keys if not same_when_batched(one[key], other[key])]:
             keys.remove(key)
             left_out[key] = _why_random(missing if key[0] in _UNSUMMED else unknown)
 
-    def compute_all() -> dict[Key, Tensor]:
+    def compute_all() -> dict[Quantity, Tensor]:
         device, limit = runner.placement.device, runner.memory_limit
         return map_draws(lambda draw: compute(draw, keys), draws, count, device, limit)
 
@@ -138,21 +136,9 @@ def evaluate(
         # A few draws can agree by chance, as when a missing site is only compared with zero.
         keep_equal(results, compute_all())
 
-    def of_kind(kind: str, table: Mapping[Key, Any]) -> dict[str, Any]:
-        return {name: value for (key, name), value in table.items() if key == kind}
-
-    results = {key: results[key] for key in keys}
-    return Evaluation(
-        deterministic=of_kind("deterministic", results),
-        log_likelihood=of_kind("likelihood", results),
-        log_joint=results.get(_LOG_JOINT),
-        log_prior=of_kind("prior", results),
-        prior_left_out=of_kind("prior", left_out),
-        deterministic_left_out=of_kind("deterministic", left_out),
-        likelihood_left_out=of_kind("likelihood", left_out),
-        data=_constant_observations(runner, checked),
-        summed=[name for each in needed.clusters if each.observed for name in each.discrete],
-    )
+    summed = [name for each in needed.clusters if each.observed for name in each.discrete]
+    values = {key: results[key] for key in keys}
+    return Evaluation(values, left_out, _constant_observations(runner, checked), summed)
 
 
 def _with_drawn_local_sites(

@@ -17,7 +17,7 @@ from ppl_devices.models.pyro.forward._discrete import (
 )
 from ppl_devices.models.pyro.forward.blocks import Blocks, draw_at
 from ppl_devices.models.pyro.forward.runner import Runner, name_of
-from ppl_devices.models.sites import check_sizes, fixed_by
+from ppl_devices.models.sites import fixed_draws
 
 
 def predict(
@@ -92,14 +92,8 @@ def _warn_of_ignored_data(runner: Runner, fixed: Collection[str], names: Collect
 
 
 def _latent_draws(runner: Runner, draws: Draws) -> dict[str, Tensor]:
-    """Those that the model is run at, in its shapes. Deterministic sites are computed anew."""
-    check_sizes(draws, runner.sites, 1)
-    return {
-        name: draws[name]
-        .reshape(len(draws[name]), *runner.sites[name].shape)
-        .to(runner.placement.dtype_for(draws[name].dtype))
-        for name in fixed_by(draws, runner.sites)
-    }
+    fixed = fixed_draws(draws, runner.sites)
+    return {name: x.to(runner.placement.dtype_for(x.dtype)) for name, x in fixed.items()}
 
 
 def _as_tensor(name: str, value: object) -> Tensor:
