@@ -8,11 +8,13 @@ through two pinned buffers of our own, and many small ones are packed into one c
 import contextlib
 import ctypes
 import mmap
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -139,6 +141,13 @@ def packed_copies(tensors: Sequence[Tensor], placement: Placement) -> dict[int, 
                 zip(map(id, chain.from_iterable(pack)), _send(pack, placement), strict=True)
             )
     return copies
+
+
+def shared_tensor(array: np.ndarray) -> Tensor:
+    """A tensor in the array's memory, for reading only, so the array need not be writable."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
 
 
 def ask_for_huge_pages(fresh: Tensor) -> None:

@@ -4,7 +4,6 @@ import copy
 import functools
 import itertools
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
@@ -18,6 +17,7 @@ from torch import Tensor
 from ppl_devices.compiler.trace.sparse import sparse_product
 from ppl_devices.core.memory import is_out_of_memory
 from ppl_devices.core.placement import Placement, dtype_name
+from ppl_devices.core.staging import shared_tensor
 from ppl_devices.models.errors import ModelError
 
 # With fewer entries than this each, threads cost more than they save.
@@ -71,19 +71,19 @@ class Csr(NamedTuple):
         return Csr(values, indices, indptr, columns)
 
 
-def make_kernel(matrix: Csr, placement: Placement) -> Kernel:
+def make_kernel(matrix: Csr, placement: Placement, *, recordable: bool = False) -> Kernel:
+    """`recordable` rules out SciPy's kernels, whose calls the compiler cannot see."""
     matrix = matrix.checked()
     assert placement.dtype is not None
+    uses_scipy = placement.device.type == "cpu" and not recordable
     values = np.ascontiguousarray(matrix.values, dtype_name(placement.dtype))
-    index_dtype = np.result_type(matrix.indices, matrix.indptr, np.int32)
-    if max(matrix.shape) >= 2**31:
-        index_dtype = np.dtype(np.int64)
+    index_dtype = np.dtype(np.int32 if max(len(values), *matrix.shape) < 2**31 else np.int64)
+    if uses_scipy:  # It reads the indices where they are, so narrower ones would be a second copy.
+        index_dtype = np.result_type(matrix.indices, matrix.indptr, index_dtype)
     indices, indptr = (np.ascontiguousarray(a, index_dtype) for a in matrix[1:3])
-    if placement.device.type == "cpu":
+    if uses_scipy:
         return HostKernel(Csr(values, indices, indptr, matrix.columns))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        parts = [torch.from_numpy(a).to(placement.device) for a in (values, indices, indptr)]
+    parts = [shared_tensor(array).to(placement.device) for array in (values, indices, indptr)]
     return DeviceKernel(parts[0], parts[1], parts[2], matrix.columns)
 
 
@@ -202,7 +202,10 @@ def _in_place_kernel(format: str) -> Callable[..., None] | None:
 
 
 class DeviceKernel:
-    """CSR products on a device. The transpose is built there, so the matrix crosses once."""
+    """Products through the compiler's own operator, which it can record, batch and compile.
+
+    The transpose is built on the device, so the matrix crosses once.
+    """
 
     threads = 1
 
@@ -227,60 +230,21 @@ class DeviceKernel:
         self.passes += 1
         indptr, indices, values = self._parts[transposed]
         values = values.square() if squared else values
-        shape = self.shape[::-1] if transposed else self.shape
         dense = dense.detach().contiguous()
         if self._has_csr and len(values):
             try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant)")
-                    matrix = torch.sparse_csr_tensor(
-                        indptr, indices, values, shape, device=values.device, check_invariants=False
-                    )
-                return matrix @ dense
+                return sparse_product()(indptr, indices, values, dense)
             except RuntimeError as error:  # Not every device has CSR tensors.
                 if is_out_of_memory(error):
                     raise
                 self._has_csr = False
         rows = torch.repeat_interleave(indptr.diff().long(), output_size=len(values))
-        return scattered_product(values, rows, indices, shape[0], dense)
+        return scattered_product(values, rows, indices, len(indptr) - 1, dense)
 
     def on_host(self, *, transposed: bool) -> scipy.sparse.csr_array:
-        return _fetched(self._parts[transposed], self.shape[::-1] if transposed else self.shape)
-
-
-class OperatorKernel:
-    """Products through the compiler's own operator, which it can record, batch and compile."""
-
-    threads = 1
-
-    def __init__(self, matrix: Csr, placement: Placement) -> None:
-        self.shape, self.passes = matrix.shape, 0
-        rows = scipy.sparse.csr_array(matrix.checked()[:3], shape=matrix.shape, copy=True)
-        rows.sum_duplicates()
-        index = torch.int32 if max(rows.nnz, *rows.shape) < 2**31 else torch.int64
-        self._arrays = {
-            transposed: [
-                torch.from_numpy(array).to(dtype).to(placement.device)
-                for array, dtype in (
-                    (x.indptr, index),
-                    (x.indices, index),
-                    (x.data, placement.dtype),
-                )
-            ]
-            for transposed, x in ((False, rows), (True, rows.T.tocsr()))
-        }
-
-    def multiply(self, dense: Tensor, *, transposed: bool, squared: bool = False) -> Tensor:
-        self.passes += 1
-        indptr, indices, values = self._arrays[transposed]
-        return sparse_product()(indptr, indices, values**2 if squared else values, dense.detach())
-
-    def on_host(self, *, transposed: bool) -> scipy.sparse.csr_array:
-        return _fetched(self._arrays[transposed], self.shape[::-1] if transposed else self.shape)
-
-
-def _fetched(parts: Sequence[Tensor], shape: tuple[int, int]) -> scipy.sparse.csr_array:
-    return _assemble(scipy.sparse.csr_array, shape, *(x.cpu().numpy() for x in parts[::-1]))
+        arrays = (part.cpu().numpy() for part in self._parts[transposed][::-1])
+        shape = self.shape[::-1] if transposed else self.shape
+        return _assemble(scipy.sparse.csr_array, shape, *arrays)
 
 
 def scattered_product(

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,8 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.placement import Placement
-from ppl_devices.models.products.kernels import Csr, Kernel, OperatorKernel, make_kernel
+from ppl_devices.core.staging import shared_tensor
+from ppl_devices.models.products.kernels import Csr, Kernel, make_kernel
 from ppl_devices.models.products.product import Tape
 from ppl_devices.models.pymc.lowering._steps import (
     Role,
@@ -127,8 +127,8 @@ class Builder:
     def kernel(self, matrix: Csr) -> Kernel:
         key = (*map(id, matrix[:3]), matrix.columns)
         if key not in self.kernels:
-            make = OperatorKernel if self._recordable else make_kernel
-            self.kernels[key] = (matrix, make(matrix, self.placement))
+            kernel = make_kernel(matrix, self.placement, recordable=self._recordable)
+            self.kernels[key] = (matrix, kernel)
         return self.kernels[key][1]
 
     def finish(self, inputs: Sequence[Traced], outputs: Sequence[Any]) -> LoweredGraph:
@@ -194,7 +194,5 @@ def _to_tensor(known: Known, dtype: torch.dtype) -> Tensor:
         array = array.astype(np.int64, copy=False)
     if any(stride < 0 for stride in array.strides):
         array = array.copy()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        tensor = torch.from_numpy(array)
+    tensor = shared_tensor(array)
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
