@@ -1,7 +1,7 @@
-"""Undoing the caller's autograd and autocast switches, and walking autograd's graph."""
+"""Undoing the caller's autograd and autocast switches, taking gradients, and walking the graph."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -43,6 +43,22 @@ def _device_types() -> list[str]:
     accelerator = torch.accelerator.current_accelerator()
     kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
     return [kind for kind in kinds if torch.amp.is_autocast_available(kind)]
+
+
+def gradients(
+    output: torch.Tensor,
+    leaves: Sequence[torch.Tensor],
+    *,
+    create_graph: bool = False,
+    retain_graph: bool | None = None,
+) -> list[torch.Tensor]:
+    """As `torch.autograd.grad`, but with zeros for the leaves that `output` does not depend on."""
+    if not output.requires_grad:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    found = torch.autograd.grad(
+        output, leaves, retain_graph=retain_graph, create_graph=create_graph, allow_unused=True
+    )
+    return [torch.zeros_like(x) if g is None else g for g, x in zip(found, leaves, strict=True)]
 
 
 def nodes_behind(

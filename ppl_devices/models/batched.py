@@ -14,6 +14,7 @@ from ppl_devices.compiler.trace.batch import map_over_rows
 from ppl_devices.compiler.trace.functionalize import trace_guarded
 from ppl_devices.compiler.trace.record import Function, Trace, failed_guard, record_guarded
 from ppl_devices.compiler.trace.recorder import Guard
+from ppl_devices.core import autograd
 from ppl_devices.core.errors import warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.staging import placed_on
@@ -27,7 +28,7 @@ _MOST_DRAWS_AT_ONCE = 125
 _MOST_NUMBERS_AT_ONCE = 2**21
 
 
-class Model(Protocol):
+class Evaluator(Protocol):
     """What the sampler asks of a `BatchedModel`, or of the sum of several ranks' shares of one."""
 
     density: Density
@@ -247,9 +248,7 @@ class BatchedModel:
         with torch.enable_grad():
             point = point.detach().requires_grad_()
             value = self.density.log_prob(point).to(point.dtype)
-            if not value.requires_grad:
-                return value, torch.zeros_like(point)
-            (gradient,) = torch.autograd.grad(value, point, materialize_grads=True)
+            (gradient,) = autograd.gradients(value, [point])
         return value.detach(), gradient
 
     def _values_at(self, point: Tensor) -> Sequence[Tensor]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.placement import CPU
-from ppl_devices.models.batched import Model
+from ppl_devices.models.batched import Evaluator
 from ppl_devices.models.density import Density
 from ppl_devices.models.errors import ModelError, is_rejection
 from ppl_devices.models.inits import ChainInits
@@ -27,7 +27,7 @@ _FIRST_CLIMBING_STEP = 0.1
 _STEPS_A_ROUND, _MOST_ROUNDS = 8, 25
 
 
-def first_point(model: Model, init: object, keys: Tensor) -> Tensor:
+def first_point(model: Evaluator, init: object, keys: Tensor) -> Tensor:
     """A start for the first chain, at which the model has been validated. It is on the host."""
     for attempt in range(_ATTEMPTS):
         point = _proposals(model.density, [init], keys[:1], attempt)
@@ -36,7 +36,7 @@ def first_point(model: Model, init: object, keys: Tensor) -> Tensor:
     raise _no_start(model, point[0], f"the last of {_ATTEMPTS} starting points tried")
 
 
-def starting_points(model: Model, inits: ChainInits, keys: Tensor, first: Tensor) -> Tensor:
+def starting_points(model: Evaluator, inits: ChainInits, keys: Tensor, first: Tensor) -> Tensor:
     """A point with a finite density for each chain, on the host.
 
     Many chains start in groups, each from one point, as nested R-hat needs (arXiv 2110.13017).
@@ -92,7 +92,7 @@ def _proposals(density: Density, inits: list[object], keys: Tensor, attempt: int
     return points
 
 
-def _without_hopeless(model: Model, points: Tensor, keys: Tensor, rows: int) -> Tensor:
+def _without_hopeless(model: Evaluator, points: Tensor, keys: Tensor, rows: int) -> Tensor:
     """Replace each random start at which the density has exploded, as a recursion's can.
 
     Taking the best candidate instead would draw all chains to the same mode, and hide the others.
@@ -119,7 +119,7 @@ def _without_hopeless(model: Model, points: Tensor, keys: Tensor, rows: int) -> 
     return candidates(torch.arange(count, device=CPU), is_hopeful.int().argmax(1))
 
 
-def _climbed(model: Model, points: Tensor) -> Tensor:
+def _climbed(model: Evaluator, points: Tensor) -> Tensor:
     """Bring each start that is very far down nearer to the top of its own slope.
 
     The climb follows only the signs of the gradient (Rprop), so no scale or explosion hinders it.
@@ -149,7 +149,7 @@ def _climbed(model: Model, points: Tensor) -> Tensor:
     return _moved(model, top, points - top, lowest=height - margin)
 
 
-def _jittered(model: Model, points: Tensor, keys: Tensor) -> Tensor:
+def _jittered(model: Evaluator, points: Tensor, keys: Tensor) -> Tensor:
     """Move apart what starts have in common, by a few posterior standard deviations at most."""
     shared = (points == points.roll(1, 0)) | (points == points.roll(-1, 0))
     if len(points) == 1 or not shared.any():
@@ -159,7 +159,7 @@ def _jittered(model: Model, points: Tensor, keys: Tensor) -> Tensor:
     return _moved(model, points, offset, _log_density(model, points) - 2 * shared.sum(1) - 2)
 
 
-def _moved(model: Model, points: Tensor, offset: Tensor, lowest: Tensor) -> Tensor:
+def _moved(model: Evaluator, points: Tensor, offset: Tensor, lowest: Tensor) -> Tensor:
     """Add as much of `offset`, by halves, as keeps the log density above `lowest`."""
     for _ in range(_MOST_HALVINGS):
         if (near := _log_density(model, points + offset) >= lowest).all():
@@ -168,18 +168,18 @@ def _moved(model: Model, points: Tensor, offset: Tensor, lowest: Tensor) -> Tens
     return torch.where(near[:, None], points + offset, points)
 
 
-def _log_density(model: Model, points: Tensor) -> Tensor:
+def _log_density(model: Evaluator, points: Tensor) -> Tensor:
     return _evaluate(model, points)[0]
 
 
-def _evaluate(model: Model, points: Tensor) -> tuple[Tensor, Tensor]:
+def _evaluate(model: Evaluator, points: Tensor) -> tuple[Tensor, Tensor]:
     """The log density is minus infinity wherever it or its gradient is not finite."""
     log_density, gradient = on_host(model, model.density.placement.device)(points)
     is_finite = log_density.isfinite() & gradient.isfinite().all(1)
     return log_density.where(is_finite, -torch.inf), gradient.clone()
 
 
-def _is_valid(model: Model, point: Tensor) -> bool:
+def _is_valid(model: Evaluator, point: Tensor) -> bool:
     """Another point may mend a distribution's parameter. Bad data is an error at once."""
     try:
         model.check(point, "the starting point")
@@ -190,7 +190,7 @@ def _is_valid(model: Model, point: Tensor) -> bool:
     return True
 
 
-def _no_start(model: Model, point: Tensor, where: str) -> ModelError:
+def _no_start(model: Evaluator, point: Tensor, where: str) -> ModelError:
     """The model's own check raises a better error, which names the site, if it can."""
     model.check(point, where)
     return ModelError(f"The log density is not finite at {where}. Pass another init.", kind="start")

@@ -17,7 +17,7 @@ from ppl_devices.inference.sampling._diagnostics import (
     plain_r_hat,
     suspects,
 )
-from ppl_devices.models.batched import Model
+from ppl_devices.models.batched import Evaluator
 from ppl_devices.models.errors import ModelError, without_values
 from ppl_devices.nuts.metric import MANY_CHAINS
 from ppl_devices.results.sample import SampleResult
@@ -39,7 +39,7 @@ _MOST_COMPARED = 500  # draws, in the search for what goes with divergences
 _VALIDATED_COORDINATES = 4
 
 
-def warn_if_invalid(model: Model, positions: Tensor) -> None:
+def warn_if_invalid(model: Evaluator, positions: Tensor) -> None:
     """Steps are not validated, so a probability above 1 or a negative rate can go unnoticed.
 
     Of `positions` (chain, draw, dimension), the outermost are the likeliest to be invalid.

@@ -17,7 +17,7 @@ from ppl_devices.inference.sampling._fingerprint import (
 )
 from ppl_devices.inference.sampling.identity import density_for_draws, require_same
 from ppl_devices.inference.sampling.runner import Runner, planned_iterations
-from ppl_devices.models.batched import BatchedModel, Model
+from ppl_devices.models.batched import BatchedModel, Evaluator
 from ppl_devices.models.layout import Layout
 from ppl_devices.nuts.metric import Metric, diagonal_metric, rank_for, strongest_directions
 from ppl_devices.nuts.random import chain_keys
@@ -115,7 +115,7 @@ def _adopted(runner: Runner, mcmc: Any, samples: Group, positions: Tensor, draws
     return Segment(whole, draws, earlier)
 
 
-def _unconstrained_draws(samples: Group, model: Model) -> Tensor:
+def _unconstrained_draws(samples: Group, model: Evaluator) -> Tensor:
     """Through the model, draw by draw, since a support may depend on other sites."""
     density = model.density
     if differing := samples.keys() ^ density.layout.slices.keys():

@@ -11,7 +11,7 @@ from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.core.memory import return_freed_memory
 from ppl_devices.core.options import RunOptions
 from ppl_devices.inference.sampling.engine import TickEngine
-from ppl_devices.models.batched import BatchedModel, Model
+from ppl_devices.models.batched import BatchedModel, Evaluator
 from ppl_devices.nuts.block import BlockRun, block_length, new_workspace
 from ppl_devices.nuts.chains import Advance
 from ppl_devices.nuts.schedule import Settings
@@ -42,7 +42,7 @@ class Runner:
     def __init__(
         self, model: BatchedModel, options: RunOptions, chains: int, why_moved: str | None
     ) -> None:
-        self.model: Model = model
+        self.model: Evaluator = model
         self.options, self.why_moved, self.is_trusted = options, why_moved, True
         self._batched, self._chains = model, chains
         self.device = model.density.placement.device
