@@ -13,7 +13,7 @@ def outside_inference_mode() -> Iterator[None]:
     if not torch.is_inference_mode_enabled():
         yield
         return
-    # Leaving it also starts autograd's threads, which not every device has.
+    # Leaving inference mode also switches on autograd's worker threads, which some devices lack.
     with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
         yield
 
@@ -27,7 +27,7 @@ def differentiating() -> Iterator[None]:
 
 @contextmanager
 def without_autocast() -> Iterator[None]:
-    """On every device: a log density whose products keep three digits has another posterior."""
+    """Turn autocast off on every device, as half-precision products would change the posterior."""
     with ExitStack() as stack:
         for kind in autocasting_device_types():
             stack.enter_context(torch.autocast(kind, enabled=False))

@@ -42,7 +42,7 @@ def is_index_overflow(error: BaseException) -> bool:
 
 @contextmanager
 def explaining_out_of_memory(message: str) -> Iterator[None]:
-    """Raise our error in place of torch's. One of ours from further in says more, and passes."""
+    """Raise our error in place of torch's. Ours from an inner call says more, so it is kept."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -71,6 +71,6 @@ def checked_memory_limit(limit: object) -> int | None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MiB, and gaps between them can exceed what is in use."""
+    """Give freed memory back to the system. glibc would keep all blocks of up to 32 MiB."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

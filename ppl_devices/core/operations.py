@@ -57,7 +57,7 @@ PRODUCTS = frozenset(
     _methods("matmul __matmul__ __rmatmul__ mm mv bmm dot")
     | {torch.matmul, torch.mm, torch.mv, torch.bmm, torch.dot, F.linear}
 )
-"""Known to refuse mixed dtypes, and too common to find that out from an exception each time."""
+"""Functions that refuse mixed dtypes, and are too common to learn that from an error each time."""
 
 SUMS = frozenset(_methods("sum nansum") | {torch.sum, torch.nansum})
 
@@ -117,7 +117,7 @@ class FunctionMode(TorchFunctionMode):
 
 
 class OperatorMode(DispatchMode):
-    """While it is entered, every kernel goes through `run`, where no wrap has any effect."""
+    """While it is entered, every kernel goes through `run`, in which `policy.wrap` is off."""
 
     def run(self, op: Operation) -> object:
         raise NotImplementedError

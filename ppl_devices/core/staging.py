@@ -294,7 +294,7 @@ def _split(flat: Tensor, sizes: list[int]) -> Sequence[Tensor]:
     if flat.is_cpu:  # Torch's annotation knows only the form with `out`.
         return torch.split_with_sizes_copy(flat, sizes)  # type: ignore[func-returns-value,return-value]
     # Torch has no call that only allocates many tensors, and a Python loop would cost more than
-    # all the rest. This product keeps any dtype. One kernel then overwrites the results.
+    # all the rest. Multiplying by `True` allocates them in any dtype; one kernel then fills them.
     templates = {size: flat[:size] for size in set(sizes)}
     parts = foreach_mul([*map(templates.__getitem__, sizes)], True)
     torch.split_with_sizes_copy(flat, sizes, out=parts)

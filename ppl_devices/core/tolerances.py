@@ -64,7 +64,7 @@ def term_allowance(term: float, stored: torch.dtype, now: torch.dtype) -> float:
 
 
 def posterior_allowance(log_density: Tensor) -> Tensor:
-    """How far two engines' log densities may differ before the posterior is another.
+    """How far two engines' log densities may differ and still give the same posterior.
 
     It is generous, as a Cholesky factor can lose digits.
     """
@@ -74,7 +74,7 @@ def posterior_allowance(log_density: Tensor) -> Tensor:
 
 
 def is_negligible_in_log_density(size: float, dtype: torch.dtype) -> bool:
-    """Whether a log density can bear the rounding of a total of this size."""
+    """Whether the rounding error of a sum of this size is too small to matter in a log density."""
     return size < (1e7 if dtype is torch.float64 else 1e3)
 
 

@@ -7,7 +7,7 @@ from ppl_devices.core import torch_private
 
 
 def is_being_transformed() -> bool:
-    """Under a tracer, `vmap` or forward-mode AD, a copy must be part of what they see."""
+    """Whether a tracer, `vmap` or forward-mode AD is active, and so must see every copy."""
     return (
         torch_private.jit_tracing_state() is not None
         or torch_private.maybe_current_level() is not None

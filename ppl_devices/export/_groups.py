@@ -71,11 +71,13 @@ def collect(
         stats.update(imputed_energy(stats["lp"], source.momenta))
 
     if isinstance(posterior_predictive, Mapping):
-        own = _callers(posterior_predictive, "posterior_predictive", sites, data, dims, source)
+        own = _supplied_draws(
+            posterior_predictive, "posterior_predictive", sites, data, dims, source
+        )
         groups["posterior_predictive"] = {k: v for k, v in own.items() if k not in source.draws}
     drawn = {}
     if isinstance(prior, Mapping):
-        drawn = _callers(prior, "prior", sites, data, dims, None)
+        drawn = _supplied_draws(prior, "prior", sites, data, dims, None)
     elif prior and model is not None:
         names = names_of(sites, "latent", "observed", "deterministic")
         stream = model.rebind({}, Prediction()).forward(
@@ -166,7 +168,7 @@ def _from_model(
     observed = names_of(sites, "observed")
     fresh = [*observed, *(name for name in undrawn if name not in result.summed), *underived]
     names = [name for name in fresh if name in (source.predicted_sites or fresh)]
-    # To give every observed site is to ask for the discrete sites, and not for the data again.
+    # A caller who gives every observed site wants the discrete sites, so the data is still drawn.
     gives_all = all(any(matches(k, given) for k in (y, *sites[y].aliases)) for y in observed)
     groups["posterior_predictive"] = drawn(names, () if gives_all else given, seed)
     return groups
@@ -189,7 +191,7 @@ def with_integers(groups: Mapping[str, Group], sites: Sites) -> dict[str, Group]
     }
 
 
-def _callers(
+def _supplied_draws(
     samples: Mapping[str, Any],
     what: str,
     sites: Sites,

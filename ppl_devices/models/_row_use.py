@@ -56,7 +56,7 @@ def _block_lookups(output: Tensor, rows: int) -> None:
 
 
 def _is_lookup(node: Node, rows: int) -> bool:
-    """Not so a mask, or the index with which a categorical picks its probabilities."""
+    """Whether it indexes by 0, 1, 2, ... alone, unlike a mask or a categorical's `log_prob`."""
     if node.name() not in SAVED_INDICES:
         return False
     saved = tree_leaves(getattr(node, SAVED_INDICES[node.name()]))

@@ -1,4 +1,4 @@
-"""A density evaluated at many points at once: through its graph if that is faithful."""
+"""A density evaluated at many points at once, through its graph if that gives the same values."""
 
 import functools
 import inspect
@@ -29,7 +29,7 @@ _MOST_NUMBERS_AT_ONCE = 2**21
 
 
 class Evaluator(Protocol):
-    """What the sampler asks of a `BatchedModel`, or of the sum of several ranks' shares of one."""
+    """What the sampler calls: a `BatchedModel`, or the sum of one over several ranks."""
 
     density: Density
 
@@ -61,7 +61,7 @@ class BatchedModel:
         self._run_graph: Function
         self._run_site_graph: Function
         self._names: list[str] = []
-        self._examples: Sequence[Tensor] = ()  # points, and what the graph must give there
+        self._examples: Sequence[Tensor] = ()  # Points, and what the graph must give there.
         self._numbers_per_point = density.layout.size
 
     def __call__(self, points: Tensor) -> Sequence[Tensor]:
@@ -171,7 +171,8 @@ class BatchedModel:
         width = min(_MOST_DRAWS_AT_ONCE, budget // (chains * self._numbers_per_point))
         width = max(1, width) if self.graph is not None else 1
         pieces = []
-        # Kernels round differently by position, so draw n has the same place however a run is cut.
+        # A kernel's rounding can depend on the place in a batch. So draw n always takes place
+        # n % width, and a resumed run has the same values as an uninterrupted one.
         for start in range(-(first % width), count, width):
             picked = torch.arange(start, start + width, device=CPU).clamp(0, count - 1)
             points = draws[:, picked].flatten(0, 1).to(self.density.placement.device)

@@ -18,8 +18,8 @@ _MOST_HALVINGS = 60
 _FEWEST_GROUPS, _MOST_GROUPS = 8, 16
 
 # A random start is compared with the points 1/2, 1/4 and 1/8 of the way to it from the origin, and
-# with three more such rays. Along one ray a quadratic falls by a factor of 64 at most, so only a
-# density that explodes falls by `_HOPELESS`.
+# with three more such rays. Along one ray, a quadratic log density grows in size by a factor of 64
+# at most. A factor of more than `_HOPELESS` therefore means that it has exploded.
 _RAYS, _POINTS_A_RAY = 4, 4
 _HOPELESS = 100
 

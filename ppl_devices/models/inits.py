@@ -13,7 +13,7 @@ from ppl_devices.models.start import ChainValue, shape_of
 
 
 class _Draw(NamedTuple):
-    """Not a dict, so that a site which the new model lacks is passed over, as in a `MapResult`."""
+    """One draw of an earlier run. Unlike a dict, it may name sites that the new model lacks."""
 
     values: dict[str, Tensor]
 
@@ -47,19 +47,22 @@ class ChainInits:
                 }
             )
         if isinstance(self._init, Mapping):
-            return {**self._init, **{key: ChainValue(self._init[key], chain) for key in self._long}}
+            return {
+                **self._init,
+                **{key: ChainValue(self._init[key], chain) for key in self._keys_by_chain},
+            }
         return self._init
 
     def differ(self, density: Density, point: Tensor) -> bool:
         """Whether each chain was given its own start. The model can be run at `point`."""
         if self._draws is not None:
             return all(len(value) >= self._chains for value in self._draws.values())
-        if not (isinstance(self._init, Mapping) and self._long):
+        if not (isinstance(self._init, Mapping) and self._keys_by_chain):
             return self._is_list
         values = density.constrain(point.to(density.placement.device))
         return any(
             len(shape_of(self._init[key])) > values[name].dim()
-            for key in self._long
+            for key in self._keys_by_chain
             if (name := getattr(key, "name", key)) in values  # PyMC's variables can be keys.
         )
 
@@ -87,7 +90,7 @@ class ChainInits:
         return None
 
     @property
-    def _long(self) -> list[object]:
+    def _keys_by_chain(self) -> list[object]:
         """The keys whose values may have a chain axis."""
         return [key for key, value in self._init.items() if shape_of(value)[:1] == (self._chains,)]
 

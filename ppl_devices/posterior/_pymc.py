@@ -17,7 +17,7 @@ from ppl_devices.posterior.source import Call, Posterior, Request
 
 
 class Witness(NamedTuple):
-    """A point of a result, and the log density that its model had there."""
+    """A point of a result and its log density, which will differ now if the data has changed."""
 
     log_density: float
     is_float64: bool

@@ -98,13 +98,11 @@ def _switch_off_inheritance() -> None:
     for name in ("todense", "tocoo", "tocsc", "tocsr"):
         setattr(Operand, name, _refused_method(name, _SCIPY_ADVICE))
     # `pm.Data` and `observed=` look for these two, which is our chance to say what to write.
+    as_data = _refused_method("Use as PyMC data", f"{_PYMC_ADVICE} {_OBSERVED_ADVICE}")
     for name in ("to_numpy", "isnull"):
-        setattr(
-            Operand, name, _refused_method("Use as PyMC data", f"{_PYMC_ADVICE} {_OBSERVED_ADVICE}")
-        )
-    Operand.type = _refused_attribute(
-        "type", f"{_ADVICE} {_CAR_ADVICE}"
-    )  # `pm.CAR` reads it first.
+        setattr(Operand, name, as_data)
+    # This is the first thing that `pm.CAR` reads.
+    Operand.type = _refused_attribute("type", f"{_ADVICE} {_CAR_ADVICE}")
 
 
 _switch_off_inheritance()

@@ -170,7 +170,11 @@ class _OneByOne(DrawStream[Key]):
 
 
 def _constants(model: Any) -> dict[str, Any]:
-    """A sparse matrix's arrays are left out, unless PyMC would then draw a variable afresh."""
+    """The model's `pm.Data`, without the arrays of sparse matrices that only the likelihood reads.
+
+    `pm.sample_posterior_predictive` takes data that an export lacks to have changed, and then
+    draws every variable that depends on it from its prior.
+    """
     in_priors = set(ancestors(model.free_RVs))
     return {
         name: value

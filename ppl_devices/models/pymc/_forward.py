@@ -17,9 +17,9 @@ from pytensor.scan.op import Scan
 from ppl_devices.core.errors import InvalidValueError, first_line
 from ppl_devices.models.pymc._variables import observed_variables
 
-# PyTensor's compilers take seconds. Python is done sooner with this many numbers of data, counted
-# once for each draw; a draw's own overhead counts as so many more.
-_MOST_NUMBERS_IN_PYTHON, _NUMBERS_PER_DRAW = 10_000_000, 500
+# PyTensor's compilers take seconds, so Python is quicker until the draws read this many numbers.
+_MOST_NUMBERS_IN_PYTHON = 10_000_000
+_NUMBERS_PER_DRAW = 500  # A draw's overhead costs as much as reading this many.
 _REMEDY = (
     "After pm.set_data or set_value, all data must have the same rows, and a mixture or a censored "
     "variable needs dims= or shape= that follow them. A flat prior cannot be drawn from."
@@ -43,7 +43,7 @@ class Sampler:
         variables = _following_the_data(model)
         inputs = {model[name]: model[name].type() for name in fixed}
         data = {model[name]: model.rvs_to_values[model[name]] for name in given}
-        # Each variable's generator has its place among all of them, whichever are asked for.
+        # All variables get a generator, so that one's draws do not depend on which are asked for.
         self._generators = {
             old: pytensor.shared(np.random.default_rng(0))
             for old in find_rng_nodes(list(variables.values()))

@@ -79,7 +79,7 @@ _COMPARISONS: dict[str, Callable[..., Tensor]] = {
     "IsNan": torch.isnan,
     "IsInf": torch.isinf,
 }
-# A zero sent back through these stays a zero, whatever their inputs.
+# These have a finite slope everywhere, so a zero sent back through them never becomes NaN.
 _GENTLE: dict[str, Callable[..., Tensor]] = {
     "Add": _folded(torch.add),
     "Sub": torch.sub,
@@ -106,6 +106,7 @@ _GENTLE: dict[str, Callable[..., Tensor]] = {
     "Deg2Rad": torch.deg2rad,
     "Rad2Deg": torch.rad2deg,
 }
+# These may have no finite slope at some inputs; see `_steps`.
 _STEEP: dict[str, Callable[..., Tensor]] = {
     "Mul": _folded(torch.mul),
     "TrueDiv": torch.div,

@@ -169,7 +169,7 @@ class _Loop:
         except (NotImplementedError, TypeError, ValueError):
             return
         given |= {stand_in: self.series[variable] for variable, stand_in in stand_ins.items()}
-        # For an Op that it cannot vectorise, PyTensor gives a loop in disguise.
+        # For an Op that it cannot vectorise, PyTensor gives a `Blockwise`, which is a loop too.
         if any(
             isinstance(each.op, Blockwise) and not is_linalg(each.op.core_op)
             for each in toposort(batched, blockers=list(given))

@@ -89,7 +89,7 @@ def _inferred(
 
 
 def _warn_of_shared(runner: Runner, fixed: Collection[str], names: Collection[str]) -> None:
-    """For want of the fitted data, a summed-out site that many points share cannot be inferred."""
+    """Without the fitted data, a summed-out site that many points share cannot be inferred."""
     discrete = {name for name in names if runner.sites[name].enumerable}
     if shared := _shared(runner, discrete, fixed):
         warn(
