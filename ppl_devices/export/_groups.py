@@ -89,7 +89,10 @@ def collect(
     groups["prior_predictive"] = {name: value for name, value in drawn.items() if name in observed}
 
     if constant_data:
-        groups["constant_data"] = _constants(model.arguments if model else source.arguments, data)
+        # PyMC lists observations here only if a prior reads them, and then needs them to predict.
+        repeated = {} if model and model.model.library == "pymc" else data
+        arguments = model.arguments if model else source.arguments
+        groups["constant_data"] = _constants(arguments, repeated)
     return {name: group for name, group in groups.items() if group}
 
 

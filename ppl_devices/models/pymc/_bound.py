@@ -138,11 +138,19 @@ class BoundPyMCModel:
         undrawn = [k for k, site in sites.items() if site.kind == "latent" and k not in fixed]
         if undrawn and self._source.potentials:
             warn(f"{quoted(undrawn)} is drawn from its prior, without the model's potentials.")
-        strays = [name for name in draws if name not in sites]
-        if strays and (unmeant := [name for name in undrawn if not sites[name].redrawn]):
+        unmeant = [name for name in undrawn if draws and not sites[name].redrawn]
+        if unmeant and (strays := [name for name in draws if name not in sites]):
             warn(
                 f"{quoted(unmeant)} has no draws, so its prior is used, and the draws of "
                 f"{quoted(strays)} belong to no variable. Check the names."
+            )
+            return
+        upstream = set(ancestors(self._source.observed_RVs)) if unmeant else set()
+        if informed := [name for name in unmeant if self._source[name] in upstream]:
+            warn(
+                f"The posterior has no draws of {quoted(informed)}, which the observations depend "
+                "on, so it is drawn from its prior and deterministic variables are computed from "
+                "that. Keep its draws, or name it in redraw= if the prior is meant."
             )
 
 

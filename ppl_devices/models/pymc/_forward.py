@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.pytensorf import compile as compile_function
 from pymc.pytensorf import find_rng_nodes
@@ -20,6 +21,7 @@ from ppl_devices.models.pymc._variables import observed_variables
 # PyTensor's compilers take seconds, so Python is quicker until the draws read this many numbers.
 _MOST_NUMBERS_IN_PYTHON = 10_000_000
 _NUMBERS_PER_DRAW = 500  # A draw's overhead costs as much as reading this many.
+_CUSTOM = (CustomDistRV, CustomSymbolicDistRV)
 _REMEDY = (
     "After pm.set_data or set_value, all data must have the same rows, and a mixture or a censored "
     "variable needs dims= or shape= that follow them. A flat prior cannot be drawn from."
@@ -107,9 +109,18 @@ def _following_the_data(model: Any) -> dict[str, Any]:
             continue
         size = [rv.shape[axis] for axis in range(op.batch_ndim(node))]
         for parameter, core in zip(op.dist_params(node), op.ndims_params, strict=True):
+            # A `CustomDist` may take a vector of coefficients, whose length says nothing of rows.
+            if isinstance(op, _CUSTOM) and not _reads_data(model, parameter):
+                continue
             for axis in range(1, min(parameter.ndim - core, len(size)) + 1):
                 if parameter.type.shape[-core - axis] != 1:
                     size[-axis] = parameter.shape[-core - axis]
         if size:
             variables[rv.name] = change_dist_size(rv, size)
     return variables
+
+
+def _reads_data(model: Any, parameter: Any) -> bool:
+    """Whether it is computed from an array that can be replaced, other than through a prior."""
+    found = ancestors([parameter], blockers=model.free_RVs)
+    return any(hasattr(v, "get_value") and getattr(v, "ndim", 0) > 0 for v in found)

@@ -1,5 +1,7 @@
 """`sample`, `to_arviz`, `predict` and `profile` on PyMC models, against closed forms and PyMC."""
 
+import warnings
+
 import arviz as az
 import numpy as np
 import pandas as pd
@@ -233,6 +235,53 @@ def test_a_variable_of_another_size_and_a_flat_prior_are_refused(run):
         HOST.predict(model, run)
     with pytest.raises(PplDevicesError, match="flat prior"):
         HOST.predict(model, None)
+
+
+def repeated(**values):
+    return {
+        name: torch.tensor(x).double().expand(1, 50, *np.shape(x)) for name, x in values.items()
+    }
+
+
+def test_pymc_keeps_the_draws_of_a_variable_whose_prior_reads_the_observations():
+    with pm.Model() as model:
+        data = pm.Data("data", Y)
+        pm.Normal("y", pm.Normal("a", data.mean(), 100), observed=data)
+    export = to_arviz(repeated(a=3.0), model=model, group_by_chain=True)
+    assert set(export.get("constant_data", ())) == set(pm.backends.arviz.find_constants(model))
+    drawn = pm.sample_posterior_predictive(export, model, random_seed=0, progressbar=False)
+    assert drawn["posterior_predictive"]["y"].values.std() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        {"random": lambda x, b, rng=None, size=None: rng.normal(b[0] + b[1] * x, 1e-6, size)},
+        {"dist": lambda x, b, size: pm.Normal.dist(b[0] + b[1] * x, 1e-6, size=size)},
+    ],
+    ids=["random", "dist"],
+)
+@pytest.mark.parametrize("has_rows", [False, True])
+def test_a_custom_distribution_has_the_rows_of_its_data_and_not_of_its_coefficients(draw, has_rows):
+    with pm.Model(coords={"term": ["intercept", "slope"]}) as model:
+        x = pm.Data("x", OFFSET if has_rows else 0.0)
+        pm.CustomDist("y", x, pm.Normal("b", dims="term"), observed=Y, **draw)
+    pm.set_data({"x": np.ones(5) if has_rows else 1.0}, model=model)
+    found = HOST.predict(model, repeated(b=[1.0, 2.0]), group_by_chain=True)["y"]
+    assert found.shape == (1, 50, 5 if has_rows else 60)
+    np.testing.assert_allclose(found, 3, atol=1e-4)
+
+
+def test_a_fitted_variable_without_draws_is_not_taken_from_its_prior_in_silence():
+    with pm.Model() as model:
+        effect = pm.Deterministic("effect", 100 * pm.Normal("z"))
+        pm.Normal("y", effect, pm.HalfNormal("s"), observed=Y)
+        pm.Normal("new", effect)
+    kept = repeated(effect=5.0, s=1.0)  # As after `pm.sample(var_names=["effect", "s"])`.
+    with pytest.warns(PplDevicesWarning, match='no draws of "z", which'):
+        HOST.predict(model, kept, group_by_chain=True)
+    with warnings.catch_warnings(action="error", category=PplDevicesWarning):
+        HOST.predict(model, kept, group_by_chain=True, redraw="z")
 
 
 def test_profile_times_a_pymc_model():
