@@ -33,9 +33,10 @@ def test_the_script_fails_on_a_device_and_is_then_fitted_there(device, tmp_path)
 
 def test_pyro_and_pymc_agree_on_the_hierarchical_model(tmp_path):
     names, _ = run("hierarchical", tmp_path)
-    for each in ("run", "longer", "pymc_run"):
+    for each in ("run", "longer", "pymc_run", "pymc_longer"):
         assert names[each].samples["tau"].mean() == pytest.approx(0.32, abs=0.01)
-    assert names["longer"].samples["tau"].shape == (4, 1500)
+    for each in ("longer", "pymc_longer"):
+        assert names[each].samples["tau"].shape == (4, 1500)
 
     drawn = names["run"].samples
     mean = drawn["mu"].mean().item() + drawn["beta"].mean().item() * np.arange(2)
@@ -48,5 +49,7 @@ def test_pyro_and_pymc_agree_on_the_hierarchical_model(tmp_path):
 def test_the_sparse_regression_predicts_held_out_flights(device, tmp_path):
     names, _ = run("regression", tmp_path)
     assert names["best"].converged and names["best"].engine.device == device
+    by_effect = list(names["labels"])
+    assert "DL" in by_effect[:2] and "EV" in by_effect[-2:]
     assert names["error"] < 0.95 * names["actual"].std()
     assert 0.88 < names["covered"] < 0.96
