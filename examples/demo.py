@@ -36,7 +36,7 @@ def radon(policy: DevicePolicy, steps: int, draws: int, plot: Path) -> None:
     table = az.summary(result, var_names=SHOWN, round_to=3)[["mean", "sd", "ess_bulk", "r_hat"]]
     table["laplace"] = [best.values[name].item() for name in table.index]
     table["se"] = [best.standard_errors(name).item() for name in table.index]
-    print(table.round(3).round({"ess_bulk": 0}))
+    print(table.round(3).astype({"ess_bulk": int}))
 
     plt.switch_backend("agg")
     with plt.rc_context({"figure.constrained_layout.use": True}):
@@ -54,7 +54,7 @@ def spam_filter(policy: DevicePolicy) -> None:
         logit = pm.Deterministic("logit", pm.Normal("intercept", sigma=5) + words @ beta)
         pm.Bernoulli("spam", logit_p=logit, observed=spam[~held_out])
     best = policy.find_map(model, progress=False)
-    print(f"{words.shape[0]:,} messages x {words.shape[1]:,} words and pairs, {best.engine}")
+    print(f"{words.shape[0]:,} messages x {words.shape[1]:,} words and pairs, kept sparse")
     print(best.message)
 
     words.set_value(counts[held_out])
