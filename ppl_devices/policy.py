@@ -48,6 +48,27 @@ class DevicePolicy:
         memory_limit: the bytes of working memory for calls that split their work into blocks.
             What you place yourself, with `move`, `wrap` or `tensor`, does not count.
         compile: whether models are compiled: `True`, `False`, or `"auto"` for when it pays.
+
+    Example:
+        The methods' examples go on from here.
+
+        ```python
+        import pyro, pyro.distributions as dist, torch
+        from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO
+        from pyro.infer.autoguide import AutoNormal
+        from ppl_devices import DevicePolicy
+
+
+        def model(x, y=None):
+            slope = pyro.sample("slope", dist.Normal(0.0, 10.0))
+            with pyro.plate("row", len(x)):
+                pyro.sample("y", dist.Normal(slope * x, 1.0), obs=y)
+
+
+        x = torch.randn(100)
+        y = 2 * x + torch.randn(100)
+        policy = DevicePolicy("auto")
+        ```
     """
 
     device: torch.device
@@ -97,7 +118,7 @@ class DevicePolicy:
 
         Example:
             ```python
-            svi = policy.move(SVI(model, guide, Adam({}), Trace_ELBO()))
+            svi = policy.move(SVI(model, AutoNormal(model), pyro.optim.Adam({}), Trace_ELBO()))
             svi.step(x, y)  # x and y may still be on the CPU
             ```
         """
@@ -112,7 +133,7 @@ class DevicePolicy:
 
         Example:
             ```python
-            mcmc = MCMC(NUTS(policy.wrap(model)), 1000)
+            mcmc = MCMC(NUTS(policy.wrap(model)), 50)
             mcmc.run(x, y)
             ```
         """
@@ -194,7 +215,7 @@ class DevicePolicy:
 
         Example:
             ```python
-            result = policy.fit(model, AutoNormal(model), args=(x, y), steps=10_000, seed=0)
+            result = policy.fit(model, AutoNormal(model), args=(x, y), steps=2000, seed=0)
             result.guide.median()
             ```
         """
@@ -269,7 +290,7 @@ class DevicePolicy:
             ```python
             run = policy.sample(model, args=(x, y), seed=0)  # a pm.Model takes no args
             print(run.summary())
-            run.samples["sigma"]  # (chain, draw)
+            run.samples["slope"]  # (chain, draw)
             ```
         """
         from ppl_devices.inference.sampling.sample import sample
@@ -320,7 +341,8 @@ class DevicePolicy:
 
         Example:
             ```python
-            longer = policy.resume(run, extra_draws=1000)
+            run = policy.sample(model, args=(x, y), seed=0)
+            longer = policy.resume(run, extra_draws=500)
             ```
         """
         from ppl_devices.inference.sampling.resume import resume
@@ -337,7 +359,14 @@ class DevicePolicy:
         )
 
     def to_arviz(self, obj: Any, **options: Any) -> Any:
-        """`ppl_devices.to_arviz`, with the model run on this device and within `memory_limit`."""
+        """`ppl_devices.to_arviz`, with the model run on this device and within `memory_limit`.
+
+        Example:
+            ```python
+            run = policy.sample(model, args=(x, y), seed=0)
+            idata = policy.to_arviz(run, posterior_predictive=True)  # for az.loo, az.plot_ppc, ...
+            ```
+        """
         from ppl_devices.export.to_arviz import to_arviz
 
         device = self.device if has_float64(self.device) else None  # Draws may be float64.
@@ -382,7 +411,9 @@ class DevicePolicy:
 
         Example:
             ```python
-            policy.predict(model, run, args=(x_new,))["y"]  # (chain, draw, len(x_new))
+            run = policy.sample(model, args=(x, y), seed=0)
+            x_new = torch.linspace(-2, 2, 5)
+            policy.predict(model, run, args=(x_new,))["y"]  # (chain, draw, 5)
             policy.predict(model, run, args=(x_new,), reduce=[0.05, 0.95])["y"][0.95]
             ```
         """
@@ -414,7 +445,7 @@ class DevicePolicy:
 
         Example:
             ```python
-            policy.save(run, "run.safetensors")
+            policy.save(policy.find_map(model, args=(x, y)), "best.safetensors")
             ```
         """
         from ppl_devices.inference.save import save
@@ -434,8 +465,8 @@ class DevicePolicy:
 
         Example:
             ```python
-            run = policy.load("run.safetensors")
-            policy.load("svi.safetensors", into=svi)
+            policy.sample(model, args=(x, y), seed=0, checkpoint="runs/slope")
+            run = policy.load("runs/slope")  # in any process, even while that one is sampling
             ```
         """
         from ppl_devices.checkpoint.objects import load
@@ -447,9 +478,11 @@ class DevicePolicy:
 
         Example:
             ```python
+            import pymc as pm, scipy.sparse as sp
+
             with pm.Model():
-                X = policy.sparse(scipy_matrix)
-                pm.Normal("y", X @ pm.Normal("beta", shape=X.shape[1]), observed=y)
+                X = policy.sparse(sp.random_array((100, 5000), density=0.01))
+                pm.Normal("y", X @ pm.Normal("beta", shape=5000), observed=y.numpy())
             ```
         """
         from ppl_devices.sparse import sparse_matrix
@@ -488,13 +521,13 @@ class DevicePolicy:
             max_evaluations: the budget of gradients and Hessian-vector products.
             shard_sites: under `torchrun`, the observed sites of which each rank has its own rows.
                 They are summed over ranks, and every other term is counted once. Every rank gets
-                the same result, and all must call its `standard_errors` together.
+                the same result, and all must call its `standard_errors` or `draw` together.
 
         Example:
             ```python
-            best = policy.find_map(model, integrate=["user", "item"])
-            best.values["user_sd"], best.standard_errors("user_sd")
-            to_arviz(best.draw(1000))
+            best = policy.find_map(model, args=(x, y))  # for group effects, add integrate=[...]
+            print(best.values["slope"], best.standard_errors("slope"))
+            draws = best.draw(200)  # for to_arviz or predict
             ```
         """
         from ppl_devices.inference.mode.find_map import find_map
@@ -567,7 +600,7 @@ class DevicePolicy:
 
         Example:
             ```python
-            features = policy.chunked(network)(images)
+            padded = policy.chunked(torch.nn.ReflectionPad2d(1))(torch.randn(64, 3, 32, 32))
             ```
         """
         return guarded(fn, Chunker(dim, split, out_dim, max_elements, self._options()), "chunked")
@@ -614,7 +647,7 @@ class DevicePolicy:
 
         Example:
             ```python
-            print(policy.profile(model, args=(x, y), chains=(4, 1024)))
+            print(policy.profile(model, args=(x, y), chains=(4, 256)))
             ```
         """
         from ppl_devices.diagnose.profiling.profile import profile

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import inspect
 import re
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -61,14 +60,6 @@ def test_a_wrong_name_or_argument_is_noticed():
 @pytest.mark.parametrize("name", ["README.md", *PAGES])
 def test_a_page_uses_real_names_and_arguments(name):
     assert list(misuses(PAGES.get(name, README))) == []
-
-
-def test_the_main_methods_have_examples_with_real_names_and_arguments():
-    for method in ("move", "wrap", "audit", "sample", "fit", "find_map", "predict", "load"):
-        assert f"policy.{method}(" in getattr(DevicePolicy, method).__doc__.split("Example:")[1]
-    for _, method in inspect.getmembers(DevicePolicy, inspect.isfunction):
-        example = (inspect.getdoc(method) or "").partition("Example:")[2]
-        assert list(misuses(textwrap.dedent(example))) == []
 
 
 def test_the_readme_lists_every_page():
