@@ -65,6 +65,7 @@ class DevicePolicy:
                 pyro.sample("y", dist.Normal(slope * x, 1.0), obs=y)
 
 
+        torch.manual_seed(0)
         x = torch.randn(100)
         y = 2 * x + torch.randn(100)
         policy = DevicePolicy("auto")
