@@ -294,8 +294,8 @@ class DevicePolicy:
             run.samples["slope"]  # (chain, draw)
             ```
         """
+        from ppl_devices.inference.sampling.launch import checked_sharding
         from ppl_devices.inference.sampling.sample import sample
-        from ppl_devices.inference.sampling.sharding import checked_sharding
 
         return sample(
             self._options(progress),
@@ -346,8 +346,8 @@ class DevicePolicy:
             longer = policy.resume(run, extra_draws=500)
             ```
         """
+        from ppl_devices.inference.sampling.launch import checked_sharding
         from ppl_devices.inference.sampling.resume import resume
-        from ppl_devices.inference.sampling.sharding import checked_sharding
 
         return resume(
             self._options(progress),

@@ -16,8 +16,8 @@ from ppl_devices.inference.sampling.driver import (
     sampling_context,
 )
 from ppl_devices.inference.sampling.identity import density_for_draws, segment_after
+from ppl_devices.inference.sampling.launch import Sharding
 from ppl_devices.inference.sampling.runner import Runner, planned_iterations
-from ppl_devices.inference.sampling.sharding import Sharding
 from ppl_devices.models.model import as_model
 from ppl_devices.models.precision import working_placement
 from ppl_devices.nuts.state import on_host, reevaluated

@@ -23,8 +23,8 @@ from ppl_devices.inference.sampling.driver import (
     run_segment,
     sampling_context,
 )
+from ppl_devices.inference.sampling.launch import Sharding
 from ppl_devices.inference.sampling.runner import Runner, planned_iterations
-from ppl_devices.inference.sampling.sharding import Sharding
 from ppl_devices.models.chain_starts import first_point, starting_points
 from ppl_devices.models.inits import ChainInits
 from ppl_devices.models.model import as_model
