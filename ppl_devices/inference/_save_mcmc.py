@@ -10,11 +10,12 @@ from ppl_devices.core.errors import InvalidValueError, PplDevicesError, PplDevic
 from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.random import seeded
-from ppl_devices.inference.sampling.driver import sampling_context
 from ppl_devices.inference.sampling.identity import density_for_draws
+from ppl_devices.inference.sampling.launch import sampling_context
 from ppl_devices.inference.sampling.resume_mcmc import call_of, draws_of, prepared_segment
 from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.models.batched import BatchedModel
+from ppl_devices.models.model import as_model
 from ppl_devices.posterior.mcmc import named_draws, recorded_stats
 from ppl_devices.results.sample import NoState, Origin, SampleResult
 from ppl_devices.transfer.pyro_private import mcmc_samples
@@ -38,7 +39,7 @@ def as_run(mcmc: Any) -> SampleResult:
     try:
         with seeded(0), sampling_context(_PLACEMENT, 0), warnings.catch_warnings():
             warnings.simplefilter("ignore", PplDevicesWarning)  # They are about speed.
-            model = BatchedModel(density_for_draws(call_of(mcmc), _PLACEMENT, samples))
+            model = BatchedModel(density_for_draws(as_model(*call_of(mcmc), _PLACEMENT), samples))
             runner = Runner(model, RunOptions(_PLACEMENT, compile=False), mcmc.num_chains, None)
             state, _, earlier = prepared_segment(runner, mcmc, samples, None, 0)
     except Exception as error:  # Whatever the model does, the draws must not be lost.

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+GREATEST_DEPTH = 20  # that `max_depth` may be
 _FIRST_WINDOW = 10
 _GROWTH = 1.4
 _STEP_SIZE_SHARE = 0.12  # of warm-up, after the last fit of the metric

@@ -68,9 +68,12 @@ ALONE = Ranks()
 
 
 @contextmanager
-def join_ranks(device: torch.device, what: str) -> Iterator[Ranks]:
-    """The ranks of the user's process group or of torchrun, or `ALONE`, for the call `what`."""
-    heartbeat = find_heartbeat(what)
+def join_ranks(device: torch.device, what: str, *, alone: bool = False) -> Iterator[Ranks]:
+    """The ranks of the user's process group or of torchrun, or `ALONE`, for the call `what`.
+
+    With `alone`, the call is not shared, and each process makes its own.
+    """
+    heartbeat = None if alone else find_heartbeat(what)
     if heartbeat is None:
         yield ALONE
         return

@@ -41,7 +41,7 @@ from ppl_devices.inference.fitting._tracer import Tracer
 from ppl_devices.inference.fitting.step.losses import without_jit
 from ppl_devices.models.pyro.step_shards import ShardChecks, Weighted, check_loss
 from ppl_devices.models.shards import checked_sites
-from ppl_devices.ranks.collectives import ALONE, Ranks, join_ranks
+from ppl_devices.ranks.collectives import Ranks, join_ranks
 from ppl_devices.results.fit import FitResult, HeldParameters, Stop
 from ppl_devices.results.sample import HeldCall, ModelCall
 from ppl_devices.transfer.activate import default_dtype
@@ -72,8 +72,10 @@ def fit(
 ) -> FitResult:
     """See `DevicePolicy.fit`."""
     placement = options.placement
-    joined = nullcontext(ALONE) if shard_sites is None else join_ranks(placement.device, "fit")
-    with joined as ranks, ExitStack() as stack:
+    with (
+        join_ranks(placement.device, "fit", alone=shard_sites is None) as ranks,
+        ExitStack() as stack,
+    ):
         if batches is None and isinstance(args, DataLoader | Iterator):
             args, batches = (), args
         steps, seed = whole_number("steps", steps, 1), checked_seed(seed)

@@ -1,35 +1,25 @@
 """The loop that `sample` and `resume` share: from chains that are ready to a result."""
 
-import contextlib
 import dataclasses
 import functools
 import math
 import time
-from collections.abc import Iterator, Sequence
 
 import torch
 from tqdm.auto import tqdm
 
 from ppl_devices.compiler.engine import joined_reasons
-from ppl_devices.core.autograd import outside_inference_mode, without_autocast
 from ppl_devices.core.errors import warn
-from ppl_devices.core.memory import explaining_out_of_memory
-from ppl_devices.core.placement import Placement
 from ppl_devices.core.progress import progress_bar
-from ppl_devices.core.random import private_randomness
 from ppl_devices.core.torch_private import tree_map
 from ppl_devices.inference.sampling._buffer import DrawBuffer, Segment
 from ppl_devices.inference.sampling._checkpoint import Checkpoint
 from ppl_devices.inference.sampling._fingerprint import extended, most_positions
 from ppl_devices.inference.sampling._warnings import warn_if_invalid, warn_of_trouble
 from ppl_devices.inference.sampling.runner import Runner
-from ppl_devices.models.batched import BatchedModel
-from ppl_devices.models.density import Density
-from ppl_devices.models.sites import matches
 from ppl_devices.nuts.chains import Advance, advance
 from ppl_devices.nuts.state import ChainState
-from ppl_devices.results.sample import HeldCall, ModelCall, SampleResult
-from ppl_devices.transfer.activate import default_dtype
+from ppl_devices.results.sample import SampleResult
 
 
 def run_segment(
@@ -127,29 +117,3 @@ def _describe(bar: tqdm, state: ChainState, warming_up: bool, buffer: DrawBuffer
         divergences = buffer.divergences()
         bar.set_description("Warm-up" if warming_up else "Sampling", refresh=False)
         bar.set_postfix_str(f"{divergences} divergences, step size {step:.2g}", refresh=False)
-
-
-def keeping(sites: Sequence[str] | None, density: Density) -> BatchedModel:
-    """The model, which computes the values of only those sites that match one of `sites`."""
-    return BatchedModel(density, keep=lambda name: sites is None or matches(name, sites))
-
-
-def holding_call(run: SampleResult, call: ModelCall, density: Density) -> SampleResult:
-    """A result keeps its model and arguments, unless each rank has only its own rows."""
-    return dataclasses.replace(run, _call=HeldCall(call if density.share is None else None))
-
-
-@contextlib.contextmanager
-def sampling_context(placement: Placement, seed: int) -> Iterator[None]:
-    """Shields the caller's random state from the model, and the sampler from the caller's modes."""
-    with (
-        explaining_out_of_memory(
-            f"Sampling ran out of memory on {placement.device}, where all chains evaluate the "
-            f"model at once. Run fewer chains, or give the policy a memory_limit or float32."
-        ),
-        outside_inference_mode(),
-        without_autocast(),
-        default_dtype(placement.dtype),  # as when the graph was recorded
-        private_randomness([placement.device], seed),
-    ):
-        yield

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, quoted
-from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.placement import CPU
 from ppl_devices.core.torch_private import tree_map
 from ppl_devices.inference.sampling._buffer import Draws, Segment
 from ppl_devices.inference.sampling._fingerprint import (
@@ -18,9 +18,9 @@ from ppl_devices.inference.sampling._fingerprint import (
 from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.models.density import Density
 from ppl_devices.models.errors import ModelError
-from ppl_devices.models.model import as_model
+from ppl_devices.models.model import Model
 from ppl_devices.nuts.state import ChainState, on_host, reevaluated
-from ppl_devices.results.sample import ModelCall, SampleResult, with_depth_limit
+from ppl_devices.results.sample import SampleResult, with_depth_limit
 
 
 class OtherModelError(InvalidValueError):
@@ -43,11 +43,8 @@ def require_same(difference: str | None) -> None:
         )
 
 
-def density_for_draws(
-    call: ModelCall, placement: Placement, samples: Mapping[str, Tensor]
-) -> Density:
+def density_for_draws(model: Model, samples: Mapping[str, Tensor]) -> Density:
     """Read at a last draw, as the model may not run at the centres of its priors."""
-    model = as_model(*call, placement)
     last = {name: value[0, -1] for name, value in samples.items() if value.shape[1]}
     try:
         return model.density(jacobian=True, init=SimpleNamespace(values=last))

@@ -1,6 +1,5 @@
 """`resume`: more draws from a run, on any device."""
 
-import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,19 +9,13 @@ from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.options import RunOptions
 from ppl_devices.inference.sampling._buffer import Segment
 from ppl_devices.inference.sampling.driver import (
-    holding_call,
-    keeping,
     run_segment,
-    sampling_context,
 )
 from ppl_devices.inference.sampling.identity import density_for_draws, segment_after
-from ppl_devices.inference.sampling.launch import Sharding
+from ppl_devices.inference.sampling.launch import Sharding, launch
 from ppl_devices.inference.sampling.runner import Runner, planned_iterations
-from ppl_devices.models.model import as_model
-from ppl_devices.models.precision import working_placement
 from ppl_devices.nuts.state import on_host, reevaluated
-from ppl_devices.ranks.collectives import ALONE
-from ppl_devices.results.sample import ModelCall, SampleResult
+from ppl_devices.results.sample import SampleResult
 
 
 def resume(
@@ -33,7 +26,7 @@ def resume(
     model: object,
     args: Sequence[Any] | None,
     kwargs: Mapping[str, Any] | None,
-    sharding: Sharding | None,
+    sharding: Sharding,
 ) -> SampleResult:
     """See `DevicePolicy.resume`."""
     if isinstance(run, SampleResult):
@@ -53,8 +46,15 @@ def resume(
             f"{type(run).__name__}."
         )
     draws = whole_number("extra_draws", extra_draws, 1)
-    call = _call(run, held, model, args, kwargs)
     replaced = None if model is None and args is None and kwargs is None else held
+    if held is not None:
+        model = held.model if model is None else model
+        args = held.args if args is None else args
+        kwargs = held.kwargs if kwargs is None else kwargs
+    if model is None:
+        raise InvalidValueError(
+            f"The {type(run).__name__} holds no model. Pass model=, with its args= and kwargs=."
+        )
 
     def task(runner: Runner) -> SampleResult:
         if isinstance(run, SampleResult):
@@ -66,30 +66,18 @@ def resume(
             segment = segment._replace(state=segment.state._replace(chains=chains))
         return longer
 
-    with (
-        sharding.joined(options.placement.device, "resume", {"extra_draws": draws, **agreed})
-        if sharding
-        else contextlib.nullcontext(ALONE)
-    ) as ranks:
-        placement, why_moved = working_placement(options.placement, "resume")
-        with sampling_context(placement, seed):
-            density = density_for_draws(call, placement, samples)
-            parts = keeping(sites, density), options, count, why_moved
-            longer = sharding.run(task, ranks, *parts) if sharding else task(Runner(*parts))
-    return holding_call(longer, call, density)
-
-
-def _call(run: object, held: ModelCall | None, model: object, args: Any, kwargs: Any) -> ModelCall:
-    if held is not None:
-        model = held.model if model is None else model
-        args = held.args if args is None else args
-        kwargs = held.kwargs if kwargs is None else kwargs
-    if model is None:
-        raise InvalidValueError(
-            f"The {type(run).__name__} holds no model. Pass model=, with its args= and kwargs=."
-        )
-    checked = as_model(model, args, kwargs)
-    return ModelCall(checked.source, checked.args, checked.kwargs)
+    return launch(
+        "resume",
+        task,
+        (model, args, kwargs),
+        options,
+        sharding,
+        read_density=lambda model: density_for_draws(model, samples),
+        agreed={"extra_draws": draws, **agreed},
+        chains=count,
+        sites=sites,
+        seed=seed,
+    )
 
 
 def _prepared_segment(runner: Runner, run: SampleResult, draws: int) -> Segment:

@@ -19,9 +19,10 @@ from ppl_devices.inference.sampling.identity import density_for_draws, require_s
 from ppl_devices.inference.sampling.runner import Runner, planned_iterations
 from ppl_devices.models.batched import BatchedModel, Evaluator
 from ppl_devices.models.layout import Layout
+from ppl_devices.models.model import as_model
 from ppl_devices.nuts.metric import Metric, diagonal_metric, rank_for, strongest_directions
 from ppl_devices.nuts.random import chain_keys
-from ppl_devices.nuts.schedule import Settings
+from ppl_devices.nuts.schedule import GREATEST_DEPTH, Settings
 from ppl_devices.nuts.state import on_host, start_chains, step_acceptance
 from ppl_devices.nuts.tick import Summary
 from ppl_devices.nuts.window import empty_window, extend_window, fit_metric
@@ -68,7 +69,8 @@ def prepared_segment(
     model = runner.model
     positions = _unconstrained_draws(samples, model)
     if replaced is not None:
-        theirs = BatchedModel(density_for_draws(replaced, model.density.placement, samples))
+        original = as_model(*replaced, model.density.placement)
+        theirs = BatchedModel(density_for_draws(original, samples))
         last = positions[:CHECKED_CHAINS, -1]
         require_same(difference_at_last_draws(runner, last, theirs(last.to(runner.device))[0]))
     runner.prepare(positions[0, -1], planned_iterations(0, draws))
@@ -92,7 +94,7 @@ def _adopted(runner: Runner, mcmc: Any, samples: Group, positions: Tensor, draws
         if runs_in_this_process(mcmc):
             metric = _kernel_metric(kernel, density.layout, positions[:, -1])
     if isinstance(kernel, NUTS):
-        settings = settings._replace(max_depth=min(max_tree_depth(kernel), 20))
+        settings = settings._replace(max_depth=min(max_tree_depth(kernel), GREATEST_DEPTH))
     if metric is None:
         window = extend_window(empty_window(positions[:, -1]), positions, gradients)
         metric = fit_metric(window, diagonal_metric(torch.ones_like(positions[:, -1])))

@@ -1,6 +1,5 @@
 """`sample`: from a model to chains that are ready to run."""
 
-import contextlib
 import secrets
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -18,25 +17,18 @@ from ppl_devices.inference.sampling._buffer import Segment
 from ppl_devices.inference.sampling._checkpoint import Beginning, Checkpoint, Request, read_saved
 from ppl_devices.inference.sampling._warnings import warn_of_trouble
 from ppl_devices.inference.sampling.driver import (
-    holding_call,
-    keeping,
     run_segment,
-    sampling_context,
 )
-from ppl_devices.inference.sampling.launch import Sharding
+from ppl_devices.inference.sampling.launch import Sharding, launch
 from ppl_devices.inference.sampling.runner import Runner, planned_iterations
 from ppl_devices.models.chain_starts import first_point, starting_points
 from ppl_devices.models.inits import ChainInits
-from ppl_devices.models.model import as_model
-from ppl_devices.models.precision import working_placement
 from ppl_devices.models.sites import checked_patterns, matches, select
 from ppl_devices.nuts.random import chain_keys
-from ppl_devices.nuts.schedule import Settings
+from ppl_devices.nuts.schedule import GREATEST_DEPTH, Settings
 from ppl_devices.nuts.state import on_host, start_chains, start_groups
 from ppl_devices.ranks.collectives import ALONE
-from ppl_devices.results.sample import ModelCall, SampleResult, SampleState
-
-_GREATEST_DEPTH = 20
+from ppl_devices.results.sample import SampleResult, SampleState
 
 
 def sample(
@@ -56,7 +48,7 @@ def sample(
     max_depth: int,
     checkpoint: object,
     checkpoint_every: float,
-    sharding: Sharding | None,
+    sharding: Sharding,
 ) -> SampleResult:
     """See `DevicePolicy.sample`."""
     request = Request(
@@ -66,7 +58,7 @@ def sample(
         settings=Settings(
             warmup=whole_number("warmup", warmup, 0),
             target_accept=_checked_target(target_accept),
-            max_depth=whole_number("max_depth", max_depth, 1, _GREATEST_DEPTH),
+            max_depth=whole_number("max_depth", max_depth, 1, GREATEST_DEPTH),
         ),
         sites=None if sites is None else checked_patterns("sites", sites),
         thin=whole_number("thin", thin, 1),
@@ -78,18 +70,18 @@ def sample(
         with Restart(checkpoint, checkpoint_every, ALONE) as restart:
             return _run(runner, request, seed, inits, _groups_of(init, request.chains), restart)
 
-    with (
-        sharding.joined(options.placement.device, "sample", request.by_name())
-        if sharding
-        else contextlib.nullcontext(ALONE)
-    ) as ranks:
-        placement, why_moved = working_placement(options.placement, "sample")
-        checked = as_model(model, args, kwargs, placement)
-        with sampling_context(placement, seed):
-            density = checked.density(jacobian=True, init=inits.first)
-            parts = keeping(request.sites, density), options, request.chains, why_moved
-            run = sharding.run(task, ranks, *parts) if sharding else task(Runner(*parts))
-    return holding_call(run, ModelCall(checked.source, checked.args, checked.kwargs), density)
+    return launch(
+        "sample",
+        task,
+        (model, args, kwargs),
+        options,
+        sharding,
+        read_density=lambda model: model.density(jacobian=True, init=inits.first),
+        agreed=request.by_name(),
+        chains=request.chains,
+        sites=request.sites,
+        seed=seed,
+    )
 
 
 def _run(
