@@ -1,10 +1,8 @@
 """Finding the user's own code on the call stack."""
 
 import functools
-import itertools
 import linecache
 import sys
-import traceback
 from collections.abc import Iterator
 from types import FrameType
 
@@ -17,15 +15,17 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def calling_frames() -> Iterator[FrameType]:
-    """The call stack, innermost first."""
-    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+def calling_frames(outermost: FrameType | None = None) -> Iterator[FrameType]:
+    """The call stack, innermost first, up to but without `outermost`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not outermost:
+        yield frame
+        frame = frame.f_back
 
 
 def user_frames(outermost: FrameType | None = None) -> Iterator[FrameType]:
-    """The frames outside the libraries and this package, innermost first, up to `outermost`."""
-    inside = itertools.takewhile(lambda frame: frame is not outermost, calling_frames())
-    return (frame for frame in inside if not is_library(module_of(frame)))
+    """Those of `calling_frames` that are outside the libraries and this package."""
+    return (frame for frame in calling_frames(outermost) if not is_library(module_of(frame)))
 
 
 def location(frame: FrameType) -> tuple[str, str]:

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch.nn.functional import one_hot
-from torch.overrides import TorchFunctionMode
 
 from ppl_devices.compiler.trace.recorder import SHAPE_VARIES, Arguments, Keywords, Recorder
-from ppl_devices.core.operations import DATA_SETTER, tensors_in
+from ppl_devices.core.operations import DATA_SETTER, FunctionMode, Operation, tensors_in
 from ppl_devices.core.torch_private import (
     dispatch_modes_are_off,
     version_of,
@@ -46,20 +45,14 @@ class _Selection(NamedTuple):
     line: str | None
 
 
-class ReadWatch(TorchFunctionMode):
+class ReadWatch(FunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
         self._selections: dict[int, _Selection] = {}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Any = (),
-        kwargs: Keywords | None = None,
-    ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+    def run(self, op: Operation) -> object:
+        (func, args, kwargs), name = op, getattr(op.function, "__name__", "")
         if self._recorder.refusal is not None or (name == "__get__" and not self._selections):
             return func(*args, **kwargs)
         if name == "__setitem__" and self._assign_selection(*args):
@@ -118,7 +111,7 @@ class ReadWatch(TorchFunctionMode):
                     )
         return result
 
-    def _index(self, source: Tensor, index: Any) -> Tensor | None:
+    def _index(self, source: Tensor, index: Any) -> object:
         """`source[index]` without a read of the index, or `None` if it needs no special care."""
         recorder = self._recorder
         first, *rest = index if type(index) is tuple and index else (index,)
@@ -127,8 +120,7 @@ class ReadWatch(TorchFunctionMode):
         if first.dtype is torch.int64 and not first.dim():
             row = source[first[None]][0]
             recorder.stand_ins.add(row.untyped_storage())
-            rest_index = (row, tuple(rest))
-            return self.__torch_function__(Tensor.__getitem__, (), rest_index) if rest else row
+            return self.run(Operation(Tensor.__getitem__, (row, tuple(rest)), {})) if rest else row
         if first is index and index.dtype is torch.bool and index.dim():
             with without_dispatch_modes():
                 result = source[index]

@@ -3,11 +3,9 @@
 import dis
 import functools
 import itertools
-import sys
-from collections.abc import Iterator
 from types import CodeType, FrameType
 
-from ppl_devices.core.source import module_of, user_frames
+from ppl_devices.core.source import calling_frames, module_of, user_frames
 
 _PLUMBING = ("ppl_devices.", "torch._", "torch.autograd", "torch.overrides", "torch.utils._")
 
@@ -22,14 +20,13 @@ def calling_line(caller: FrameType) -> str | None:
         if "-packages" not in frame.f_code.co_filename:
             return _line(frame)
         installed = installed or frame
-    libraries = (frame for frame in _frames(caller) if not module_of(frame).startswith(_PLUMBING))
-    found = installed or next(libraries, None)
+    found = installed or _first_outside_plumbing(caller)
     return None if found is None else _line(found)
 
 
 def is_validating(caller: FrameType) -> bool:
     """Whether a distribution is checking its arguments, and will raise an error if they are bad."""
-    frame = next((x for x in _frames(caller) if not module_of(x).startswith(_PLUMBING)), None)
+    frame = _first_outside_plumbing(caller)
     return (
         frame is not None
         and module_of(frame) == "torch.distributions.distribution"
@@ -50,11 +47,8 @@ def _has_handler(code: CodeType) -> bool:
     )
 
 
-def _frames(caller: FrameType) -> Iterator[FrameType]:
-    frame = sys._getframe().f_back
-    while frame is not None and frame is not caller:
-        yield frame
-        frame = frame.f_back
+def _first_outside_plumbing(caller: FrameType) -> FrameType | None:
+    return next((x for x in calling_frames(caller) if not module_of(x).startswith(_PLUMBING)), None)
 
 
 def _line(frame: FrameType) -> str:

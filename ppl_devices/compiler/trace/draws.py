@@ -7,12 +7,8 @@ import torch
 from torch import Tensor
 
 from ppl_devices.compiler.trace.recorder import Arguments, Keywords, is_random
-from ppl_devices.core.torch_private import (
-    DisableTorchFunction,
-    DispatchMode,
-    Operator,
-    without_dispatch_modes,
-)
+from ppl_devices.core.operations import Operation, OperatorMode
+from ppl_devices.core.torch_private import Operator, without_dispatch_modes
 
 aten = torch.ops.aten
 
@@ -41,7 +37,7 @@ class Draw(NamedTuple):
         return getattr(blank, self.method)(*self.options, generator=generator)
 
 
-class Drawing(DispatchMode):
+class Drawing(OperatorMode):
     """Gets the noise of every random operation that it knows from `source`, and passes on others.
 
     `source` runs outside all modes.
@@ -51,17 +47,11 @@ class Drawing(DispatchMode):
         super().__init__()
         self._source = source
 
-    def __torch_dispatch__(
-        self, op: Operator, types: object, args: Arguments = (), kwargs: Keywords | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        with DisableTorchFunction():
-            # A generator of the user's own must go on advancing, so it is left alone.
-            if is_random(op) and kwargs.get("generator") is None:
-                result = self._split(op, args, kwargs)
-                if result is not None:
-                    return result
-            return op(*args, **kwargs)
+    def run(self, op: Operation) -> object:
+        # A generator of the user's own must go on advancing, so it is left alone.
+        is_ours = is_random(op.function) and op.kwargs.get("generator") is None
+        result = self._split(*op) if is_ours else None
+        return op.run() if result is None else result
 
     def _split(self, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
         packet = op.overloadpacket

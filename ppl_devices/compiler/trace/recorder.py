@@ -12,10 +12,9 @@ from torch import Tensor, UntypedStorage, fx
 
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace._stack import calling_line, is_validating, may_catch_errors
-from ppl_devices.core.operations import converted, tensors_in
+from ppl_devices.core.operations import Operation, OperatorMode, converted, tensors_in
 from ppl_devices.core.torch_private import (
     DisableTorchFunction,
-    DispatchMode,
     Operator,
     add_node,
     autograd_number,
@@ -26,7 +25,7 @@ from ppl_devices.core.torch_private import (
 )
 
 aten = torch.ops.aten
-Arguments = tuple[Any, ...]
+Arguments = Sequence[Any]
 Keywords = dict[str, Any]
 
 BRANCHES = "it branches on a sampled value"
@@ -66,7 +65,7 @@ class Guard(NamedTuple):
         return str(self.error)
 
 
-class Recorder(DispatchMode):
+class Recorder(OperatorMode):
     """A tensor "varies" if it depends on the inputs. All others are the same in every run.
 
     Args:
@@ -144,14 +143,8 @@ class Recorder(DispatchMode):
             self.refuse("it reaches a sampled value's memory without a torch operation")
         return self._constant(tensor)
 
-    def __torch_dispatch__(
-        self, op: Operator, types: object, args: Arguments = (), kwargs: Keywords | None = None
-    ) -> Any:
-        # The operations below are the recorder's own, and not for the function's modes to see.
-        with DisableTorchFunction():
-            if self.refusal is not None:
-                return op(*args, **kwargs or {})
-            return self._dispatch(op, args, kwargs or {})
+    def run(self, op: Operation) -> object:
+        return self._dispatch(*op) if self.refusal is None else op.run()
 
     def _dispatch(self, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
         if op is aten.lift_fresh.default:
