@@ -1,6 +1,6 @@
 """How a piece of work ran."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -30,3 +30,8 @@ class Engine:
 def joined_reasons(*reasons: str | None) -> str | None:
     """For `Engine.reason`: those that there are."""
     return "; ".join(filter(None, reasons)) or None
+
+
+def with_reason(engine: Engine, reason: str | None) -> Engine:
+    """`engine`, with `reason` after any that it has."""
+    return replace(engine, reason=joined_reasons(engine.reason, reason))

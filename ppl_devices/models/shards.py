@@ -18,6 +18,7 @@ from ppl_devices.models import shard_checks as checks
 from ppl_devices.models.density import Density, Share
 from ppl_devices.models.layout import Layout
 from ppl_devices.models.shard_checks import Pointwise, Surveyor
+from ppl_devices.models.sites import checked_patterns
 from ppl_devices.models.sketch import Sketches
 from ppl_devices.ranks.collectives import Ranks
 
@@ -28,24 +29,15 @@ _NO_DENSITY = (torch.linalg.LinAlgError, ArithmeticError, ValueError)
 
 def checked_sites(shard_sites: object) -> tuple[str, ...]:
     """The names, sorted; none for `None`."""
-    if shard_sites is None:
-        return ()
-    if isinstance(shard_sites, str):
-        return (shard_sites,)
-    if (
-        not isinstance(shard_sites, Collection)
-        or isinstance(shard_sites, Mapping)
-        or not all(isinstance(name, str) for name in shard_sites)
-    ):
-        raise UnsupportedTypeError(
-            f'shard_sites must be a list of site names, such as ["y"]; found {shard_sites!r}.'
-        )
-    if not len(shard_sites):
+    if isinstance(shard_sites, Mapping):  # Its values would be ignored.
+        raise UnsupportedTypeError("shard_sites must be a list of site names; found a dict.")
+    names = checked_patterns("shard_sites", shard_sites)
+    if shard_sites is not None and not names:
         raise InvalidValueError(
             "shard_sites is empty. Name the observed sites whose rows the ranks divide, or pass "
             "None for each process to work alone."
         )
-    return tuple(sorted(set(map(str, shard_sites))))
+    return tuple(sorted(map(str, names)))
 
 
 def share_density(density: Density, sites: Sequence[str], ranks: Ranks) -> None:

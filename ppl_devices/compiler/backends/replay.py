@@ -1,4 +1,4 @@
-"""Running a graph from Python.
+"""Running a graph many times from Python, as one generated function.
 
 fx's own code generator is several times slower, and a `GraphModule` keeps its source for good.
 """
@@ -29,7 +29,6 @@ def replay(trace: Trace) -> Function:
     """The traced function again, from its graph and constants."""
     nodes = list(trace.graph.nodes)
     names = {node: f"v{index}" for index, node in enumerate(nodes)}
-    last_reader = {source: node for node in nodes for source in node.all_input_nodes}
     namespace: dict[str, Any] = {}
 
     def text(value: Any) -> str:
@@ -44,15 +43,15 @@ def replay(trace: Trace) -> Function:
         return f"c{id(value)}"
 
     lines = [f"def forward({', '.join(names[node] for node in trace.placeholders)}):"]
-    for node in trace.operations:
+    for node, spent in trace.last_reads().items():
         args = [*map(text, node.args), *(f"{k}={text(v)}" for k, v in node.kwargs.items())]
         if (method := _method_for(node)) is not None:
             callee = f"{args.pop(0)}.{method}"
         else:
             callee = text(torch.where if node.target is aten.where.self else node.target)
         lines.append(f" {names[node]} = {callee}({', '.join(args)})")
-        if dead := [names[x] for x in node.all_input_nodes if last_reader[x] is node]:
-            lines.append(f" del {', '.join(dead)}")
+        if spent:
+            lines.append(f" del {', '.join(map(text, spent))}")
     lines.append(f" return {text(nodes[-1].args[0])}")
     exec(compile("\n".join(lines), "<traced graph>", "exec"), namespace)
     forward, constants = namespace.pop("forward"), list(trace.constants)

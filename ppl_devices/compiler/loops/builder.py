@@ -17,7 +17,7 @@ from ppl_devices.compiler.loops.values import (
     Value,
     buffer_id,
     leaves,
-    places,
+    varying_axes,
     viewed,
 )
 from ppl_devices.core.placement import CPU
@@ -127,8 +127,7 @@ class Builder:
         formula = Formula(template, spread, dtype)
         if shape.numel() > 1:
             # Distributions broadcast their parameters first: take log(scale) once, not n times.
-            strides = zip(*(place.stride() for place in places(formula)), strict=True)
-            needed = tuple(slice(None if any(along) else 1) for along in strides)
+            needed = tuple(slice(None if varies else 1) for varies in varying_axes(formula))
             if any(part.stop and size > 1 for part, size in zip(needed, shape, strict=True)):
                 return self.stored(viewed(formula, lambda x: x[needed])).expand(shape)
         return self.stored(formula) if formula.length > _LONGEST_FORMULA else formula

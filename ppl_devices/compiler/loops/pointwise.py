@@ -5,6 +5,7 @@ and the type `realf`.
 """
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from ppl_devices.compiler.loops.builder import Builder
-from ppl_devices.compiler.loops.values import C_TYPES, Formula, NoRule, Value, places
+from ppl_devices.compiler.loops.values import C_TYPES, Formula, NoRule, Value, varying_axes
 from ppl_devices.core.placement import CPU
 
 UNARY_FUNCTIONS = (
@@ -139,10 +140,7 @@ def _shares_divisor(dividend: Any, divisor: Any) -> bool:
         return False
     distinct = 1
     if isinstance(divisor, Value):
-        strides = zip(*(place.stride() for place in places(divisor)), strict=True)
-        distinct = math.prod(
-            n for n, along in zip(divisor.shape, strides, strict=True) if any(along)
-        )
+        distinct = math.prod(itertools.compress(divisor.shape, varying_axes(divisor)))
     return dividend.shape.numel() >= _FEWEST_SHARERS * distinct
 
 

@@ -66,6 +66,11 @@ def places(value: Value) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
+def varying_axes(value: Value) -> list[bool]:
+    """For each axis, false if every tensor that the value reads is broadcast along it."""
+    return list(map(any, zip(*(place.stride() for place in places(value)), strict=True)))
+
+
 def buffer_id(tensor: Tensor) -> int:
     """The same for all views of one buffer or constant, as long as one of them lives."""
     return id(tensor.untyped_storage())

@@ -1,4 +1,8 @@
-"""Running a graph node by node, so that an error or a new recording knows the user's line."""
+"""Running a graph node by node, so that an error or a new recording knows the user's line.
+
+It calls exactly the recorded operators, and costs nothing to set up, which suits a graph that is
+run once. `backends/replay.py` is for a graph that is run many times.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,17 +22,13 @@ class Interpreter:
     def __init__(self, graph: fx.Graph, verb: str = "replay") -> None:
         self._verb, trace = verb, Trace(graph, [])
         self._placeholders, self._output = trace.placeholders, graph.output_node()
-        self._last_read_by: dict[fx.Node, list[fx.Node]] = {node: [] for node in trace.operations}
-        last_readers = {source: node for node in graph.nodes for source in node.all_input_nodes}
-        for source, node in last_readers.items():
-            if node is not self._output:
-                self._last_read_by[node].append(source)
+        self._last_reads = trace.last_reads()
         self._line: str | None = None
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         values: dict[fx.Node, Any] = dict(zip(self._placeholders, tensors, strict=True))
         try:
-            for node, spent in self._last_read_by.items():
+            for node, spent in self._last_reads.items():
                 op: Any = node.target
                 self._line = node.meta.get("line")
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)

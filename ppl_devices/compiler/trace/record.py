@@ -50,6 +50,11 @@ class Trace(NamedTuple):
         nodes = self.placeholders
         return dict(zip(nodes[len(nodes) - len(self.constants) :], self.constants, strict=True))
 
+    def last_reads(self) -> dict[fx.Node, list[fx.Node]]:
+        """Each operation in order, with the values that can be freed once it has run."""
+        last = {source: node for node in self.graph.nodes for source in node.all_input_nodes}
+        return {op: [x for x in op.all_input_nodes if last[x] is op] for op in self.operations}
+
 
 def record(function: Function, inputs: Sequence[Tensor]) -> Trace:
     """Run `function(*inputs)` once.

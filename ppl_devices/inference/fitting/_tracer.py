@@ -11,7 +11,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from pyro.infer.util import zero_grads
 from torch import Tensor
 
 from ppl_devices.checkpoint.generators import decode_states, encode_states
-from ppl_devices.compiler.engine import Engine, joined_reasons
+from ppl_devices.compiler.engine import Engine, with_reason
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace.live import Recording, difference
 from ppl_devices.core.errors import first_line
@@ -113,8 +113,7 @@ class Tracer:
             previous = zip(compiled.state.parameters, compiled.previous_values(), strict=True)
             values = losses if self._state.has_loss else [math.inf] * len(losses)
             self._state.add_steps(values, previous)
-            reason = joined_reasons(compiled.engine.reason, compiled.state.reason)
-            self._engines[replace(compiled.engine, reason=reason)] += len(losses)
+            self._engines[with_reason(compiled.engine, compiled.state.reason)] += len(losses)
         if len(losses) < len(tensors):
             self._halts, self._halted = self._halts + 1, compiled.take_noise()
         return len(losses)

@@ -8,7 +8,7 @@ from ppl_devices.compiler.backends.graph import GraphExecutable, replayed
 from ppl_devices.compiler.backends.native import NativeExecutable
 from ppl_devices.compiler.backends.protocol import Executable, Job
 from ppl_devices.compiler.build import build, reason_to_fall_back
-from ppl_devices.compiler.engine import Engine, joined_reasons
+from ppl_devices.compiler.engine import Engine, with_reason
 from ppl_devices.compiler.errors import CompileError, UntraceableError
 from ppl_devices.core.options import Compile
 from ppl_devices.models.batched import BatchedModel
@@ -86,8 +86,7 @@ class TickEngine:
                 engine = Engine(kind="traced", device=self._device, reason=reason)
         needs_graph = self._device.type == "cuda" and stepper.batch is None
         if needs_graph and not adopt_cuda_graph(stepper, state):
-            reasons = joined_reasons(engine.reason, "its ticks could not be kept as a CUDA graph")
-            engine = dataclasses.replace(engine, reason=reasons)
+            engine = with_reason(engine, "its ticks could not be kept as a CUDA graph")
         return stepper, engine
 
     def _compiled(

@@ -1,14 +1,12 @@
 """A step as a graph, run in the fastest way that gives stock SVI's results."""
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
 from ppl_devices.compiler.backends.native import NativeExecutable
 from ppl_devices.compiler.backends.protocol import Executable, Job
 from ppl_devices.compiler.build import build
-from ppl_devices.compiler.engine import Engine, joined_reasons
+from ppl_devices.compiler.engine import Engine, with_reason
 from ppl_devices.compiler.trace.recorder import Guard
 from ppl_devices.core.options import Compile
 from ppl_devices.core.placement import CPU
@@ -130,6 +128,5 @@ def _best_runner(
         and isinstance(runner, GraphRunner)
         and not runner.capture(is_right)
     ):
-        reason = joined_reasons(engine.reason, "its step could not be kept as a CUDA graph")
-        engine = dataclasses.replace(engine, reason=reason)
+        engine = with_reason(engine, "its step could not be kept as a CUDA graph")
     return runner, engine
