@@ -31,7 +31,7 @@ from ppl_devices.checkpoint.modules import ModuleIndex, is_direct
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.staging import copy_into
 from ppl_devices.core.torch_private import own_parameters
-from ppl_devices.core.undo import remember, remember_attributes
+from ppl_devices.core.undo import remember, remember_attributes, remember_values
 from ppl_devices.transfer.adapters import as_leaf_like
 from ppl_devices.transfer.pyro_private import (
     declared_params,
@@ -182,7 +182,7 @@ class Loader:
             like = tensor
         self._live[id(saved)], self._saved[id(tensor)] = tensor, saved
         if id(tensor) in self._scripted:  # TorchScript would not see a swap.
-            self.undo.callback(tensor.detach().copy_, tensor.detach().to(CPU, copy=True))
+            remember_values(self.undo, tensor)
             tensor.detach().copy_(saved)
             return
         data = copy_into(torch.empty_like(like, device=device, dtype=saved.dtype), saved.detach())

@@ -21,7 +21,7 @@ from torch.distributions.constraints import Constraint
 from ppl_devices.checkpoint.optimizers import optimizer_in
 from ppl_devices.core.checks import is_number
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
-from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.placement import Placement
 from ppl_devices.core.random import (
     RandomStates,
     host_states,
@@ -29,7 +29,7 @@ from ppl_devices.core.random import (
     set_host_states,
     set_random_states,
 )
-from ppl_devices.core.undo import remember
+from ppl_devices.core.undo import remember, remember_values
 from ppl_devices.inference.fitting._autoguides import separate_from_priors, warning_of_other_rows
 from ppl_devices.inference.fitting._bad_step import BadStep, Site, bad_site, site_with_bad_gradient
 from ppl_devices.inference.fitting._batches import Arguments, Batch
@@ -270,7 +270,8 @@ class FitState:
     def undoing(self) -> Iterator[ExitStack]:
         """Puts back tensors, store, optimiser and generators, all in place.
 
-        Graphs hold those very tensors, so none may be replaced. `pop_all()` keeps the changes.
+        Graphs hold those very tensors, so none may be replaced. Unlike in a `sandbox`, the code
+        inside may be a real step, with the fit's own noise and handlers. `pop_all()` keeps it.
         """
         store, optimizers = pyro.get_param_store(), [each for _, each in self._optimizers()]
         tables = [each.param_groups[0] for each in optimizers]
@@ -283,7 +284,7 @@ class FitState:
             for parameter in self.parameters.values():
                 if parameter.grad is None:
                     undo.callback(setattr, parameter, "grad", None)
-            undo.callback(assign, [(x, x.detach().to(CPU, copy=True)) for x in set(tensors)])
+            remember_values(undo, *set(tensors))
             undo.callback(self.losses.__delitem__, slice(len(self.losses), None))
             undo.callback(self.add_steps, (), self._previous)
             undo.callback(set_random_states, self.random_states())

@@ -16,7 +16,7 @@ from ppl_devices.core.errors import quoted, warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import private_randomness, seeded
 from ppl_devices.core.torch_private import DisableTorchFunction, own_buffers, without_dispatch_modes
-from ppl_devices.core.undo import remember_attributes
+from ppl_devices.core.undo import remember_attributes, remember_values
 from ppl_devices.transfer.pyro_private import module_name, stored_names, stored_tensors
 from ppl_devices.transfer.wrap import unwrap
 
@@ -76,7 +76,8 @@ def _protect(model: object, seen: dict[int, nn.Module], undo: ExitStack, keeps_s
         seen[id(module)] = module
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.layout is torch.strided and not buffer.is_meta:
-                undo.callback(_restore_buffer, module, name, buffer, buffer.to(CPU, copy=True))
+                remember_values(undo, buffer)
+                undo.callback(own_buffers(module).__setitem__, name, buffer)
         for parameter in module.parameters(recurse=False):
             _set_gradient_aside(parameter, undo)
         if keeps_setup:
@@ -90,13 +91,6 @@ def _protect(model: object, seen: dict[int, nn.Module], undo: ExitStack, keeps_s
             f"{type(root).__name__} does, as after fitting a second one of its class. Its own "
             "values are used. To use the store's, call it once with the model's arguments."
         )
-
-
-def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:
-    with DisableTorchFunction(), torch.no_grad():
-        own_buffers(module)[name] = buffer
-        if not torch.equal(buffer.to(CPU), saved):
-            buffer.copy_(saved)
 
 
 def _set_gradient_aside(parameter: Tensor, undo: ExitStack) -> None:
