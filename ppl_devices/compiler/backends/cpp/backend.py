@@ -70,10 +70,8 @@ class CppExecutable(NativeExecutable):
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             self._libraries = list(pool.map(lambda text: load_library(text, libraries()), sources))
         for library in self._libraries:
-            library.run_rows.argtypes, library.run_rows.restype = (
-                [ctypes.c_void_p] * 4,
-                ctypes.c_int64,
-            )
+            library.run_rows.argtypes = [ctypes.c_void_p] * 4
+            library.run_rows.restype = ctypes.c_int64
         self._stages = {n: getattr(self._libraries[0], f"stage{n}") for n in self.kernels}
 
     def launch(self, number: int, launch: Launch, work: int) -> bool:

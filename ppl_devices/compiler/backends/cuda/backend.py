@@ -66,11 +66,8 @@ class CudaExecutable(NativeExecutable):
     """Each stage is one launch, with a block or a grid of blocks for each row."""
 
     def __init__(self, job: Job, backend: CudaBackend) -> None:
-        self._driver, card, lowered = (
-            backend.driver,
-            backend.driver.card(job.device),
-            lowered_for(job),
-        )
+        self._driver = backend.driver
+        card, lowered = backend.driver.card(job.device), lowered_for(job)
         stages, self.lanes, self._blocks = schedule(job, lowered, card, backend.grid_above)
         super().__init__(job, lowered, stages, _scratch_limit(card, job.rows, self.lanes))
         self.work_at_once = _WORK_AT_ONCE * min(job.rows, card.processors) // 8

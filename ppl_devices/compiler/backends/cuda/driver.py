@@ -66,10 +66,8 @@ class Driver:
 
     def load(self, binary: bytes, shared: dict[str, int], device: torch.device) -> list[Any]:
         """The functions that `shared` names, each allowed that much shared memory."""
-        most = _bindings(
-            "driver"
-        ).CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        functions = []
+        attributes, functions = _bindings("driver").CUfunction_attribute, []
+        most = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self._current(device):
             (module,) = _call("driver", "cuModuleLoadData", binary)
             for name, size in shared.items():
@@ -86,13 +84,12 @@ class Driver:
         argument: ctypes.Structure,
         device: torch.device,
     ) -> None:
+        """`argument` is the kernel's one parameter, which the driver copies before it returns."""
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
+        sizes, parameters = (*grid, 1, lanes, 1, 1, shared), ctypes.addressof(pointers)
         stream = torch.cuda.current_stream(device).cuda_stream
         with self._current(device):
-            sizes = (*grid, 1, lanes, 1, 1, shared)
-            _call(
-                "driver", "cuLaunchKernel", function, *sizes, stream, ctypes.addressof(pointers), 0
-            )
+            _call("driver", "cuLaunchKernel", function, *sizes, stream, parameters, 0)
 
     @contextlib.contextmanager
     def _current(self, device: torch.device) -> Iterator[None]:

@@ -4,8 +4,11 @@ Every sum goes in an order that is fixed by the source, with no atomic operation
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
+
+import torch
 
 from ppl_devices.compiler.backends.source import Body, Text, combined, start_of, total_type
 from ppl_devices.compiler.loops.kernel import Buffer, Kernel, Store
@@ -30,33 +33,46 @@ class Team(NamedTuple):
         return "0" if self.blocks == 1 else "(int)blockIdx.y"
 
 
+class _Access(NamedTuple):
+    """A kernel's use of one place in memory."""
+
+    dtype: torch.dtype
+    writes: bool
+    by_first_lane: bool  # and by no other
+
+    def may_race(self, other: "_Access") -> bool:
+        """One lane's accesses keep their order only if they have one type.
+
+        A place is reused for other types, and NVRTC has no `-fno-strict-aliasing`.
+        """
+        is_ordered = self.by_first_lane and other.by_first_lane and self.dtype is other.dtype
+        return (self.writes or other.writes) and not is_ordered
+
+
 def render_stage(
-    kernels: Sequence[Kernel], team: Team, slot: Callable[[Buffer], Hashable]
+    kernels: Sequence[Kernel], team: Team, place: Callable[[Buffer], Hashable]
 ) -> list[Text]:
     """With a barrier before each kernel that could race with one since the last barrier.
 
     Args:
-        slot: equal for buffers that share memory.
+        place: equal for buffers that share memory.
     """
     texts = []
-    pending: set[tuple[Hashable, bool, bool]] = set()  # a slot, if written, if by lane 0 alone
+    since_barrier: dict[Hashable, set[_Access]] = defaultdict(set)
     for kernel in kernels:
         is_alone = math.prod(kernel.axes) == 1 and not _is_shared(kernel, team)
         totals = {store.buffer for store in kernel.totals} if kernel.kind == "map" else set()
-        accesses = {(slot(buffer), False, is_alone) for buffer in kernel.reads}
-        accesses |= {(slot(x), True, is_alone) for x in kernel.writes if x not in totals}
+        accesses = [(x, _Access(x.dtype, False, is_alone)) for x in kernel.reads]
+        accesses += [(x, _Access(x.dtype, True, is_alone)) for x in set(kernel.writes) - totals]
         text = _render(kernel, team)
-        if any(
-            (place, other_writes, other_is_alone) in pending
-            for place, writes, _ in accesses
-            for other_writes in {True, not writes}
-            for other_is_alone in {False, not is_alone}
-        ):
-            text, pending = text._replace(code="SYNC();\n" + text.code), set()
-        # Totals are combined across a barrier, and lane 0 then stores them.
-        pending = (
-            {(slot(buffer), True, True) for buffer in totals} if totals else pending | accesses
-        )
+        if any(new.may_race(old) for x, new in accesses for old in since_barrier[place(x)]):
+            text = text._replace(code="SYNC();\n" + text.code)
+            since_barrier.clear()
+        if totals:  # They are combined across a barrier, and lane 0 then stores them.
+            since_barrier.clear()
+            accesses = [(x, _Access(x.dtype, True, True)) for x in totals]
+        for buffer, access in accesses:
+            since_barrier[place(buffer)].add(access)
         texts.append(text)
     return texts
 
@@ -85,23 +101,11 @@ def _render(kernel: Kernel, team: Team) -> Text:
         steps += [combined(store, f"totals{number}[{m}]") for m, store in enumerate(group)]
         ends.append(f"reduce_lanes<{_name(group[0])}>(totals{number});")
         stores += [f"{body.target(x)} = totals{number}[{m}];" for m, x in enumerate(group)]
-    return body.text(
-        [
-            *starts,
-            "#pragma unroll 1",
-            _loop(_index_type(kernel), "k", f"{team.block} * LANES + LANE", count, team.threads),
-            *_indices(kernel, every, "k"),
-            *inside,
-            *steps,
-            "}",
-            *ends,
-            *(
-                ["if (LANE == 0) {", f"const int part = {team.block};", *stores, "}"]
-                if stores
-                else []
-            ),
-        ]
-    )
+    if stores:
+        ends += ["if (LANE == 0) {", f"const int part = {team.block};", *stores, "}"]
+    head = _loop(_index_type(kernel), "k", f"{team.block} * LANES + LANE", count, team.threads)
+    loop = ["#pragma unroll 1", head, *_indices(kernel, every, "k"), *inside, *steps, "}"]
+    return body.text([*starts, *loop, *ends])
 
 
 def _reduce(kernel: Kernel, body: Body, team: Team) -> list[str]:
