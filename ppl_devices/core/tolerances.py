@@ -41,6 +41,13 @@ def rank_tolerance(dtype: torch.dtype) -> float:
     return 2e-5 if dtype in (torch.float32, torch.complex64, *HALF_DTYPES) else 1e-8
 
 
+def same_on_two_ranks(first: float, second: float, dtype: torch.dtype) -> bool:
+    """Whether two ranks' log densities, or their lack of one, can be those of one model."""
+    slack = rank_tolerance(dtype)
+    are_missing = math.isnan(first) and math.isnan(second)
+    return are_missing or math.isclose(first, second, rel_tol=slack, abs_tol=100 * slack)
+
+
 def data_tolerance(is_floating: bool) -> float:
     """By what share of its norm a saved fit's data may differ, as after a cast to float32."""
     return 3e-6 if is_floating else 1e-12
@@ -49,6 +56,21 @@ def data_tolerance(is_floating: bool) -> float:
 def restart_tolerance(in_float64: bool) -> float:
     """By what share of its size a site's term may differ when a saved fit is evaluated again."""
     return 1e-7 if in_float64 else 3e-4
+
+
+MOVED_RESTART_SLACK = 30.0
+"""It multiplies `restart_tolerance` if the fit has moved to another device or dtype."""
+
+
+def same_as_stored(stored: Tensor, found: Tensor) -> bool:
+    """Whether a site's stored values can be these, even if they were found in float32."""
+    slack = 1e-3 * float(found.nan_to_num(0, 0, 0).to(torch.complex128).abs().max()) + 1e-6
+    return torch.allclose(stored.to(found.dtype), found, 0, slack, equal_nan=True)
+
+
+def same_start(stored: Tensor, found: Tensor) -> bool:
+    """Whether one `init` can have given both unconstrained points."""
+    return torch.allclose(stored.to(found.dtype), found, rtol=1e-3, atol=1e-3)
 
 
 def stored_allowance(log_density: _Real, in_float64: bool) -> _Real:

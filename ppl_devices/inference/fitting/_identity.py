@@ -19,7 +19,7 @@ from ppl_devices.compiler.trace.draws import Draw, Drawing
 from ppl_devices.core.checks import is_number
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.random import seeded
-from ppl_devices.core.tolerances import data_tolerance, restart_tolerance
+from ppl_devices.core.tolerances import MOVED_RESTART_SLACK, data_tolerance, restart_tolerance
 from ppl_devices.core.torch_private import keystr, tree_flatten_with_path
 from ppl_devices.inference.fitting._batches import Arguments, Batch
 from ppl_devices.inference.fitting._state import FitState
@@ -159,7 +159,7 @@ def probe_difference(
 ) -> str | None:
     """`moved` says whether the device or the dtype is another."""
     is_comparable = not moved or stored["noise"] == found["noise"]
-    slack = math.inf if not is_comparable else 30.0 if moved else 1.0
+    slack = math.inf if not is_comparable else MOVED_RESTART_SLACK if moved else 1.0
     return difference(stored["sites"], found["sites"], slack)
 
 

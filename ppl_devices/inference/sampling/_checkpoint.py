@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ppl_devices.checkpoint.file import Stored
@@ -13,6 +12,7 @@ from ppl_devices.checkpoint.objects import decode, encode
 from ppl_devices.checkpoint.restart import Restart
 from ppl_devices.core.errors import quoted, warn
 from ppl_devices.core.placement import CPU, Placement
+from ppl_devices.core.tolerances import same_start
 from ppl_devices.inference.sampling._buffer import Segment
 from ppl_devices.inference.sampling.identity import OtherModelError, changed_sites, segment_after
 from ppl_devices.inference.sampling.runner import Runner
@@ -52,7 +52,7 @@ class Beginning(NamedTuple):
     iterations: int
 
     def warn_unless_from(self, first: Tensor) -> None:
-        if not torch.allclose(self.first.to(first.dtype), first, rtol=1e-3, atol=1e-3):
+        if not same_start(self.first, first):
             warn(
                 "The run continues from its checkpoint, whose chains started from another init. "
                 "For this init to count, delete the folder or give another checkpoint=."

@@ -16,7 +16,7 @@ from ppl_devices.compiler.engine import Engine
 from ppl_devices.core.errors import DisagreementError, InvalidValueError
 from ppl_devices.core.options import RunOptions
 from ppl_devices.core.placement import CPU
-from ppl_devices.core.tolerances import rank_tolerance
+from ppl_devices.core.tolerances import same_on_two_ranks
 from ppl_devices.core.torch_private import tree_map
 from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.models.batched import BatchedModel
@@ -160,10 +160,8 @@ class ChainShards(_Shards):
         with contextlib.suppress(ModelError):
             value = float(self._batched.check(point, "a point"))
         first, *others = self._ranks.gather(value)
-        slack = rank_tolerance(point.dtype)
         for rank, other in enumerate(others, 1):
-            are_invalid = math.isnan(first) and math.isnan(other)
-            if not (are_invalid or math.isclose(first, other, rel_tol=slack, abs_tol=100 * slack)):
+            if not same_on_two_ranks(first, other, point.dtype):
                 raise DisagreementError(
                     f"The ranks have different models or data: at one point the log density is "
                     f"{first:.12g} on rank 0 and {other:.12g} on rank {rank}. With "

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ppl_devices.core.errors import InvalidValueError, quoted
 from ppl_devices.core.placement import CPU
+from ppl_devices.core.tolerances import same_as_stored
 from ppl_devices.core.torch_private import tree_map
 from ppl_devices.inference.sampling._buffer import Draws, Segment
 from ppl_devices.inference.sampling._fingerprint import (
@@ -105,9 +106,7 @@ def changed_sites(run: SampleResult, state: ChainState, runner: Runner) -> list[
         if name not in run.samples or not is_at_a_draw:
             return name not in run.samples
         stored, value = run.samples[name][:1, -1:].to(CPU), values[name]
-        if not stored.numel() or not torch.equal(value.nan_to_num(), again[name].nan_to_num()):
-            return False
-        slack = 1e-3 * float(value.nan_to_num(0, 0, 0).to(torch.complex128).abs().max()) + 1e-6
-        return not torch.allclose(stored.to(value.dtype), value, 0, slack, equal_nan=True)
+        is_fixed = torch.equal(value.nan_to_num(), again[name].nan_to_num())  # and not random
+        return stored.numel() > 0 and is_fixed and not same_as_stored(stored, value)
 
     return list(filter(is_changed, values))
