@@ -68,7 +68,8 @@ class _Interceptor:
             if is_incomplete or self._loaded_by[loaded] == thread:
                 with DisableTorchFunction(), outside_inference_mode():
                     is_replaced = _declare(store, name, init_constrained_value, constraint)
-                # Such a tensor goes on waiting, as an export will put it back into the store.
+                # A replaced tensor, or one with a stand-in constraint, goes on waiting, since an
+                # export will put it back into the store as it was loaded.
                 if not (is_replaced or is_stand_in):
                     del self._loaded_by[loaded]
         self.update()

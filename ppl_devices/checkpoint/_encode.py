@@ -187,7 +187,7 @@ def _encode_parameters(declared: Declared, *, gradients: bool = False) -> dict[s
 
 
 def _gradient(tensor: Tensor) -> Tensor | str | None:
-    """Zero is not none: an optimiser steps on the one, and passes over the other."""
+    """Zeros must not load as `None`: an optimiser skips only a parameter with no gradient."""
     gradient = tensor.grad
     if gradient is None or gradient.layout is not torch.strided:
         return None

@@ -20,7 +20,7 @@ from ppl_devices.core.undo import remember
 
 
 def is_torch_optimizer(obj: object) -> bool:
-    """Or a scheduler around one."""
+    """True for a scheduler around one too."""
     return isinstance(obj, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
 
 
@@ -64,7 +64,7 @@ def fill_optimizer(held: Any, content: object, undo: ExitStack | None = None) ->
     by_index = dict(zip((index for group in groups for index in group), parameters, strict=True))
     optimizer.state = defaultdict(dict)
     for index, entry in field(own, "state", dict).items():
-        require(index in by_index and isinstance(entry, dict), "an optimiser's state is astray")
+        require(index in by_index and isinstance(entry, dict), "a state belongs to no parameter")
         optimizer.state[by_index[index]] = entry
 
 

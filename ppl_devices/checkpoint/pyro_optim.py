@@ -42,7 +42,7 @@ class _UnusedStates(dict[str, Any]):
             if name not in self and len(self) and not any(each in store for each in self.shapes):
                 raise misfit(f'the optimiser has state for {quoted(self)}, and met "{name}"')
         except BaseException:
-            self.optim.optim_objs.popitem()  # Or the next step would pass.
+            self.optim.optim_objs.popitem()  # Otherwise a second step would skip this check.
             raise
         if self.shapes and name not in self.shapes and name not in self:
             warn(f'The loaded optimiser has no state for "{name}", for which it starts afresh.')
@@ -103,7 +103,7 @@ def trained_by(optim: PyroOptim) -> dict[str, Tensor]:
 
 
 def is_scheduler(optim: PyroOptim) -> bool:
-    """Its state should not be left to wait, as it would miss a tick."""
+    """A scheduler is filled at once: state that waited would miss the calls of its `step`."""
     return hasattr(optim, "pt_scheduler_constructor")
 
 

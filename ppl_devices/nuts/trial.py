@@ -42,7 +42,7 @@ def adopt_cuda_graph(stepper: Stepper, state: ChainState) -> bool:
 def _trial(stepper: Stepper, state: ChainState, ticks: int) -> list[Tensor]:
     """The trees and the records after a block of one draw.
 
-    Its first step gains so much that no rounding of the energy can change what is chosen.
+    The start's log density is lowered so far that the first step is chosen, whatever the rounding.
     """
     work, lowered = stepper.work, state.log_density - 0.01 * state.log_density.abs() - 100
     records = work.positions[:, -2], work.gradients[:, -2], *work.numbers[:, -2].unbind(1)

@@ -149,7 +149,7 @@ def _centred(values: Tensor) -> Tensor:
 
 
 def _confirmed(stretch: Tensor, directions: Tensor, points: Tensor, slopes: Tensor) -> Tensor:
-    """As much of each stretch as draws that the fit has not seen agree to.
+    """Shrinks each stretch towards 1, to what the held-out draws confirm.
 
     Unless the posterior is Gaussian, a fit to few draws finds many directions that are only noise.
     """

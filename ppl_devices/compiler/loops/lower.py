@@ -64,7 +64,7 @@ def lower(trace: Trace, rows: int = 1) -> Lowered:
 
 
 def _rounded_later(trace: Trace) -> set[fx.Node]:
-    """The nodes whose last bit can matter, as that of 49 / 49 does to its floor."""
+    """The nodes whose last bit can matter: 49 * (1 / 49) is below 1, and its floor is 0."""
     sources: set[fx.Node] = set()  # of a rounding or an integer, however far back
     compared: set[fx.Node] = set()
     for node in reversed(trace.operations):

@@ -138,7 +138,8 @@ class FitCheckpoint:
         state = self._state
         now, first = state.python_state(), state.first_python
         changed = first.reassigned(now)[:_MOST_REPORTED] if first else []
-        # One more run would move Python state, which shows from the second step on.
+        # A probe runs the model once more, so it is left out if steps change Python state, such as
+        # a counter. Whether they do is known only from the second step on.
         if not self._probed_at and len(state.losses) > 1:
             self._probed_at = {name: _copy(x).reshape(-1) for name, x in state.parameters.items()}
             self._probe = None if changed else self._new_probe()

@@ -43,7 +43,7 @@ def record_step(
 
     def gradients() -> list[Tensor]:
         for parameter in flat.parameters:
-            if parameter.grad is None:  # The optimiser would have found its old zeros.
+            if parameter.grad is None:  # Unrecorded, it would have kept the last step's zeros.
                 parameter.grad = torch.zeros_like(parameter)
         return [each.grad for each in flat.parameters if each.grad is not None]
 
@@ -57,7 +57,7 @@ def record_step(
     def run() -> tuple[float | Tensor, list[Tensor]]:
         try:
             for parameter in flat.parameters:
-                parameter.grad = None  # Or the graph would add to it.
+                parameter.grad = None  # Otherwise the graph would add to the old gradient.
             with torch.autograd.set_multithreading_enabled(False):
                 inputs = [*flat.parameters, *flat.buffers, *tensors]
                 recordings.append(record_live(differentiate, inputs))

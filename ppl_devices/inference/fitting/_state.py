@@ -127,7 +127,8 @@ class FitState:
         self._written_paths: Collection[str] = ()
         # Each parameter of the last update, with its value before it.
         self._previous: Sequence[tuple[Tensor, Tensor]] = ()
-        self._old_buffers: Sequence[tuple[Tensor, Tensor]] = ()  # likewise, until an update
+        # Each buffer with its value before the present step, until that step's update is made.
+        self._old_buffers: Sequence[tuple[Tensor, Tensor]] = ()
 
     def call(self, batch: Batch, tensors: Sequence[Tensor] | None = None) -> Arguments:
         return batch.call(batch.placed() if tensors is None else tensors, self._arguments)
@@ -184,7 +185,11 @@ class FitState:
         noise: Handler = contextlib.nullcontext,
         run: Callable[[], tuple[float | Tensor, list[Tensor]]] | None = None,
     ) -> Gradient:
-        """`run`, which is `loss_and_grads` by default. Raises `BadStep` if that is not finite."""
+        """The first half of a step. Raises `BadStep` if the loss or a gradient is not finite.
+
+        Args:
+            run: is called in place of `loss_and_grads`, as when the step is recorded.
+        """
         self._old_buffers = [(buffer, buffer.clone()) for buffer in self.buffers]
         generators, sites, known = self.random_states(), _SampleRecorder(), len(self.parameters)
         rows = contextlib.nullcontext() if known else warning_of_other_rows(self.python_state)
@@ -198,7 +203,7 @@ class FitState:
                 with noise(), sites, rows:
                     loss, parameters = run() if run else self.loss_and_grads(self.call(batch))
             except ValueError as error:
-                # Validation meets a NaN before the loss does.
+                # With validation on, Pyro raises this for a NaN that would have reached the loss.
                 if bad_site(sites.samples) is None and bad_site(found := again()[1]) is None:
                     if advice := masked_values(found):
                         raise InvalidValueError(f"{without_values(error)}.{advice}") from error

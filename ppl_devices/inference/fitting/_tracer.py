@@ -36,7 +36,7 @@ from ppl_devices.inference.fitting._recording import (
 )
 from ppl_devices.inference.fitting._state import FitState, Gradient
 from ppl_devices.inference.fitting.step.compiled import CompiledStep
-from ppl_devices.inference.fitting.step.graph import Example, replayed
+from ppl_devices.inference.fitting.step.graph import Example, pure_gradient
 from ppl_devices.inference.fitting.step.noise import StepNoise
 from ppl_devices.inference.fitting.step.shared import Sharing
 from ppl_devices.inference.fitting.step.state import flat_state
@@ -52,7 +52,7 @@ _FREE_HALTS = 8
 _STEPS_A_HALT = 20
 
 
-class _Moment(NamedTuple):
+class _Occasion(NamedTuple):
     """When a step was recorded: after `done` steps, as the `seen`th of its form."""
 
     done: int
@@ -67,7 +67,7 @@ class _Specialization:
     parameters: list[Tensor]
     seen: int
     buffers: list[Tensor] = field(default_factory=list)
-    moments: list[_Moment] = field(default_factory=list)
+    occasions: list[_Occasion] = field(default_factory=list)
     has_changed: bool = False  # whether Python state changed in the first recording
     earlier: Recording | None = None
     compiled: CompiledStep | None = None
@@ -85,7 +85,7 @@ class Tracer:
         self.refusal: str | None = None
         self._forms: dict[Hashable, _Specialization] = {}
         self._stored: dict[str, Any] = {}  # the forms of a checkpoint that have yet to come up
-        self._recorded: tuple[RecordedStep, _Moment] | None = None
+        self._recorded: tuple[RecordedStep, _Occasion] | None = None
         self._halted: StepNoise | None = None  # that of a step that a graph halted at
         self._python: PythonState | None = None
         self._since = 0  # the step at which tracing began
@@ -132,10 +132,10 @@ class Tracer:
         known, done = self._forms.get(batch.form), len(self._state.losses)
         if known is not None and known.compiled is None:
             known.seen += 1
-            moment = _Moment(done, known.seen, encode_states(self._state.random_states()))
-            has_begun = known.moments or known.has_changed
-            is_wanted = has_begun or self._is_worth_recording(self._calls(moment))
-            if is_wanted and (gradient := self._try_recording(known, batch, moment)):
+            occasion = _Occasion(done, known.seen, encode_states(self._state.random_states()))
+            has_begun = known.occasions or known.has_changed
+            is_wanted = has_begun or self._is_worth_recording(self._calls(occasion))
+            if is_wanted and (gradient := self._try_recording(known, batch, occasion)):
                 return gradient
         gradient = self._state.gradient(batch)
         self._is_uniform &= batch.form is not None and (known is not None or done == self._since)
@@ -180,7 +180,7 @@ class Tracer:
                 "count": known.seen,
                 "recordings": [
                     {"done": each.done, "count": each.seen, "random": each.random}
-                    for each in known.moments
+                    for each in known.occasions
                 ],
                 "noise": known.compiled and known.compiled.noise.position(),
             }
@@ -245,13 +245,15 @@ class Tracer:
         flat_state(svi.optim, parameters, ())  # It says now if no graph could serve them.
         self._forms[form] = _Specialization(parameters, seen=1)
 
-    def _calls(self, moment: _Moment) -> int:
+    def _calls(self, occasion: _Occasion) -> int:
         """How many more steps a form is expected to have."""
-        return (self._steps - moment.done - 1) * moment.seen // (moment.done - self._since + 1)
+        return (
+            (self._steps - occasion.done - 1) * occasion.seen // (occasion.done - self._since + 1)
+        )
 
     def _is_worth_recording(self, calls: int) -> bool:
         earlier = (stored["recordings"] for stored in self._stored.values())
-        if any(known.moments for known in self._forms.values()) or any(earlier):
+        if any(known.occasions for known in self._forms.values()) or any(earlier):
             return calls >= _FEWEST_STEPS_OF_OTHERS or (self._options.compile is True and calls > 1)
         return calls >= (2 if self._options.compile is True else _FEWEST_STEPS)
 
@@ -261,11 +263,11 @@ class Tracer:
         parameters = [state.parameters[name] for name in stored["parameters"]]
         known = self._forms[batch.form] = _Specialization(parameters, stored["count"])
         for each in stored["recordings"]:
-            moment = _Moment(each["done"], each["count"], each["random"])
+            occasion = _Occasion(each["done"], each["count"], each["random"])
             with state.undoing():
-                set_random_states(decode_states(moment.random, state.device))
+                set_random_states(decode_states(occasion.random, state.device))
                 try:
-                    gradient = self._try_recording(known, batch, moment)
+                    gradient = self._try_recording(known, batch, occasion)
                 except BadStep:  # If this batch is to blame, its own step will say so.
                     del self._forms[batch.form]
                     return
@@ -281,7 +283,7 @@ class Tracer:
             known.compiled.noise.go_to(stored["noise"])
 
     def _try_recording(
-        self, known: _Specialization, batch: Batch, moment: _Moment
+        self, known: _Specialization, batch: Batch, occasion: _Occasion
     ) -> Gradient | None:
         try:
             gradient, step = record_step(self._state, known.parameters, known.buffers, batch)
@@ -290,23 +292,23 @@ class Tracer:
                 raise
             self.refuse(str(refusal))
             return None
-        self._recorded = step, moment
+        self._recorded = step, occasion
         return gradient
 
     def _compare(
-        self, known: _Specialization, step: RecordedStep, moment: _Moment, gradient: Gradient
+        self, known: _Specialization, step: RecordedStep, occasion: _Occasion, gradient: Gradient
     ) -> None:
         """Compile the recorded step if it is the second of two alike."""
         recording, self._python = step.recording, self._state.python_state()
         require_faithful(step)
         if path := step.python.difference(self._python, [*known.buffers, *recording.written]):
-            if known.has_changed or known.moments:
+            if known.has_changed or known.occasions:
                 line = self._python.at_line(path)
                 raise UntraceableError(f"`{path}` changes from step to step{line}")
             known.has_changed = True  # A cache may need two steps to settle, so try once more.
             return
         self._require_same_parameters(step.flat.parameters, known, gradient)
-        known.moments.append(moment)
+        known.occasions.append(occasion)
         earlier, known.earlier = known.earlier, None
         if recording.written:
             self._add_buffers(known, recording)
@@ -315,7 +317,7 @@ class Tracer:
         elif why := difference(earlier, recording):
             raise UntraceableError(why)
         else:
-            self._compile(known, step, self._calls(moment), gradient)
+            self._compile(known, step, self._calls(occasion), gradient)
             self._python.warn_if_cut_short()
 
     def _require_same_parameters(
@@ -348,7 +350,7 @@ class Tracer:
         known.buffers += recording.written
         storages = {id(each.untyped_storage()) for each in known.buffers}
         if (
-            len(known.moments) >= _MOST_RECORDINGS
+            len(known.occasions) >= _MOST_RECORDINGS
             or len(storages) < len(known.buffers)
             or any(each.device != self._state.device for each in known.buffers)
         ):
@@ -368,7 +370,10 @@ class Tracer:
             if gradient.mean is not None:
                 loss = torch.full_like(loss, gradient.loss)
                 gradients = [gradient.mean[name] for name in names]
-        after, run = flat.after_step(before, gradients), replayed(recording, flat, before, batch)
+        after, run = (
+            flat.after_step(before, gradients),
+            pure_gradient(recording, flat, before, batch),
+        )
         example = Example(recording, before, rates, batch, loss, gradients, after, run)
         known.compiled = CompiledStep(
             example, flat, options.compile, calls, options.memory_limit, sharing

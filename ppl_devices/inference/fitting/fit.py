@@ -163,7 +163,8 @@ def _enter_randomness(
         stack.enter_context(private_randomness([device], seed))
     source = None if batches is None else Source(batches, device, is_saved)
     if source is not None:
-        stack.callback(lambda: source.has_drawn() and next_seed())  # The next fit shuffles anew.
+        # Its stream derives from the global one. Advancing that gives the next fit another shuffle.
+        stack.callback(lambda: source.has_drawn() and next_seed())
     first = ranks.from_first(encode_states(random_states([device])))
     if not ranks.is_first:
         stack.callback(set_random_states, random_states([device]))

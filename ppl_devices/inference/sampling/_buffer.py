@@ -53,12 +53,12 @@ def statistics(summary: Summary) -> Group:
 
 
 class _Progress(NamedTuple):
-    """It is replaced as a whole, so that Ctrl-C cannot leave a block half counted."""
+    """How full the buffer is. It is replaced whole, so Ctrl-C cannot leave a block half counted."""
 
     iteration: int
     kept: int  # draws a chain, the earlier ones included
     thinned_divergences: int
-    positions: tuple[Tensor, ...] = ()
+    positions: tuple[Tensor, ...] = ()  # unconstrained draws, set aside for the fingerprint
 
 
 class DrawBuffer:

@@ -107,7 +107,10 @@ class Checkpoint:
         self.is_due = restart.is_due
 
     def next_block(self, seconds_a_draw: float, most: int) -> tuple[int, float]:
-        """Its draws and its deadline. A block cut short loses what its faster chains made."""
+        """How many draws the next block should have, and after how many seconds it must end.
+
+        It is planned to end in time, as a block that is cut short wastes its faster chains' work.
+        """
         every = self._restart.every
         if every < math.inf:
             most = max(1, min(most, int(every / _BLOCKS_A_SAVE / seconds_a_draw)))

@@ -81,7 +81,7 @@ def suspects(sites: Mapping[str, Tensor]) -> tuple[list[str], Array]:
     starts = np.cumsum([0, *(each.shape[2] for each in columns)])
     picked, most = np.arange(starts[-1]), max(3, _MOST_RANKED // (chains * draws))
     if len(picked) > most:
-        signs = np.concatenate([part for each in columns for part in _signs(each)], axis=1)
+        signs = np.concatenate([part for each in columns for part in _warning_signs(each)], axis=1)
         picked = np.unique(np.argpartition(-np.nan_to_num(signs), most // 3)[:, : most // 3])
     owners = np.searchsorted(starts, picked, side="right") - 1
     parts = [columns[n][:, :, picked[owners == n] - starts[n]] for n in np.unique(owners)]
@@ -90,8 +90,9 @@ def suspects(sites: Mapping[str, Tensor]) -> tuple[list[str], Array]:
     return [names[owner] for owner in owners], np.ascontiguousarray(chosen)
 
 
-def _signs(site: Array) -> Iterator[Array]:
-    """Three figures for each element of (chain, draw, element), a few elements at a time."""
+def _warning_signs(site: Array) -> Iterator[Array]:
+    """For each element of (chain, draw, element), a few elements at a time: how its half-chains
+    differ in mean, how they differ in spread, and its autocorrelation."""
     chains, draws, size = site.shape
     half = max(1, draws // 2)
     width = max(16, min(_NUMBERS_AT_ONCE // half, _NUMBERS_AT_ONCE // chains))

@@ -24,7 +24,8 @@ _POSITIONS_IN_A_CHECKPOINT, _POSITIONS_OTHERWISE = 256, 8
 _MOST_NUMBERS = 2**18
 _POSITIONS_WITH_VALUES = 3
 CHECKED_CHAINS = 4
-# Shares of the draws. Their values lose digits near a bound, and float64 cannot repeat float32.
+# The shares of the draws that may differ. A stored value loses digits near a bound, and float64
+# cannot repeat the rounding of float32.
 _TOLERATED_IN_TOTALS, _TOLERATED_ACROSS_DTYPES = 0.02, 0.25
 _TOTAL, _REST = "the log density", "the term of the other sites"
 
@@ -101,7 +102,10 @@ def difference_in_totals(run: SampleResult, runner: Runner) -> str | None:
 
 
 def _figures(runner: Runner, point: Tensor, row: int) -> Figures:
-    """A changed bound may change no term. It changes the values at any point, so a few do."""
+    """Each site's term at `point` and, in the first few rows, the mean of each site's value.
+
+    A changed bound may leave every term as it was, but it changes the constrained values.
+    """
     density = runner.model.density
     try:
         figures = {f'the term of "{name}"': term for name, term in runner.terms(point).items()}
@@ -119,7 +123,7 @@ def _figures(runner: Runner, point: Tensor, row: int) -> Figures:
 
 
 def _pooled(figures: Mapping[str, float], shared: set[str]) -> Figures:
-    """An observed site may have been renamed or split, and the model still be the same."""
+    """Adds up the figures that only one side has, as a site may have been renamed or split."""
     rest = sum(value for name, value in figures.items() if name not in shared)
     return {name: value for name, value in figures.items() if name in shared} | {_REST: rest}
 

@@ -81,7 +81,7 @@ def warn_of_trouble(run: SampleResult) -> None:
 
 
 def _of_missing_values(run: SampleResult) -> Iterator[str]:
-    """Where the model fails when its sites are computed, all of them are NaN, so one tells."""
+    """If the model fails at a draw, all its sites are NaN there, so one site is checked."""
     latent = (x for name, x in run.samples.items() if name in run.state.shapes and x.numel())
     if (value := next(latent, None)) is None:
         return

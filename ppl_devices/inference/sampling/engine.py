@@ -28,7 +28,7 @@ class TickEngine:
     Args:
         points: one for each chain, at which the density is finite.
         iterations: how many the run is taken to have.
-        why_not: the reason to give if `compile` is false, if it is not the policy's word.
+        why_not: the reason to report if `compile` is false although the policy did not say so.
         with_ticks: false if only the density is wanted.
     """
 

@@ -37,7 +37,8 @@ class Runner:
 
     engine: Engine
     survives_ctrl_c = True
-    _fuses_ticks = True  # with the density, which must then be the whole model's
+    # Ticks can be compiled into one program with the density only if that is the whole model's.
+    _fuses_ticks = True
 
     def __init__(
         self, model: BatchedModel, options: RunOptions, chains: int, why_moved: str | None

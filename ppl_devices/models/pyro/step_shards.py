@@ -202,7 +202,7 @@ class ShardChecks:
             else:
                 args, kwargs = call()
                 held = max(map(_length, tree_leaves([site["value"], args, dict(kwargs)])))
-            weight = _weight(site, model) / self._ranks.size  # `Weighted` has been at it.
+            weight = _weight(site, model) / self._ranks.size  # `Weighted` multiplied it by this.
         found = self._ranks.gather((weight, seen, held or 0))
         total, size = sum(held for _, _, held in found), self._ranks.size
         if not all(held and math.isclose(w * seen, total, rel_tol=1e-6) for w, seen, held in found):
@@ -219,10 +219,10 @@ class ShardChecks:
 
     def _refuse_latents_by_row(self, site: Site, model: Mapping[str, Site], call: Call) -> None:
         def pointwise(rows: int) -> checks.Pointwise | None:
-            if not self._as_long_as(rows, model):
+            if not self._with_an_axis_of(rows, model):
                 return None
             again = _model_sites(run.enter_context(self._run_apart(call)))
-            tensors = self._as_long_as(rows, again)
+            tensors = self._with_an_axis_of(rows, again)
 
             def gradients(term: Tensor) -> dict[str, Tensor]:
                 found = torch.autograd.grad(
@@ -237,7 +237,7 @@ class ShardChecks:
         with ExitStack() as run:  # Undoing the run writes to tensors that its graph needs.
             checks.refuse_latents_by_row(site["name"], site["value"], pointwise, self._ranks)
 
-    def _as_long_as(self, rows: int, model: Mapping[str, Site]) -> dict[str, Tensor]:
+    def _with_an_axis_of(self, rows: int, model: Mapping[str, Site]) -> dict[str, Tensor]:
         latents = {name: site["value"] for name, site in model.items() if not site["is_observed"]}
         return {
             name: each
@@ -287,7 +287,7 @@ def _refuse_summing_out(sites: Sequence[Site], names: Sequence[str]) -> None:
 
 
 def _since_last(sites: Sequence[Site], name: str) -> Sequence[Site]:
-    """Those of the present particle."""
+    """The sites after the last one of this name, which are those of the present particle."""
     return sites[max((i + 1 for i, site in enumerate(sites) if site["name"] == name), default=0) :]
 
 

@@ -14,7 +14,7 @@ from ppl_devices.compiler.backends.protocol import Executable
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.staging import copy_into
 
-Batches = Sequence[Sequence[Tensor]]
+BatchTensors = Sequence[Sequence[Tensor]]
 
 
 class StepRunner(Protocol):
@@ -28,7 +28,7 @@ class StepRunner(Protocol):
     state: list[Tensor]
     previous: list[Tensor]
 
-    def run(self, feeds: Sequence[Tensor], batches: Batches) -> list[float]:
+    def run(self, feeds: Sequence[Tensor], batches: BatchTensors) -> list[float]:
         """The losses of the steps kept. Step i takes row i of each feed, and batch i if any.
 
         A step that raises an error is not kept: stock SVI will say more clearly what is wrong.
@@ -46,7 +46,7 @@ class NativeRunner:
         pairs = [*zip(self.previous, self.state, strict=False), *zip(self.state, new, strict=True)]
         self._commits = [(_memory(target), _memory(source)) for target, source in pairs]
 
-    def run(self, feeds: Sequence[Tensor], batches: Batches) -> list[float]:
+    def run(self, feeds: Sequence[Tensor], batches: BatchTensors) -> list[float]:
         pairs = zip(self._fed, feeds, strict=False)
         rows = [(_memory(held), _memory(feed), held.nbytes) for held, feed in pairs]
         batch_inputs = self._fed[len(feeds) :]
@@ -105,7 +105,7 @@ class GraphRunner:
             self._advance = plain
         return self._advance is not plain
 
-    def run(self, feeds: Sequence[Tensor], batches: Batches) -> list[float]:
+    def run(self, feeds: Sequence[Tensor], batches: BatchTensors) -> list[float]:
         losses = self._loss.zero_().new_full((len(feeds[0]),), torch.nan)
         with contextlib.suppress(RuntimeError, IndexError):
             for step, (loss, *rows) in enumerate(zip(losses, *feeds, strict=True)):

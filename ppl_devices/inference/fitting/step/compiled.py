@@ -11,7 +11,7 @@ from ppl_devices.compiler.trace.recorder import Guard
 from ppl_devices.core.options import Compile
 from ppl_devices.core.placement import CPU
 from ppl_devices.inference.fitting.step._runners import (
-    Batches,
+    BatchTensors,
     GraphRunner,
     NativeRunner,
     StepRunner,
@@ -61,7 +61,7 @@ class CompiledStep:
         self._rates = self.state.rates(count)
         return count
 
-    def run(self, count: int, batches: Batches) -> list[float]:
+    def run(self, count: int, batches: BatchTensors) -> list[float]:
         """The losses of up to `count` steps, after which all is as stock SVI would leave it."""
         feeds = [*(table[:count] for table in self._rates), *self.noise.peek(count)]
         with torch.no_grad():

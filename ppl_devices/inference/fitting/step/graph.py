@@ -25,7 +25,7 @@ class Example(NamedTuple):
     """A step that stock SVI took.
 
     The recording takes the state's parameters, its buffers and the batch. It gives the loss, the
-    parameters' gradients, and the buffers. `gradient` replays it, as `replayed` gives it.
+    parameters' gradients, and the buffers. `gradient` replays it, as `pure_gradient` gives it.
     """
 
     recording: Recording
@@ -112,7 +112,7 @@ def packed(found: Sequence[Tensor], order: Sequence[int]) -> Tensor:
     return torch.cat([x.reshape(-1).to(dtype) for x in (loss, *(gradients[i] for i in order))])
 
 
-def replayed(
+def pure_gradient(
     recording: Recording, state: FlatState, before: Sequence[Tensor], batch: Sequence[Tensor]
 ) -> Function:
     """The recording as a function that writes to none of its inputs."""
@@ -129,8 +129,8 @@ def _traced(function: Function, inputs: Sequence[Tensor]) -> Trace:
 
 def repeats(example: Example, state: FlatState, loss: float, after: Sequence[Tensor]) -> bool:
     """Whether a step's results are those of the example."""
-    # A normalised update turns rounding in a gradient of zero into a full step, so moments are the
-    # better witnesses where there are any.
+    # Adam and its like turn the rounding in a gradient of zero into a full step. So if the
+    # optimiser keeps moments, those are compared in place of the parameters.
     has_moments = len(after) > state.group_count + len(state.buffers)
     first = state.group_count if has_moments else 0
     found = [torch.tensor(loss, dtype=torch.float64, device=CPU), *after[first:]]

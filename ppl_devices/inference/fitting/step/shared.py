@@ -9,7 +9,7 @@ from torch import Tensor
 from ppl_devices.compiler.backends.graph import FunctionExecutable
 from ppl_devices.compiler.backends.replay import replay
 from ppl_devices.compiler.trace.record import Function
-from ppl_devices.inference.fitting.step._runners import Batches, GraphRunner
+from ppl_devices.inference.fitting.step._runners import BatchTensors, GraphRunner
 from ppl_devices.inference.fitting.step.graph import Example, packed, update_graph
 from ppl_devices.inference.fitting.step.noise import NoiseLayout
 from ppl_devices.inference.fitting.step.state import FlatState, parts
@@ -74,7 +74,7 @@ class SharedRunner(GraphRunner):
     def join(self) -> None:
         self._sum = self._ranks.sum
 
-    def run(self, feeds: Sequence[Tensor], batches: Batches) -> list[float]:
+    def run(self, feeds: Sequence[Tensor], batches: BatchTensors) -> list[float]:
         try:
             return super().run(feeds, batches)
         except _Escape as escape:
