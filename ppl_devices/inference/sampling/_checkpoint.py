@@ -10,11 +10,11 @@ from ppl_devices.checkpoint.file import Stored
 from ppl_devices.checkpoint.folder import Growing
 from ppl_devices.checkpoint.objects import decode, encode
 from ppl_devices.checkpoint.restart import Restart
-from ppl_devices.core.errors import quoted, warn
+from ppl_devices.core.errors import warn
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.core.tolerances import same_start
 from ppl_devices.inference.sampling._buffer import Segment
-from ppl_devices.inference.sampling.identity import OtherModelError, changed_sites, segment_after
+from ppl_devices.inference.sampling.identity import OtherModelError, segment_after
 from ppl_devices.inference.sampling.runner import Runner
 from ppl_devices.nuts.schedule import Settings
 from ppl_devices.results.sample import SampleResult
@@ -85,15 +85,9 @@ def read_saved(restart: Restart, request: Request, runner: Runner) -> Saved | No
     if count > request.draws:
         raise restart.refusal(f"has {count} draws a chain, more than draws={request.draws}")
     try:
-        rest = segment_after(run, runner, request.draws - count)
+        rest = segment_after(run, runner, request.draws - count, expects_all_sites=True)
     except OtherModelError as error:
         raise restart.refusal(f"is not this model's. {error.finding}") from error
-    if changed := changed_sites(run, rest.state.chains, runner):
-        warn(
-            f"The checkpoint has no values or other values for {quoted(changed)}. Its draws "
-            f"keep the sites and values that they were saved with. Compute these from the "
-            f"latent sites with policy.predict, or delete the folder to start afresh."
-        )
     assert rest.earlier is not None
     run = dataclasses.replace(run, stats=rest.earlier.stats)
     return Saved(run, rest, beginning, facts["is_trusted"])

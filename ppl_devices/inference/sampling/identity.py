@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from ppl_devices.core.errors import InvalidValueError, quoted
+from ppl_devices.core.errors import InvalidValueError, quoted, warn
 from ppl_devices.core.placement import CPU
 from ppl_devices.core.tolerances import same_as_stored
 from ppl_devices.core.torch_private import tree_map
-from ppl_devices.inference.sampling._buffer import Draws, Segment
+from ppl_devices.inference.sampling._buffer import Draws, Group, Segment
 from ppl_devices.inference.sampling._fingerprint import (
     compared,
     difference_at_last_draws,
@@ -53,8 +53,14 @@ def density_for_draws(model: Model, samples: Mapping[str, Tensor]) -> Density:
         return model.density(jacobian=True)
 
 
-def segment_after(run: SampleResult, runner: Runner, draws: int) -> Segment:
-    """More draws of `run`, in the model's dtype, once the model has proved to be the run's."""
+def segment_after(
+    run: SampleResult, runner: Runner, draws: int, *, expects_all_sites: bool = False
+) -> Segment:
+    """More draws of `run`, in the model's dtype, once the model has proved to be the run's.
+
+    Args:
+        expects_all_sites: whether to warn of a deterministic site that only the model has.
+    """
     model, state = runner.model, run.state
     placement, shapes = model.density.placement, model.density.layout.shapes
     if list(shapes.items()) != list(state.shapes.items()):
@@ -65,7 +71,8 @@ def segment_after(run: SampleResult, runner: Runner, draws: int) -> Segment:
         lambda x: x.to(CPU).to(placement.dtype_for(x.dtype)), state.chains
     )
     model.check(chains.position[0], "the last draw")
-    _require_same_sites(run, runner.site_values(chains.position[:1, None], 0), model.density)
+    values, again = (runner.site_values(chains.position[:1, None], 0) for _ in range(2))
+    _require_same_sites(run, values, model.density)
 
     fingerprint = None
     if state.fingerprint is None:
@@ -75,6 +82,14 @@ def segment_after(run: SampleResult, runner: Runner, draws: int) -> Segment:
         fingerprint, difference = compared(state.fingerprint, runner)
         require_same(difference)
 
+    if changed := [
+        x for x in _changed_sites(run, values, again) if expects_all_sites or x in run.samples
+    ]:
+        warn(
+            f"The run has no values or other values for {quoted(changed)}. Its draws keep the "
+            f"sites and values that they have, so a site that has changed mixes old with new. "
+            f"Compute these from the latent sites with policy.predict, or start afresh."
+        )
     if state.chains.position.dtype is not placement.dtype:
         chains = reevaluated(chains, on_host(model, placement.device))
     earlier = Draws(run.samples, with_depth_limit(run.stats, state.settings))
@@ -97,10 +112,13 @@ def _require_same_sites(run: SampleResult, values: Mapping[str, Tensor], density
             )
 
 
-def changed_sites(run: SampleResult, state: ChainState, runner: Runner) -> list[str]:
-    """The deterministic sites that were added or rewritten: no log density shows those."""
-    values, again = (runner.site_values(state.position[:1, None], 0) for _ in range(2))
-    is_at_a_draw = (int(state.iteration[0]) - run.state.settings.warmup) % run.state.thin == 0
+def _changed_sites(run: SampleResult, values: Group, again: Group) -> list[str]:
+    """The deterministic sites that were added or rewritten, which no log density shows.
+
+    `values` and `again` are from two runs of the model at the first chain's last position.
+    """
+    state = run.state
+    is_at_a_draw = (int(state.chains.iteration[0]) - state.settings.warmup) % state.thin == 0
 
     def is_changed(name: str) -> bool:
         if name not in run.samples or not is_at_a_draw:

@@ -141,7 +141,7 @@ def test_rewritten_deterministic_sites_do_not_pass_for_the_stored_ones(tmp_path)
     kept = {"flags": Y > 0, "count": torch.tensor(3), "odd": Y / 0 * Y.round(), "none": Y[:0]}
     run(fitted=Y, **kept)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The checkpoint has")
+        warnings.filterwarnings("error", "The run has")
         run(fitted=Y, **kept)
     with pytest.warns(PplDevicesWarning, match='other values for "fitted", "new"\\.'):
         run(fitted=Y + 0.1, new=Y, **kept)

@@ -12,6 +12,7 @@ from ppl_devices.nuts.block import BlockRun
 from ppl_devices.nuts.metric import velocity, whiten_gradient
 from tests.inference.sampling.support import (
     COMPILED,
+    TRACED,
     Y,
     assert_moments,
     assert_same_draws,
@@ -208,3 +209,15 @@ def test_correlation_factors_drawn_in_float32_continue_in_float64():
     factors = resume(COMPILED, mcmc, 2000).samples["factor"]
     assert torch.equal(factors[0, :5].float(), mcmc.get_samples()["factor"])
     assert_moments(factors[..., 1, 0], 0.0, 7**-0.5)
+
+
+def test_a_deterministic_site_that_has_changed_does_not_pass_for_the_runs_own():
+    def model(y, new_x):
+        mu = pyro.sample("mu", pyro.distributions.Normal(0.0, 1.0))
+        pyro.deterministic("forecast", mu * new_x)
+        pyro.sample("y", pyro.distributions.Normal(mu, 1.0).expand(y.shape).to_event(1), obs=y)
+
+    run = sample(TRACED, model, Y, 1.0, draws=2, **BRIEF)
+    assert resume(TRACED, run, 1, args=(Y, 1.0)).samples["forecast"].shape == (2, 3)
+    with pytest.warns(PplDevicesWarning, match='other values for "forecast"'):
+        resume(TRACED, run, 1, args=(Y, 100.0))
