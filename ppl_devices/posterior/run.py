@@ -9,7 +9,7 @@ from ppl_devices.core.errors import InvalidValueError
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.posterior._pymc import Witness, is_of_pymc, with_pymc_model
 from ppl_devices.posterior.source import Call, Posterior, Request
-from ppl_devices.results.sample import NoState, SampleResult, with_depth_limit
+from ppl_devices.results.sample import NoState, SampleResult, dropped_latents, with_depth_limit
 
 
 def read(run: SampleResult, request: Request) -> Posterior:
@@ -28,7 +28,7 @@ def read(run: SampleResult, request: Request) -> Posterior:
     posterior = Posterior(
         draws=dict(run.samples),
         stats=stats,
-        dropped=run.dropped_latents() if has_selection else None,
+        dropped=dropped_latents(run) if has_selection else None,
         attrs={"sampler": sampler, "tuning_steps": warmup, "engine": str(run.engine)},
     )
     held = Call(*(run._call.get() or ()))

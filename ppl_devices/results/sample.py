@@ -169,18 +169,20 @@ class SampleResult:
                 error.add_note(f"The run kept only sites=[{quoted(self.state.sites)}].")
             raise
 
-    def dropped_latents(self) -> list[str]:
-        """The latent sites that `sites=` did not keep, and which a prediction would need."""
-        if isinstance(self.state, NoState) or self.state.sites is None:
-            return []
-        return [name for name in self.state.shapes if name not in self.samples]
-
     def __repr__(self) -> str:
         chains, draws = self.stats["diverging"].shape
         return (
-            f"SampleResult({chains} chains of {draws} draws, sites=[{quoted(self.samples)}], "
+            f"SampleResult({chains} chain{'s' * (chains != 1)} of {draws} draws, "
+            f"sites=[{quoted(self.samples)}], "
             f"divergences={int(self.stats['diverging'].sum())}, engine={self.engine})"
         )
+
+
+def dropped_latents(run: SampleResult) -> list[str]:
+    """The latent sites that `sites=` did not keep, and which a prediction would need."""
+    if isinstance(run.state, NoState) or run.state.sites is None:
+        return []
+    return [name for name in run.state.shapes if name not in run.samples]
 
 
 def with_depth_limit(stats: dict[str, Tensor], settings: Settings) -> dict[str, Tensor]:

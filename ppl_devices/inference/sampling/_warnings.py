@@ -20,7 +20,7 @@ from ppl_devices.inference.sampling._diagnostics import (
 from ppl_devices.models.batched import Evaluator
 from ppl_devices.models.errors import ModelError, without_values
 from ppl_devices.nuts.metric import MANY_CHAINS
-from ppl_devices.results.sample import SampleResult
+from ppl_devices.results.sample import SampleResult, dropped_latents
 
 _FEWEST_DRAWS = 8
 _STUCK_ACCEPTANCE = 0.1
@@ -165,7 +165,7 @@ def _of_tree_depth(run: SampleResult) -> Iterator[str]:
 def _diagnosed(run: SampleResult) -> dict[str, Tensor]:
     """The latent sites. If some were not kept, all that was kept has to stand in for them."""
     sites = {name: run.samples[name] for name in run.state.shapes if name in run.samples}
-    if run.dropped_latents():
+    if dropped_latents(run):
         sites = run.samples | {"lp": run.stats["lp"]}
     return {name: x for name, x in sites.items() if x.is_floating_point() and x.numel()}
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pyro.infer import Predictive
 
 from ppl_devices import PplDevicesError, PplDevicesWarning
+from ppl_devices.results.sample import dropped_latents
 from tests.inference.sampling.support import COMPILED, Y, regression, sample, short_runs
 from tests.inference.sampling.test_restart import cut_short
 
@@ -45,7 +46,7 @@ def test_they_hold_through_a_checkpoint_made_between_two_kept_draws(whole, tmp_p
     cut_short(12 + 5, COMPILED, regression, tmp_path, **options)
     so_far = COMPILED.load(tmp_path)
     assert_kept(so_far, whole, ["sigma", "mean"], 3, 1)
-    assert so_far.dropped_latents() == ["slope"]
+    assert dropped_latents(so_far) == ["slope"]
     assert_kept(COMPILED.resume(so_far, extra_draws=3, **MODEL), whole, ["sigma", "mean"], 3, 4)
     for change, message in [({"thin": 2}, "thin=3, not 2"), ({"sites": None}, "sites=.*not None")]:
         with pytest.raises(PplDevicesError, match=message):
