@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted
+from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted, warn
 
 Kind = Literal["latent", "observed", "deterministic", "factor"]
 
@@ -128,3 +128,13 @@ def misfit(name: str, found: str, site: Sequence[int]) -> InvalidValueError:
         "Its draws belong to the rows or groups that were fitted, so pass arguments of that size. "
         f'For new ones, policy.predict(..., redraw=["{name}"]) draws it from the model instead.'
     )
+
+
+def warn_of_ignored_data(names: Collection[str], otherwise: str = "") -> None:
+    """For observed sites that a prediction draws afresh and reads, but does not return."""
+    if names:
+        warn(
+            f"The data passed for {quoted(names)} bears on the result, but is not used: observed "
+            "sites are drawn afresh. To use it, name the site in given=. If fresh draws are meant, "
+            f"add it to sites={otherwise}."
+        )

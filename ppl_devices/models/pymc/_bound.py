@@ -32,7 +32,7 @@ from ppl_devices.models.pymc._forward import Sampler
 from ppl_devices.models.pymc._variables import observed_variables
 from ppl_devices.models.pymc.lowering.builder import Builder
 from ppl_devices.models.pymc.lowering.graph import is_random, lower_function
-from ppl_devices.models.sites import Kind, Site, Sites, fixed_draws, matches
+from ppl_devices.models.sites import Kind, Site, Sites, fixed_draws, matches, warn_of_ignored_data
 from ppl_devices.sparse import Part
 
 _BLOCK_BYTES = 2**25
@@ -65,6 +65,9 @@ class BoundPyMCModel:
         source, fixed = self._source, self._fixed(draws, CPU)
         self._warn_of_priors(draws, fixed)
         given = [name for name, site in self.sites.items() if site.given]
+        read = set(ancestors([source[k] for k in names], [source[k] for k in (*fixed, *given)]))
+        observed = [rv.name for rv in observed_variables(source) if rv in read]
+        warn_of_ignored_data([name for name in observed if name not in (*names, *given)])
         sampler, dtype = Sampler(source, names, fixed, given, count), self.model.placement.dtype
 
         def start() -> Callable[[int], dict[str, Tensor]]:

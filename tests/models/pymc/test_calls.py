@@ -284,6 +284,19 @@ def test_a_fitted_variable_without_draws_is_not_taken_from_its_prior_in_silence(
         HOST.predict(model, kept, group_by_chain=True, redraw="z")
 
 
+def test_a_modelled_covariate_is_not_drawn_afresh_unseen():
+    with pm.Model() as model:
+        covariate = pm.Normal("x", pm.Normal("a"), observed=OFFSET + 10)
+        pm.Normal("y", 2 * covariate, 1e-6, observed=Y)
+    draws, options = repeated(a=0.0), {"group_by_chain": True, "sites": "y"}
+    with pytest.warns(PplDevicesWarning, match='"x" bears on the result.*given='):
+        HOST.predict(model, draws, **options)
+    with warnings.catch_warnings(action="error", category=PplDevicesWarning):
+        HOST.predict(model, draws, group_by_chain=True)
+        found = HOST.predict(model, draws, given="x", **options)["y"]
+    np.testing.assert_allclose(found[0, 0], 2 * (OFFSET + 10), atol=1e-4)
+
+
 def test_profile_times_a_pymc_model():
     report = DevicePolicy("cpu", compile=False).profile(regression()[0], chains=2, seconds=2)
     assert report.timings[0].kind == "eager" and report.timings[0].seconds > 0

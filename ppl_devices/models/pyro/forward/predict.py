@@ -17,7 +17,7 @@ from ppl_devices.models.pyro.forward._discrete import (
 )
 from ppl_devices.models.pyro.forward.blocks import Blocks, draw_at
 from ppl_devices.models.pyro.forward.runner import Runner, name_of
-from ppl_devices.models.sites import fixed_draws
+from ppl_devices.models.sites import fixed_draws, warn_of_ignored_data
 
 
 def predict(
@@ -42,7 +42,7 @@ def predict(
             f"Prior draws follow the sample statements alone and ignore the factor "
             f"{quoted(factors)}. If it is part of the prior, draw the prior by MCMC without data."
         )
-    _warn_of_ignored_data(runner, fixed, names)
+    _check_data_is_used(runner, fixed, names)
     return run_forward(runner, fixed, count, names, seed, inferred)
 
 
@@ -70,7 +70,7 @@ def run_forward(
     return Blocks(one, draws, count, runner.placement.device, runner.memory_limit, seed=seed)
 
 
-def _warn_of_ignored_data(runner: Runner, fixed: Collection[str], names: Collection[str]) -> None:
+def _check_data_is_used(runner: Runner, fixed: Collection[str], names: Collection[str]) -> None:
     """The caller cannot see that an observed site was drawn afresh, if it is not returned."""
     unseen = runner.fresh.difference(names)
     if not unseen:
@@ -83,12 +83,8 @@ def _warn_of_ignored_data(runner: Runner, fixed: Collection[str], names: Collect
         sites = {k: runner.sites[k] for k in runner.undrawn(fixed) if k in bearing or k in asked}
         discrete = [name for name, site in sites.items() if site.enumerable and not site.redrawn]
         bearing |= descendants(runner.parents, discrete, stop=settled)
-    if ignored := [name for name in runner.sites if name in unseen and name in bearing]:
-        warn(
-            f"The data passed for {quoted(ignored)} bears on the result, but is not used: observed "
-            "sites are drawn afresh. To use it, name the site in given=. If fresh draws are meant, "
-            "add it to sites=, or pass None for its data."
-        )
+    ignored = [name for name in runner.sites if name in unseen and name in bearing]
+    warn_of_ignored_data(ignored, ", or pass None for its data")
 
 
 def _latent_draws(runner: Runner, draws: Draws) -> dict[str, Tensor]:
