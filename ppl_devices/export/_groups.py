@@ -123,14 +123,13 @@ def _from_model(
     }
     flat = {k: v.flatten(0, 1) for k, v in source.draws.items() if k in model.sites}
     offset = None if "lp" in source.stats else source.lp_offset
-    result = model.evaluate(
-        flat,
-        count,
-        deterministic=source.dropped is None,
-        likelihood=likelihood,
-        prior=prior,
-        joint=offset is not None,
-    )
+    wanted = {
+        "deterministic": source.dropped is None,
+        "likelihood": likelihood,
+        "prior": prior,
+        "joint": offset is not None,
+    }
+    result = model.evaluate(flat, count, [kind for kind in wanted if wanted[kind]])
     groups = {
         "posterior": posterior | by_chain(result.of("deterministic")),
         "sample_stats": dict(source.stats),

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Draws = Mapping[str, Tensor]
 Key = TypeVar("Key", bound=Hashable)
-# A kind and a site. The kind is "deterministic", "likelihood" (pointwise) or "prior".
+# A kind and a site. The kind is "deterministic", "likelihood" (pointwise), "prior" or "joint".
 Quantity = tuple[str, str]
 LOG_JOINT: Quantity = ("joint", "")
 
@@ -125,14 +125,5 @@ class BoundModel(Protocol):
             fitted: the model with the data that the draws come from, to infer what was summed out.
         """
 
-    def evaluate(
-        self,
-        draws: Draws,
-        count: int,
-        *,
-        deterministic: bool,
-        likelihood: bool,
-        prior: bool,
-        joint: bool,
-    ) -> Evaluation:
-        """The pointwise log likelihood and all else that the draws determine, in one pass."""
+    def evaluate(self, draws: Draws, count: int, kinds: Collection[str]) -> Evaluation:
+        """Each `Quantity` of these kinds, in one pass over the draws."""

@@ -82,28 +82,12 @@ class BoundPyMCModel:
 
         return _OneByOne(start, count, self._binding.memory_limit)
 
-    def evaluate(
-        self,
-        draws: Draws,
-        count: int,
-        *,
-        deterministic: bool,
-        likelihood: bool,
-        prior: bool,
-        joint: bool,
-    ) -> Evaluation:
+    def evaluate(self, draws: Draws, count: int, kinds: Collection[str]) -> Evaluation:
         source = self._source
         device = CPU if self._binding.stays else self.model.placement.device
         placement = Placement(device, torch.float64 if has_float64(device) else torch.float32)
         inputs = {rv: rv.type() for rv in source.free_RVs}
-        graphs = _graphs(
-            source,
-            {rv: source.rvs_to_values[rv] for rv in observed_variables(source)} | inputs,
-            [v for v in source.deterministics if deterministic and v.name not in draws],
-            observed_variables(source) if likelihood else [],
-            source.free_RVs if prior else [],
-            joint,
-        )
+        graphs = _graphs(source, inputs, kinds, draws)
         fixed = self._fixed(draws, device, placement.dtype)
         absent = {free: rv.name for rv, free in inputs.items() if rv.name not in fixed}
         left_out: dict[Quantity, str] = {}
@@ -241,27 +225,26 @@ def _inferred_shapes(model: Any, variables: list[Any]) -> dict[str, tuple[int, .
 
 
 def _graphs(
-    model: Any,
-    values: dict[Any, Any],
-    deterministics: list[Any],
-    observed: list[Any],
-    latent: list[Any],
-    joint: bool,
+    model: Any, inputs: dict[Any, Any], kinds: Collection[str], drawn: Collection[str]
 ) -> dict[Quantity, Any]:
-    """What was asked for, in terms of the constrained `values`."""
+    """The quantities of these kinds, in terms of `inputs`: the constrained free variables."""
+    observed = observed_variables(model)
+    values = {rv: model.rvs_to_values[rv] for rv in observed} | inputs
+    wanted = model.deterministics if "deterministic" in kinds else []
+    deterministics = [variable for variable in wanted if variable.name not in drawn]
     in_values = functools.partial(replace_rvs_by_values, rvs_to_values=values)
     graphs = {
         ("deterministic", variable.name): graph
         for variable, graph in zip(deterministics, in_values(deterministics), strict=True)
     }
-    if observed or latent or joint:
+    if set(kinds) - {"deterministic"}:
         found = transformed_conditional_logp(
             list(values), rvs_to_values=values, rvs_to_transforms={}
         )
         terms = {rv: _in_order_of(rv, term) for rv, term in zip(values, found, strict=True)}
-        graphs |= {("likelihood", rv.name): terms[rv] for rv in observed}
-        graphs |= {("prior", rv.name): terms[rv] for rv in latent}
-        if joint:
+        graphs |= {("likelihood", rv.name): terms[rv] for rv in observed if "likelihood" in kinds}
+        graphs |= {("prior", rv.name): terms[rv] for rv in inputs if "prior" in kinds}
+        if "joint" in kinds:
             graphs[LOG_JOINT] = sum(x.sum() for x in (*found, *in_values(model.potentials)))
     return graphs
 

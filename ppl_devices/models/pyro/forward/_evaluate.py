@@ -58,16 +58,7 @@ def enumerate_sites(runner: Runner, draw: Draws, names: Collection[str]) -> Enum
     return Enumeration((), find_clusters(sample_nodes(runner.run(draw)), runner.sites))
 
 
-def evaluate(
-    runner: Runner,
-    draws: Draws,
-    count: int,
-    *,
-    deterministic: bool,
-    likelihood: bool,
-    prior: bool,
-    joint: bool,
-) -> Evaluation:
+def evaluate(runner: Runner, draws: Draws, count: int, kinds: Collection[str]) -> Evaluation:
     """Deterministic sites that `draws` lacks, pointwise log densities and the log joint.
 
     Nothing is given that the draws do not determine. A site without draws is summed out if it
@@ -77,19 +68,19 @@ def evaluate(
     first = checked[0]
     missing = runner.undrawn(draws)
     needed = enumerate_sites(runner, first, [name for name in missing if sites[name].enumerable])
-    chosen = _with_drawn_local_sites(runner, checked, needed) if likelihood else needed
+    chosen = _with_drawn_local_sites(runner, checked, needed) if "likelihood" in kinds else needed
     clusters = {cluster.name: cluster for cluster in chosen.clusters if cluster.observed}
     unknown = [name for name in missing if name not in needed.summed]
 
-    derived = runner.names("deterministic") if deterministic else []
+    derived = runner.names("deterministic") if "deterministic" in kinds else []
     keys = [("deterministic", name) for name in derived if name not in draws]
     left_out: dict[Quantity, str] = {}
-    for name, cluster in clusters.items() if likelihood else ():
+    for name, cluster in clusters.items() if "likelihood" in kinds else ():
         if cluster.obstacle is None:
             keys.append(("likelihood", name))
         else:
             left_out.update({("likelihood", site): cluster.obstacle for site in cluster.observed})
-    for name in names_of(sites, "latent", "factor") if prior else ():
+    for name in names_of(sites, "latent", "factor") if "prior" in kinds else ():
         if sites[name].kind == "factor":
             left_out["prior", name] = "a factor may as well be part of the likelihood"
         elif sites[name].point_shape is None:
@@ -113,7 +104,7 @@ def evaluate(
 
         return {key: quantity(*key) for key in wanted}
 
-    if joint and not unknown and not runner.subsampled:
+    if "joint" in kinds and not unknown and not runner.subsampled:
         try:
             compute(first, [LOG_JOINT])
             keys.append(LOG_JOINT)

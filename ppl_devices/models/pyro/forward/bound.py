@@ -67,26 +67,9 @@ class _Bound:
             self._runner, draws, count, names, seed, lambda: self._on_host(fitted, draws)
         )
 
-    def evaluate(
-        self,
-        draws: Draws,
-        count: int,
-        *,
-        deterministic: bool,
-        likelihood: bool,
-        prior: bool,
-        joint: bool,
-    ) -> Evaluation:
+    def evaluate(self, draws: Draws, count: int, kinds: Collection[str]) -> Evaluation:
         with without_autocast():
-            return evaluate(
-                self._runner,
-                draws,
-                count,
-                deterministic=deterministic,
-                likelihood=likelihood,
-                prior=prior,
-                joint=joint,
-            )
+            return evaluate(self._runner, draws, count, kinds)
 
     def _on_host(self, fitted: Model | None, draws: Draws) -> Runner | None:
         """The fitted data may be more than the device has room for."""
