@@ -16,9 +16,8 @@ from ppl_devices import DevicePolicy
 from problems import sparse
 
 policy = DevicePolicy("auto")
-codes, delay = (
-    sparse.flight_factors()
-)  # Each flight's level of each factor, and its delay in hours.
+# Each flight's level of each factor, and its delay in hours.
+codes, delay = sparse.flight_factors()
 
 with pm.Model() as model:
     expected = pm.Normal("intercept", 0, 1)

@@ -31,7 +31,7 @@ class Effort(NamedTuple):
     accuracy: float  # of the solves
 
 
-class Scaled:
+class ScaledHessian:
     """A Hessian with its rows and columns multiplied by `weights`, to a diagonal of about one.
 
     Args:
@@ -81,7 +81,10 @@ def split_groups(
 def _uncoupled_parts(
     places: np.ndarray, width: int, pattern: scipy.sparse.csr_array
 ) -> list[np.ndarray]:
-    """Runs, as in factors side by side, or else columns, as in intercepts and slopes."""
+    """`places` in parts that are not coupled within themselves, or whole if there are none.
+
+    The parts are columns, as for intercepts and slopes, or ranges, as for factors side by side.
+    """
     within = slice(places[0], places[-1] + 1)
     rows, columns = pattern[within, within].tocoo().coords
     rows, columns = rows[rows > columns], columns[rows > columns]
@@ -97,7 +100,7 @@ def _uncoupled_parts(
 
 
 def signs(rows: int, columns: int, like: Tensor) -> Tensor:
-    """The same on every device, and the first columns are the same however many there are."""
+    """Random signs that are the same on every device. More columns leave the first unchanged."""
     generator = torch.Generator("cpu").manual_seed(0)
     bits = torch.randint(2, (columns, rows), generator=generator, dtype=torch.int8, device="cpu")
     return bits.to(like.device).T.to(like.dtype).mul(2).sub(1).contiguous()
@@ -109,18 +112,23 @@ class Determinant:
     It is the sum over `exact_pairs`, plus the mean over replicates of the sum over their pairs.
     """
 
-    def __init__(self, hessian: Scaled, effort: Effort) -> None:
+    def __init__(self, hessian: ScaledHessian, effort: Effort) -> None:
         self._hessian, self._accuracy, like = hessian, effort.accuracy, hessian.diagonal
         self._signs = signs(hessian.size, effort.probes, like)
         groups = sorted(hessian.groups, key=len)
         is_diagonal = [self._is_diagonal(group) for group in groups]
-        free = max((i for i, each in enumerate(is_diagonal) if each), default=None)
-        others = [i for i in range(len(groups)) if i != free]
+        # The largest diagonal group needs no elimination: if it alone is left, one probe is exact.
+        diagonal_group = max((i for i, each in enumerate(is_diagonal) if each), default=None)
+        others = [i for i in range(len(groups)) if i != diagonal_group]
         totals = itertools.accumulate(len(groups[i]) for i in others)
         small = [i for i, total in zip(others, totals, strict=True) if total <= effort.exact]
         is_exact = small == others
-        if not is_exact and free is not None:  # A small diagonal group among coupled ones.
-            small += [free] * (sum(len(groups[i]) for i in [*small, free]) <= effort.exact)
+        if (
+            not is_exact and diagonal_group is not None
+        ):  # A small diagonal group among coupled ones.
+            small += [diagonal_group] * (
+                sum(len(groups[i]) for i in [*small, diagonal_group]) <= effort.exact
+            )
         self._signs = self._signs[:, :1] if is_exact else self._signs
         self._probed = [(groups[i], is_diagonal[i]) for i in range(len(groups)) if i not in small]
         self._is_probed = like.new_zeros(hessian.size, 1)

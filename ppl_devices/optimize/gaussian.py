@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ppl_devices.optimize.determinant import Scaled
+from ppl_devices.optimize.determinant import ScaledHessian
 from ppl_devices.optimize.krylov import BlockSolve, inverse_root
 
 
@@ -17,13 +17,13 @@ class Gaussian:
     Blocks have a row for each coordinate. Methods raise `NotPositive` if a variance is infinite.
     """
 
-    precision: Scaled
+    precision: ScaledHessian
     inner: Tensor
     factor: Tensor
     has_exact_diagonal: bool
 
     def variances(self, gradients: Tensor) -> Tensor:
-        """Of the linear functions that are the columns of `gradients`."""
+        """The variances of the linear functions that are the columns of `gradients`."""
         targets = gradients[self.inner] * self.precision.weights
         # The error of the quadratic form is the square of the residual, times the condition number.
         accuracy = math.sqrt(torch.finfo(targets.dtype).eps)
@@ -33,7 +33,10 @@ class Gaussian:
     def deviations(
         self, count: int, generator: torch.Generator, room: int
     ) -> tuple[Tensor, Tensor]:
-        """Draws of the two parts. The noise is made on the host, and one draw after another."""
+        """Draws of the conditional part, and of the part that comes from `factor`.
+
+        The noise is made on the host, draw by draw, so that no device or block width changes it.
+        """
         like, sizes = self.factor, [self.precision.size, self.factor.shape[1]]
         rows = [
             torch.randn(sum(sizes), generator=generator, dtype=torch.float32, device="cpu")

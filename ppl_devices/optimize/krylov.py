@@ -47,11 +47,11 @@ class BlockSolve:
         while (is_open := square > goal).any():
             visit(residual)
             product = operator(direction)
-            bend = _dots(direction, product)
-            is_level = is_open & ~(bend > rounding * direction_square)
+            curvature = _dots(direction, product)
+            is_level = is_open & ~(curvature > rounding * direction_square)
             if is_level.any() or len(lengths) > min(20 * len(targets) + 50, 10_000):
                 raise NotPositive
-            length = torch.where(is_open, square / bend, 0.0)
+            length = torch.where(is_open, square / curvature, 0.0)
             lengths.append(length)
             squares.append(square)
             self.solution.addcmul_(direction, length)
@@ -84,20 +84,21 @@ class BlockSolve:
         return weights
 
     def _spectra(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Of each column's Lanczos matrix, in the basis of its residuals (Saad, section 6.7.3)."""
+        """For each column, the eigenvalues and eigenvectors of its Lanczos matrix, and the squared
+        norms of its residuals, which are that matrix's basis (Saad, section 6.7.3)."""
         for lengths, squares in zip(self._lengths.T, self._squares.T, strict=True):
             squares, lengths = squares[lengths > 0], lengths[lengths > 0]
             carries = squares[1:] / squares[:-1]
             diagonal = 1 / lengths + np.append(0.0, carries / lengths[:-1])
-            beside = -np.sqrt(carries) / lengths[:-1]
-            values, vectors = scipy.linalg.eigh_tridiagonal(diagonal, beside)
+            off_diagonal = -np.sqrt(carries) / lengths[:-1]
+            values, vectors = scipy.linalg.eigh_tridiagonal(diagonal, off_diagonal)
             if values[0] <= 0:
                 raise NotPositive
             yield values, vectors, squares
 
 
 def descent_step(operator: Operator, gradient: Tensor) -> Tensor:
-    """Newton's step, roughly. It ends where the curvature turns negative, and still descends."""
+    """An inexact Newton step. At negative curvature the solve stops early, and still descends."""
     scale = torch.ones_like(gradient)
     solver = ConjugateGradients(lambda vector: operator(vector[:, None])[:, 0], -gradient, scale)
     solver.advance(lambda s: s.residual_norm <= 1e-4 * s.target_norm)

@@ -1,8 +1,9 @@
-"""Minimising a marginal loss over a few coordinates, when each evaluation is dear and may be noisy.
+"""Minimising a marginal loss over a few coordinates, from evaluations that are slow and noisy.
 
-The loss is a profile, whose Hessian is known, plus half a log determinant, of which only the
-gradient is. Fixed-point steps bring the scales near. Then the determinant's Hessian is measured by
-differences along the coordinates that have moved far, and BFGS updates follow the short steps.
+The loss has two parts. The profile is the joint loss at the conditional mode, and its Hessian is
+known. Of the other part, half a log determinant, only the gradient is known. Fixed-point steps
+first bring the scales near their optimum. Newton steps follow, with the determinant's Hessian
+measured by differences after a long step, and updated by BFGS after a short one.
 """
 
 import math
@@ -16,12 +17,14 @@ from ppl_devices.optimize.verdict import Status
 
 # No quadratic model of a log scale holds further than this, and below its optimum lies a plateau.
 _LONGEST_STEP = 1.2
-# On the way to an edge the loss is `c * exp(x)` or `c * exp(2 * x)`, so steps stay above this.
-_DRIFT = 0.2
+# On the way to an edge the loss is `c * exp(x)` or `c * exp(2 * x)`, so Newton's steps do not
+# shrink below this length, as they do near an optimum.
+_DRIFTING_STEP = 0.2
 _EDGE_STEP, _LEVEL_SLOPE = 4.0, 1e-7
 _MOST_UNCONSTRAINED_MEASURED = 8
 _MOST_FIXED_POINT_STEPS = 15
-_STALE = 0.3  # How far a coordinate may move before its curvature is measured again.
+# How far a coordinate may move before its curvature is measured again.
+_STALE_DISTANCE = 0.3
 
 
 class Undefined(Exception):
@@ -89,7 +92,7 @@ def determinant_column(
 
 
 def difference_lengths(point: Estimate, is_constrained: Tensor) -> Tensor:
-    """Short against a log scale, and against a coefficient in any units."""
+    """Steps for finite differences that suit a log scale, and a coefficient in any units."""
     own = 0.1 * point.conditional_curvature.abs().rsqrt()
     return torch.where(is_constrained, 0.01, torch.minimum(own, 0.01 * (1 + point.position.abs())))
 
@@ -102,7 +105,7 @@ class OuterSearch:
         self._start, self._is_constrained = point.position, is_constrained
         self.at_edge = torch.zeros_like(is_constrained)
         self.last_step = torch.zeros_like(point.position)
-        self._bend = torch.zeros_like(point.profile_hessian)
+        self._determinant_hessian = torch.zeros_like(point.profile_hessian)
         self._measured_at = torch.full_like(point.position, math.inf)
 
     def approach(self, evaluate: Evaluate, report: Callable[[float], None]) -> None:
@@ -131,12 +134,14 @@ class OuterSearch:
         is_small: Callable[[Tensor], bool] | None,
         report: Callable[[float], None],
     ) -> Status:
-        """Go on until a step `is_small`. Without that test, only get near, and leave edges be."""
+        """Go on until a step `is_small`. Without that test, stop near the optimum, off any edge."""
         origin = self.point.position
         while True:
-            self._measure(evaluate, ~(self._is_fresh(self.point) | self.at_edge))
+            self._measure_curvature(evaluate, ~(self._is_fresh(self.point) | self.at_edge))
             step, gradient = self._step(), self.point.gradient
-            is_drifting = self._is_constrained & (step.abs() > _DRIFT) & (gradient.abs() < 0.02)
+            is_drifting = (
+                self._is_constrained & (step.abs() > _DRIFTING_STEP) & (gradient.abs() < 0.02)
+            )
             is_drifting &= (step * gradient < 0) & (self._hessian().diagonal() > 0)
             if is_drifting.any():
                 step = self._step(is_held=is_drifting)
@@ -165,11 +170,13 @@ class OuterSearch:
                 if distance < 0.01 and is_small is not None:  # What is left is lost in rounding.
                     self.at_edge |= is_drifting
                     return Status.CONVERGED
-                self._measure(evaluate, ~self.at_edge)
+                self._measure_curvature(evaluate, ~self.at_edge)
                 if not self._move(evaluate, self._step()):
-                    return Status.UNBOUNDED if self._has_run(self._start, 9) else Status.ROUNDING
+                    return (
+                        Status.UNBOUNDED if self._has_run_away(self._start, 9) else Status.ROUNDING
+                    )
             report(-self.point.loss)
-            if self._has_run(origin, 15):
+            if self._has_run_away(origin, 15):
                 return Status.UNBOUNDED
 
     def shifts(self) -> Tensor:
@@ -180,7 +187,7 @@ class OuterSearch:
         return shifts
 
     def level_direction(self) -> Tensor | None:
-        """One along which the loss does not curve, against its curvature with all else held."""
+        """A direction in which the loss has no curvature, so that the optimum is not unique."""
         free, direction = ~self.at_edge, torch.zeros_like(self.last_step)
         hessian = self._hessian()[free][:, free]
         weights = hessian.diagonal().abs().rsqrt().nan_to_num(posinf=1.0)
@@ -190,7 +197,7 @@ class OuterSearch:
         direction[free] = vectors[:, 0]
         return direction
 
-    def _has_run(self, origin: Tensor, distance: float) -> bool:
+    def _has_run_away(self, origin: Tensor, distance: float) -> bool:
         """Whether a coordinate has gone this far towards an edge, where the loss still falls."""
         moved = (self.point.position - origin) * self._is_constrained
         return bool(((moved.abs() > distance) & (self.point.gradient * moved.sign() < -0.02)).any())
@@ -204,7 +211,7 @@ class OuterSearch:
         return min(max(error / 3, 0.003), 0.05)
 
     def _hessian(self) -> Tensor:
-        return self.point.profile_hessian + self._bend
+        return self.point.profile_hessian + self._determinant_hessian
 
     def _influence(self) -> Tensor:
         """How much the determinant changes over one conditional standard deviation."""
@@ -212,7 +219,10 @@ class OuterSearch:
         return (point.determinant_gradient * point.conditional_curvature.abs().rsqrt()).abs()
 
     def _limits(self) -> Tensor:
-        """An unconstrained coordinate may be a log scale too, if it changes the determinant."""
+        """The longest step for each coordinate.
+
+        An unconstrained one has a limit if it changes the determinant, since it may be a log scale.
+        """
         point = self.point
         own = (3 * point.conditional_curvature.abs().rsqrt()).nan_to_num(posinf=0.0)
         loose = torch.maximum(own, point.position.abs() / 2).clamp(min=_LONGEST_STEP)
@@ -221,9 +231,9 @@ class OuterSearch:
         return loose.masked_fill(self._is_constrained, _LONGEST_STEP)
 
     def _is_fresh(self, point: Estimate) -> Tensor:
-        return (point.position - self._measured_at).abs() <= _STALE
+        return (point.position - self._measured_at).abs() <= _STALE_DISTANCE
 
-    def _measure(self, evaluate: Evaluate, wanted: Tensor) -> None:
+    def _measure_curvature(self, evaluate: Evaluate, wanted: Tensor) -> None:
         point = self.point
         influence = self._influence().nan_to_num().masked_fill(self._is_constrained, 0.0)
         matters = influence > 0.1
@@ -235,11 +245,11 @@ class OuterSearch:
                 column = determinant_column(evaluate, point, index, lengths[index].item())
             except Undefined:
                 continue
-            self._bend[index], self._bend[:, index] = column, column
+            self._determinant_hessian[index], self._determinant_hessian[:, index] = column, column
             self._measured_at[index] = point.position[index]
 
     def _step(self, is_held: Tensor | None = None) -> Tensor:
-        """Newton's, on curvatures made positive. What passes its limit is held there."""
+        """Newton's step, with the curvatures made positive and each coordinate within its limit."""
         gradient, limits = self.point.gradient, self._limits()
         free = ~self.at_edge if is_held is None else ~(self.at_edge | is_held)
         inverse, escape = _inverse(self._hessian()[free][:, free])
@@ -275,27 +285,29 @@ class OuterSearch:
             if abs(gain) <= noise:
                 gain = -((point.gradient + trial.gradient) @ step).item()
             if gain > 0:
-                self._learn(trial)
+                self._update_hessian(trial)
                 if fraction < 1:
-                    self._measured_at[(fraction * step).abs() > _STALE / 10] = math.inf
+                    self._measured_at[(fraction * step).abs() > _STALE_DISTANCE / 10] = math.inf
                 self.point, self.last_step = trial, fraction * step
                 return True
         return False
 
-    def _learn(self, trial: Estimate) -> None:
-        """Carry the whole Hessian over, since its two parts change fast and nearly cancel."""
+    def _update_hessian(self, trial: Estimate) -> None:
+        """BFGS on the sum of the two Hessians, which changes far more slowly than either one."""
         point, is_fresh = self.point, self._is_fresh(trial)
-        self._bend += (point.profile_hessian - trial.profile_hessian) * is_fresh.outer(is_fresh)
+        self._determinant_hessian += (
+            point.profile_hessian - trial.profile_hessian
+        ) * is_fresh.outer(is_fresh)
         step, change = trial.position - point.position, trial.gradient - point.gradient
-        expected = (trial.profile_hessian + self._bend) @ step
+        expected = (trial.profile_hessian + self._determinant_hessian) @ step
         is_short = (is_fresh | ~self._is_constrained | (step == 0)).all()
         if is_short and 0 < expected @ step / 10 < change @ step < 10 * expected @ step:
-            self._bend += change.outer(change) / (change @ step)
-            self._bend -= expected.outer(expected) / (expected @ step)
+            self._determinant_hessian += change.outer(change) / (change @ step)
+            self._determinant_hessian -= expected.outer(expected) / (expected @ step)
 
 
 def _inverse(hessian: Tensor) -> tuple[Tensor, Tensor | None]:
-    """That of a positive matrix like `hessian`, and a direction of negative curvature if any."""
+    """The inverse with eigenvalues made positive, and a direction of negative curvature if any."""
     weights = hessian.diagonal().abs().rsqrt().nan_to_num(posinf=1.0)
     values, vectors = torch.linalg.eigh(hessian * weights * weights[:, None])
     vectors = vectors * weights[:, None]

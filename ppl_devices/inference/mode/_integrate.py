@@ -111,7 +111,7 @@ class Integrated:
 
     @functools.cached_property
     def _outer_hessian(self) -> Tensor:
-        """Of the marginal loss, by differences of the determinant's gradient."""
+        """The Hessian of the marginal loss. The determinant's part is by finite differences."""
         marginal, point, effort = self.marginal, self.point, self.effort
         passes = min(effort.exact, marginal.inner.size) + 4 * effort.probes
         cost = len(point.position) * passes * max(marginal.work, 30_000)
@@ -120,12 +120,14 @@ class Integrated:
         evaluate = functools.partial(marginal.estimate, effort=effort)
         base = point if is_cheap else evaluate(point.position, point.inner)
         lengths = difference_lengths(point, self.is_constrained).tolist()
-        bend = torch.zeros_like(point.profile_hessian)
+        determinant = torch.zeros_like(point.profile_hessian)
         free = ~self.at_edge
         for index in free.nonzero()[:, 0].tolist():
             length = lengths[index]
-            bend[index] = determinant_column(evaluate, base, index, length, is_central=is_central)
-        return (point.profile_hessian + (bend + bend.T) / 2)[free][:, free]
+            determinant[index] = determinant_column(
+                evaluate, base, index, length, is_central=is_central
+            )
+        return (point.profile_hessian + (determinant + determinant.T) / 2)[free][:, free]
 
 
 def integrate_out(
@@ -178,7 +180,7 @@ def integrate_out(
         search.steps,
         unbounded=(),
     )
-    errors = _errors(marginal, search)
+    errors = _monte_carlo_errors(marginal, search)
     return optimum, Integrated(marginal, point, effort, errors, is_constrained, search.at_edge)
 
 
@@ -198,7 +200,7 @@ def _verdict(marginal: Marginal, search: OuterSearch, status: Status) -> Verdict
     return Verdict(Status.CONVERGED, () if level is None else largest(level), edges)
 
 
-def _errors(marginal: Marginal, search: OuterSearch) -> dict[str, Tensor]:
+def _monte_carlo_errors(marginal: Marginal, search: OuterSearch) -> dict[str, Tensor]:
     if not search.point.loss_error or not marginal.outer.size:
         return {}
     shifts = search.shifts()

@@ -14,7 +14,7 @@ from torch import Tensor
 from ppl_devices.models.density import Density
 from ppl_devices.models.layout import Layout
 from ppl_devices.models.products.hessian import SparseHessian, longest_vector, sparse_hessian
-from ppl_devices.optimize.determinant import Determinant, Effort, Scaled, split_groups
+from ppl_devices.optimize.determinant import Determinant, Effort, ScaledHessian, split_groups
 from ppl_devices.optimize.krylov import NotPositive, descent_step
 from ppl_devices.optimize.objective import OutOfEvaluations
 from ppl_devices.optimize.outer import Estimate, Undefined
@@ -48,7 +48,7 @@ class Marginal:
         return flat
 
     def efforts(self) -> tuple[Effort, Effort]:
-        """A cheap one for the approach, and the most that the size of the model allows."""
+        """A cheap effort for the first steps, and the most that the size of the model allows."""
         passes = 30_000_000 // self.work
         exact = min(max(passes, 96), 1000, 50_000_000 // self.inner.size)
         probes = min(max(passes // (4 * len(self._groups)), 8), 64)
@@ -64,8 +64,13 @@ class Marginal:
         except (NotPositive, torch.linalg.LinAlgError):
             raise Undefined("the density is not strictly concave at their mode") from None
 
-    def conditional_mode(self, outer: Tensor, start: Tensor, aim: float) -> tuple[Tensor, Scaled]:
-        """By Newton steps, which keep one Hessian for as long as it serves."""
+    def conditional_mode(
+        self, outer: Tensor, start: Tensor, aim: float
+    ) -> tuple[Tensor, ScaledHessian]:
+        """The mode, to a squared distance of `aim` standard deviations, and the Hessian there.
+
+        Newton's steps reuse one Hessian for as long as they converge quickly.
+        """
         outer = outer.to(start.device)
         leaf = start.detach().requires_grad_()
         loss, before = self._loss(outer, leaf), math.inf
@@ -82,7 +87,7 @@ class Marginal:
             step = step * hessian.weights[:, 0]
             distance = -(step @ slope).item()
             if distance <= aim or _NEAR_MODE >= distance > before / 2:
-                if not (is_fresh or (assembled is not None and assembled.is_that_of(slope, leaf))):
+                if not (is_fresh or (assembled is not None and assembled.matches(slope, leaf))):
                     hessian, _ = self._hessian(slope, leaf)
                 return leaf.detach(), hessian
             if distance > before / 10 and not is_fresh:
@@ -92,7 +97,9 @@ class Marginal:
             leaf, loss = self._backtrack(outer, leaf.detach(), loss.item(), step, distance)
         raise Undefined("Newton's method does not reach their mode")
 
-    def hessian_at(self, outer: Tensor, inner: Tensor) -> tuple[Scaled, SparseHessian | None]:
+    def hessian_at(
+        self, outer: Tensor, inner: Tensor
+    ) -> tuple[ScaledHessian, SparseHessian | None]:
         leaf = inner.detach().requires_grad_()
         loss = self._loss(outer.to(inner.device), leaf)
         return self._hessian(_gradient(loss, [leaf], create_graph=True)[0], leaf)
@@ -111,7 +118,7 @@ class Marginal:
                 return leaf, trial
         raise Undefined("Newton's method does not reach their mode")
 
-    def _hessian(self, slope: Tensor, leaf: Tensor) -> tuple[Scaled, SparseHessian | None]:
+    def _hessian(self, slope: Tensor, leaf: Tensor) -> tuple[ScaledHessian, SparseHessian | None]:
         assembled = sparse_hessian(slope, leaf, self._room) if self._is_readable else None
         self._is_readable = assembled is not None
 
@@ -121,7 +128,7 @@ class Marginal:
         shapes = list(self.inner.shapes.values())
         self._groups = split_groups(shapes, assembled.direct if assembled else None, leaf.device)
         diagonal = assembled.diagonal if assembled else None
-        hessian = Scaled(assembled or by_columns, diagonal, self._groups, leaf.detach())
+        hessian = ScaledHessian(assembled or by_columns, diagonal, self._groups, leaf.detach())
         self.work = max(self.work, assembled.entries // 8 if assembled else 0)
         return hessian, assembled
 
@@ -129,7 +136,7 @@ class Marginal:
         leaves = [outer.to(inner.device).detach().requires_grad_(), inner.detach().requires_grad_()]
         loss = self._loss(*leaves)
         slopes = _gradient(loss, leaves, create_graph=True)
-        rows = [torch.cat(self._pass(entry, leaves)) for entry in slopes[0]]
+        rows = [torch.cat(self._counted_gradient(entry, leaves)) for entry in slopes[0]]
         joint = torch.stack(rows, 1) if rows else inner.new_zeros(len(inner), 0)
         own, mixed = joint.split([len(outer), len(inner)])
         sensitivity = -determinant.solve(mixed) if rows else mixed
@@ -143,7 +150,8 @@ class Marginal:
             for start in range(0, lefts.shape[1] if rows else 0, width):
                 pairs = zip(*(x.T[start : start + width] for x in (lefts, rights)), strict=True)
                 forms = [
-                    self._pass(slopes[1] @ right, leaves[1:], create_graph=True)[0] @ left
+                    self._counted_gradient(slopes[1] @ right, leaves[1:], create_graph=True)[0]
+                    @ left
                     for left, right in pairs
                 ]
                 found += total(*_gradient(torch.stack(forms).sum(), leaves))
@@ -169,20 +177,20 @@ class Marginal:
         return estimate
 
     def _loss(self, outer: Tensor, inner: Tensor) -> Tensor:
-        self._spend()
+        self._count_evaluation()
         pieces = (self.outer.split(outer) if self.outer.blocks else {}) | self.inner.split(inner)
         try:
             return -self.density.log_prob(pieces)
         except torch.linalg.LinAlgError:  # A trial step has made a covariance singular.
             return inner.new_full((), math.inf)
 
-    def _pass(
+    def _counted_gradient(
         self, output: Tensor, leaves: Sequence[Tensor], *, create_graph: bool = False
     ) -> list[Tensor]:
-        self._spend()
+        self._count_evaluation()
         return _gradient(output, leaves, create_graph=create_graph)
 
-    def _spend(self) -> None:
+    def _count_evaluation(self) -> None:
         if self.evaluations >= self.max_evaluations:
             raise OutOfEvaluations
         self.evaluations += 1

@@ -24,7 +24,7 @@ from ppl_devices.inference.mode._objective import values_at, with_objective
 from ppl_devices.models.density import Density
 from ppl_devices.models.model import Model, as_model
 from ppl_devices.models.products.hessian import longest_vector, sparse_hessian
-from ppl_devices.optimize.determinant import Scaled
+from ppl_devices.optimize.determinant import ScaledHessian
 from ppl_devices.optimize.gaussian import Gaussian
 from ppl_devices.optimize.krylov import BLOCKS_IN_A_SOLVE, NotPositive
 from ppl_devices.optimize.objective import Objective, Point
@@ -55,18 +55,16 @@ class Mode:
 
     @property
     def model(self) -> Model | None:
-        """`None` if ranks divide the data, lest one rank's rows be exported as the whole."""
+        """`None` if ranks divide the data, so that one rank's rows are not exported as all."""
         density = self.density
         if density.share is not None:
             return None
         return as_model(density.model, density.args, density.kwargs, density.placement)
 
     def joint_log_prob(self, flat: Tensor) -> float:
-        """Without the Jacobians that the integrated variables have."""
-        density, inner = (
-            self.density,
-            self.integrated.marginal.inner.blocks if self.integrated else (),
-        )
+        """The log joint density, without the Jacobians that the integrated variables have."""
+        density = self.density
+        inner = self.integrated.marginal.inner.blocks if self.integrated else ()
         if any(block.constrained for block in inner) and (model := self.model) is not None:
             init = values_at(density, flat)
             density = model.density(jacobian=False, params=True, init=init, hessian=True)
@@ -88,9 +86,9 @@ class Mode:
                     f"draws, to within about 5% each, since it has {places.size} entries. For "
                     f"exact ones, choose entries, as in standard_errors({name!r}, [0, 5])."
                 )
-                task, count = functools.partial(self._estimated, name), _DRAWS_FOR_ERRORS
+                task, count = functools.partial(self._estimated_variances, name), _DRAWS_FOR_ERRORS
             else:
-                task, count = functools.partial(_exact, values, places, flat), places.size
+                task, count = functools.partial(_exact_variances, values, places, flat), places.size
             variances = self._with_gaussian(ranks, task, count, f'"{name}"')
         return variances.sqrt().reshape(places.shape)
 
@@ -131,7 +129,7 @@ class Mode:
     def _with_gaussian(
         self, ranks: Ranks, task: Callable[[Gaussian, int], T], columns: int, subject: str
     ) -> T:
-        """The plain data that `task` makes of the approximation, given the width of its blocks."""
+        """Runs `task(approximation, columns in a block)` on rank 0. All ranks get its result."""
 
         def run(objective: Objective) -> T:
             point = objective.at(self.position)
@@ -168,7 +166,7 @@ class Mode:
         diagonal = scale = assembled.diagonal if assembled else None
         if scale is None:
             scale = equilibrate(point.sketch, torch.ones_like(position), Probes(position))
-        precision = Scaled(assembled or by_columns, scale, (), position)
+        precision = ScaledHessian(assembled or by_columns, scale, (), position)
         inner = torch.ones_like(position, dtype=torch.bool)
         return Gaussian(
             precision, inner, position.new_zeros(len(position), 0), diagonal is not None
@@ -218,7 +216,7 @@ class Mode:
         with torch.no_grad():
             return density.constrain(flat, deterministic=True)
 
-    def _estimated(self, name: str, gaussian: Gaussian, width: int) -> Tensor:
+    def _estimated_variances(self, name: str, gaussian: Gaussian, width: int) -> Tensor:
         """The variances of a whole variable, from draws of its linearisation."""
         layout = self.density.layout
         is_plain = any(block.name == name and not block.constrained for block in layout.blocks)
@@ -235,7 +233,7 @@ class Mode:
         return (total / _DRAWS_FOR_ERRORS).to(CPU)
 
 
-def _exact(
+def _exact_variances(
     values: Tensor, places: np.ndarray, flat: Tensor, gaussian: Gaussian, width: int
 ) -> Tensor:
     """The variances of the entries of `values`, a function of `flat`, at `places`."""

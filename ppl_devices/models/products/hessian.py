@@ -73,7 +73,7 @@ class SparseHessian:
             values.append(functools.reduce(operator.iadd, parts))
         return values[-1]
 
-    def is_that_of(self, gradient: Tensor, leaf: Tensor) -> bool:
+    def matches(self, gradient: Tensor, leaf: Tensor) -> bool:
         """Whether autograd gives the same product with a random vector."""
         probe = _random(leaf.shape, leaf)
         if self.diagonal is not None:  # So that rows of every scale count alike.
@@ -94,7 +94,7 @@ def sparse_hessian(gradient: Tensor, leaf: Tensor, room: float) -> SparseHessian
     try:
         with torch.no_grad(), np.errstate(all="ignore"):
             hessian = SparseHessian(_Assembly(leaf, room).run(gradient), leaf)
-        return hessian if hessian.is_that_of(gradient, leaf) else None
+        return hessian if hessian.matches(gradient, leaf) else None
     except Unreadable:
         return None
     except RuntimeError as error:  # Torch has no one class for a missing derivative.
