@@ -21,6 +21,8 @@ _LONGEST_STEP = 1.2
 # shrink below this length, as they do near an optimum.
 _DRIFTING_STEP = 0.2
 _EDGE_STEP, _LEVEL_SLOPE = 4.0, 1e-7
+# A coordinate stops on its way to a pole of its prior once the data pull on it less than this.
+_LEVEL_SLOPE_AT_POLE = 1e-5
 _MOST_UNCONSTRAINED_MEASURED = 8
 _MOST_FIXED_POINT_STEPS = 15
 # How far a coordinate may move before its curvature is measured again.
@@ -38,6 +40,7 @@ class Estimate(NamedTuple):
         inner: the conditional mode of the integrated coordinates.
         sensitivity: its derivative by `position`.
         losses: one for each replicate of the probes, as are `determinant_gradients`.
+        prior_gradient: for a constrained coordinate, the part of the gradient due to its own prior.
         conditional_curvature: the Hessian's diagonal while `inner` is held.
     """
 
@@ -47,6 +50,7 @@ class Estimate(NamedTuple):
     losses: Tensor
     profile_gradient: Tensor
     determinant_gradients: Tensor
+    prior_gradient: Tensor
     profile_hessian: Tensor
     conditional_curvature: Tensor
 
@@ -98,15 +102,32 @@ def difference_lengths(point: Estimate, is_constrained: Tensor) -> Tensor:
 
 
 class OuterSearch:
-    """Newton steps. `point` is the best so far, and `at_edge` marks what has reached an edge."""
+    """Newton steps. `point` is the best so far."""
 
     def __init__(self, point: Estimate, is_constrained: Tensor, max_steps: int) -> None:
         self.point, self.steps, self._max_steps = point, 0, max_steps
         self._start, self._is_constrained = point.position, is_constrained
-        self.at_edge = torch.zeros_like(is_constrained)
+        self._has_levelled = torch.zeros_like(is_constrained)
         self.last_step = torch.zeros_like(point.position)
         self._determinant_hessian = torch.zeros_like(point.profile_hessian)
         self._measured_at = torch.full_like(point.position, math.inf)
+
+    @property
+    def at_edge(self) -> Tensor:
+        """The coordinates that are held, having come as near to an edge as matters."""
+        return self._has_levelled | self.at_pole
+
+    @property
+    def at_pole(self) -> Tensor:
+        """The coordinates that only their own prior still moves, to an edge where it is infinite.
+
+        The loss then falls along a straight line, and the rest of the model is as at the edge.
+        """
+        point, prior = self.point, self.point.prior_gradient
+        is_outwards = (prior.abs() > 0.02) & (prior * point.position < 0)
+        is_straight = point.profile_hessian.diagonal().abs() < 1e-3 * prior.abs()
+        is_level = (point.gradient - prior).abs() < _LEVEL_SLOPE_AT_POLE
+        return self._is_constrained & is_outwards & is_straight & is_level
 
     def approach(self, evaluate: Evaluate, report: Callable[[float], None]) -> None:
         """MacKay's (1992) update: a variance is a sum of squares over its degrees of freedom.
@@ -120,7 +141,7 @@ class OuterSearch:
             centred = point.conditional_curvature.abs() / 2
             squares = torch.where(is_non_centred, -point.profile_gradient, centred)
             ratio = (1 + point.gradient / squares).nan_to_num(1.0).clamp(0.01, 100)
-            scales = -ratio.log() / 2 * self._is_constrained
+            scales = -ratio.log() / 2 * (self._is_constrained & ~self.at_edge)
             if not (scales.abs() > 0.15).any():
                 return
             self.steps += 1
@@ -160,7 +181,9 @@ class OuterSearch:
                     return Status.CONVERGED
             elif is_drifting.any() and is_near:
                 step = step - _EDGE_STEP * gradient.sign() * is_drifting
-                self.at_edge |= is_drifting & (gradient.abs() < _LEVEL_SLOPE * math.e**_EDGE_STEP)
+                self._has_levelled |= is_drifting & (
+                    gradient.abs() < _LEVEL_SLOPE * math.e**_EDGE_STEP
+                )
             elif is_near and (distance < self._resolution() or is_small(step)):
                 return Status.CONVERGED
             if self.steps >= self._max_steps:
@@ -168,7 +191,7 @@ class OuterSearch:
             self.steps += 1
             if not self._move(evaluate, step):
                 if distance < 0.01 and is_small is not None:  # What is left is lost in rounding.
-                    self.at_edge |= is_drifting
+                    self._has_levelled |= is_drifting
                     return Status.CONVERGED
                 self._measure_curvature(evaluate, ~self.at_edge)
                 if not self._move(evaluate, self._step()):
@@ -199,7 +222,7 @@ class OuterSearch:
 
     def _has_run_away(self, origin: Tensor, distance: float) -> bool:
         """Whether a coordinate has gone this far towards an edge, where the loss still falls."""
-        moved = (self.point.position - origin) * self._is_constrained
+        moved = (self.point.position - origin) * (self._is_constrained & ~self.at_edge)
         return bool(((moved.abs() > distance) & (self.point.gradient * moved.sign() < -0.02)).any())
 
     def _resolution(self) -> float:

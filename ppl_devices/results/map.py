@@ -98,7 +98,7 @@ class MapResult:
         """`n` draws of every variable from the Laplace approximation, as one chain.
 
         Args:
-            seed: by default, one is drawn from torch's global generator.
+            seed: by default a fresh one. The global generators are neither read nor changed.
         """
         count, seed = whole_number("n", n, 1), checked_seed(seed)
         return self._at_maximum("Draws").draw(count, seed, self.engine)

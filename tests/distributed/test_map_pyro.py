@@ -69,6 +69,11 @@ def dense(place):
     return fields(best), best.standard_errors("beta", [0, 5]), best._fit.get().model
 
 
+def drawn(place):
+    best = shared(logistic, place.rows(X), place.rows(CLICKS))
+    return best.draw(5, seed=0).samples, best.draw(5).samples
+
+
 def sparse(place):
     torch.set_num_threads(1 + place.rank % 2)
     rows = slice(0, 0) if place.rank == 1 else slice(place.rank // 2, None, 2)
@@ -264,7 +269,7 @@ def constant_param(place):
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     cases = [refused, dense, sparse, equal_shards, as_many_rows_as_columns, mixed, by_differences]
-    cases += [out_of_budget, interrupted, copies, constant_param, module, one_row_a_group]
+    cases += [out_of_budget, interrupted, copies, constant_param, module, one_row_a_group, drawn]
     return launch(cases, tmp_path_factory.mktemp("map"), ranks=3, second_device=True)
 
 
@@ -290,6 +295,15 @@ def test_the_optimum_and_its_errors_are_those_of_all_rows(job):
     assert_close(values["beta"], truth()[0])
     assert_close(errors, np.sqrt(np.diag(truth()[1]))[[0, 5]])
     assert logp == pytest.approx(fit(logistic, X, CLICKS).logp, rel=1e-12)
+
+
+def test_every_rank_gets_the_same_draws_of_the_whole_posterior(job):
+    seeded, unseeded = same_everywhere(job, drawn)
+    assert seeded.keys() == unseeded.keys() == {"beta", "odds"}
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.stack([torch.randn(8, generator=generator) for _ in range(5)])
+    deviations = seeded["beta"][0].numpy() - truth()[0]
+    assert_close(deviations @ np.linalg.solve(truth()[1], deviations.T), noise @ noise.T, 0.02)
 
 
 def test_sparse_shards_may_be_empty_and_only_rank_0_prints(job):

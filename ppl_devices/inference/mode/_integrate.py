@@ -31,6 +31,8 @@ from ppl_devices.optimize.verdict import Status, Verdict
 
 # The outer coordinates have a dense Hessian, and a column of sensitivities each.
 _MOST_OUTER, _MOST_SENSITIVITIES = 2000, 200_000_000
+# With this standard error of a log scale, its draws reach ten times the estimate.
+WIDEST_NORMAL = 1.2
 
 
 def checked_names(integrate: object) -> tuple[str, ...]:
@@ -83,7 +85,12 @@ def check_integrable(density: Density, names: Sequence[str], has_wrong_curvature
 
 @dataclass(frozen=True, eq=False)
 class Integrated:
-    """Where a search over the outer coordinates ended. `errors` are its Monte Carlo errors."""
+    """Where a search over the outer coordinates ended.
+
+    Attributes:
+        errors: the Monte Carlo errors of the outer variables.
+        poles: the variables that are held at an edge where their prior is infinite.
+    """
 
     marginal: Marginal
     point: Estimate
@@ -91,6 +98,7 @@ class Integrated:
     errors: dict[str, Tensor]
     is_constrained: Tensor
     at_edge: Tensor
+    poles: tuple[str, ...]
 
     def gaussian(self) -> Gaussian:
         """The outer coordinates vary by the marginal's curvature, and carry the conditional mode
@@ -108,6 +116,46 @@ class Integrated:
         precision, assembled = marginal.hessian_at(point.position, point.inner)
         has_exact_diagonal = assembled is not None and assembled.diagonal is not None
         return Gaussian(precision, marginal.is_inner, factor, has_exact_diagonal)
+
+    def moved_by(self, deviation: Tensor) -> Tensor:
+        """The flat point for a deviation that was drawn from `gaussian`.
+
+        The data fix the product of a non-centred scale and its effects, which a straight line in
+        the log scale would miss. So the line is followed in the effects divided by their
+        conditional standard deviations. To first order that changes nothing.
+        """
+        marginal, point = self.marginal, self.point
+        outer, inner = deviation[~marginal.is_inner], deviation[marginal.is_inner]
+        places, slopes = self._shrinkage
+        shrinkage = slopes @ outer[places]
+        inner = (point.inner * (1 + shrinkage) + inner) * (-shrinkage).exp()
+        return marginal.joined(point.position + outer.to(CPU), inner)
+
+    def poorly_determined(self) -> tuple[str, ...]:
+        """The constrained variables for which a normal distribution is far too wide."""
+        errors = torch.zeros_like(self.point.position)
+        errors[~self.at_edge] = torch.linalg.inv(self._outer_hessian).diagonal().sqrt()
+        return self.marginal.outer.names_where(self.is_constrained & (errors > WIDEST_NORMAL))
+
+    @functools.cached_property
+    def _shrinkage(self) -> tuple[list[int], Tensor]:
+        """The non-centred scales, and by each of them the derivative of minus the logarithm of
+        every effect's conditional standard deviation."""
+        marginal, point = self.marginal, self.point
+
+        def log_deviations(position: Tensor) -> Tensor:
+            return marginal.hessian_at(position, point.inner_near(position))[0].weights[:, 0].log()
+
+        is_scale = marginal.multipliers(point.position, point.inner) & ~self.at_edge
+        places = is_scale.nonzero()[:, 0].tolist()
+        slopes = point.inner.new_zeros(len(point.inner), len(places))
+        lengths = difference_lengths(point, self.is_constrained) / 100
+        base = log_deviations(point.position) if places else slopes
+        for column, place in enumerate(places):
+            position = point.position.clone()
+            position[place] += lengths[place]
+            slopes[:, column] = (base - log_deviations(position)) / lengths[place].item()
+        return places, slopes
 
     @functools.cached_property
     def _outer_hessian(self) -> Tensor:
@@ -181,7 +229,9 @@ def integrate_out(
         unbounded=(),
     )
     errors = _monte_carlo_errors(marginal, search)
-    return optimum, Integrated(marginal, point, effort, errors, is_constrained, search.at_edge)
+    poles = marginal.outer.names_where(search.at_pole)
+    end = Integrated(marginal, point, effort, errors, is_constrained, search.at_edge, poles)
+    return optimum, end
 
 
 def _verdict(marginal: Marginal, search: OuterSearch, status: Status) -> Verdict:

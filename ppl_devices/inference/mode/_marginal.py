@@ -5,8 +5,10 @@ loss is `f + log det(H / 2 pi) / 2` at the mode in `u` (Kristensen and others, 2
 coordinates are called outer.
 """
 
+import functools
 import math
-from collections.abc import Collection, Sequence
+import operator
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -104,6 +106,16 @@ class Marginal:
         loss = self._loss(outer.to(inner.device), leaf)
         return self._hessian(_gradient(loss, [leaf], create_graph=True)[0], leaf)
 
+    def multipliers(self, outer: Tensor, inner: Tensor) -> Tensor:
+        """Which outer coordinates act only by multiplying the effects, as a non-centred scale does.
+
+        Their own priors aside, the density does not depend on them while the effects are zero.
+        """
+        leaf = outer.to(inner.device).detach().requires_grad_()
+        terms = self._terms(leaf, torch.zeros_like(inner))
+        rest = [term for name, term in terms.items() if name not in self.outer.slices]
+        return _gradient(_total(rest), [leaf])[0].cpu() == 0
+
     def _backtrack(
         self, outer: Tensor, inner: Tensor, loss: float, step: Tensor, slope: float
     ) -> tuple[Tensor, Tensor]:
@@ -134,7 +146,12 @@ class Marginal:
 
     def _estimate(self, outer: Tensor, inner: Tensor, determinant: Determinant) -> Estimate:
         leaves = [outer.to(inner.device).detach().requires_grad_(), inner.detach().requires_grad_()]
-        loss = self._loss(*leaves)
+        terms = self._terms(*leaves)
+        loss = -_total(terms.values())
+        prior_gradient = torch.zeros_like(outer)
+        for name in (b.name for b in self.outer.blocks if b.constrained and b.name in terms):
+            part = self.outer.slices[name]
+            prior_gradient[part] = -_gradient(terms[name], leaves[:1])[0][part].cpu()
         slopes = _gradient(loss, leaves, create_graph=True)
         rows = [torch.cat(self._counted_gradient(entry, leaves)) for entry in slopes[0]]
         joint = torch.stack(rows, 1) if rows else inner.new_zeros(len(inner), 0)
@@ -169,6 +186,7 @@ class Marginal:
             losses=base + outer.new_tensor(logs) / 2,
             profile_gradient=total(*slopes),
             determinant_gradients=torch.stack(traces) / 2,
+            prior_gradient=prior_gradient,
             profile_hessian=(own + mixed.T @ sensitivity).cpu(),
             conditional_curvature=own.diagonal().cpu(),
         )
@@ -177,12 +195,15 @@ class Marginal:
         return estimate
 
     def _loss(self, outer: Tensor, inner: Tensor) -> Tensor:
-        self._count_evaluation()
-        pieces = (self.outer.split(outer) if self.outer.blocks else {}) | self.inner.split(inner)
         try:
-            return -self.density.log_prob(pieces)
+            return -_total(self._terms(outer, inner).values())
         except torch.linalg.LinAlgError:  # A trial step has made a covariance singular.
             return inner.new_full((), math.inf)
+
+    def _terms(self, outer: Tensor, inner: Tensor) -> dict[str, Tensor]:
+        self._count_evaluation()
+        pieces = (self.outer.split(outer) if self.outer.blocks else {}) | self.inner.split(inner)
+        return self.density.terms(pieces)
 
     def _counted_gradient(
         self, output: Tensor, leaves: Sequence[Tensor], *, create_graph: bool = False
@@ -194,6 +215,10 @@ class Marginal:
         if self.evaluations >= self.max_evaluations:
             raise OutOfEvaluations
         self.evaluations += 1
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(operator.add, terms)
 
 
 def _gradient(

@@ -1,6 +1,7 @@
 """A mode that has been found, and the Laplace approximation there: standard errors and draws."""
 
 import functools
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,11 +16,10 @@ from ppl_devices.core.autograd import differentiating, without_autocast
 from ppl_devices.core.available import room_on
 from ppl_devices.core.errors import InvalidValueError, quoted, warn
 from ppl_devices.core.placement import CPU
-from ppl_devices.core.random import next_seed
 from ppl_devices.core.threads import one_at_a_time
 from ppl_devices.core.tolerances import same_evaluation
 from ppl_devices.inference.mode._index import chosen_places
-from ppl_devices.inference.mode._integrate import Integrated
+from ppl_devices.inference.mode._integrate import WIDEST_NORMAL, Integrated
 from ppl_devices.inference.mode._objective import values_at, with_objective
 from ppl_devices.models.density import Density
 from ppl_devices.models.model import Model, as_model
@@ -97,11 +97,18 @@ class Mode:
         density = self.density
         with self._working("draw") as ranks:
             ranks.require_same("the arguments of draw", {"n": count, "seed": seed})
-            seed = next_seed() if seed is None else seed
+            seed = secrets.randbits(63) if seed is None else seed
             task = functools.partial(self._draws, count, seed)
             samples, first = self._with_gaussian(ranks, task, count, "every variable")
             is_whole = density.share is None
             log_density = self.joint_log_prob(first.to(self.position.device)) if is_whole else None
+        if self.integrated is not None and (names := self.integrated.poorly_determined()):
+            warn(
+                f"The data say little about {quoted(names)}: the standard error is over "
+                f"{WIDEST_NORMAL} on the log or logit scale, so normal draws there spread much too "
+                f"far. Use a prior that vanishes at the boundary, such as Gamma(2, rate), or draw "
+                f"from the posterior instead."
+            )
         state: Any = NoState("They are from a Laplace approximation; for more, call draw again.")
         call = ModelCall(density.model, density.args, density.kwargs)
         return SampleResult(
@@ -199,7 +206,8 @@ class Mode:
         room_on(CPU).require(needed, f"Keeping {count} draws", "Ask for fewer at a time.")
         samples = {k: v.new_empty((1, count, *v.shape), device=CPU) for k, v in like.items()}
         blocks = self._deviations(gaussian, width, count, seed)
-        points = (self.position + x for own, shared in blocks for x in (own + shared).T)
+        move = self.position.add if self.integrated is None else self.integrated.moved_by
+        points = (move(x) for own, shared in blocks for x in (own + shared).T)
         for number, flat in enumerate(points):
             if number == 0:
                 first = flat.to(CPU)

@@ -1,19 +1,26 @@
 """Finding a free scale that governs many effects. Its joint mode is no estimate of it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 from ppl_devices.core.errors import quoted, warn
+from ppl_devices.core.tolerances import same_when_batched
 from ppl_devices.models.density import Density
+from ppl_devices.models.layout import Block
 from ppl_devices.optimize.scaling import Probes
 
 _MANY = 20
+_FEWEST_FOR_A_SCALE = 3
 
 
 def warn_of_free_scales(density: Density) -> None:
-    if governed := _governing_scales(density):
+    try:
+        governed = _governing_scales(density)
+    except (ValueError, RuntimeError):  # A model need not run at the points that are tried.
+        return
+    if governed:
         scales = dict.fromkeys(scale for each in governed.values() for scale in each)
         names = ", ".join(f'"{name}"' for name in governed)
         warn(
@@ -24,51 +31,73 @@ def warn_of_free_scales(density: Density) -> None:
 
 
 def _governing_scales(density: Density) -> dict[str, list[str]]:
-    """For each large variable, the small ones that scale it.
+    """For each variable of effects, the small variables that scale it. Empty if all are few.
 
-    A centred scale is in the variable's own prior. A non-centred one has no say in the rest of the
-    model while all effects are zero, and has once this variable is not.
+    A centred scale is in the effects' own prior. A non-centred one changes the rest of the model
+    only while the effects are not zero.
     """
     layout = density.layout
-    effects = [b for b in layout.blocks if b.size >= _MANY and not b.constrained]
-    effects = [b for b in effects if b.name not in density.param_names]
-    largest = max((block.size for block in effects), default=0)
+    largest = max(block.size for block in layout.blocks)
     scales = [b for b in layout.blocks if b.constrained or b.size == 1]
-    scales = [block for block in scales if 0 < 5 * block.size <= largest]
-    if not scales:
+    scales = [b for b in scales if 0 < _FEWEST_FOR_A_SCALE * b.size <= largest]
+    if largest < _MANY or not scales:
         return {}
     # Off the start, where a slope may vanish by symmetry.
-    moved = layout.split(density.start + 0.1 * Probes(density.start).draw())
-    moved |= {block.name: moved[block.name].detach().requires_grad_() for block in scales}
-    others = [b for b in layout.blocks if not b.constrained and b.size > 1]
-
-    def having_a_say(terms: Iterable[Tensor]) -> list[str]:
-        total = sum(terms, torch.zeros_like(density.start[0]))
-        if not total.requires_grad:
-            return []
-        leaves = [moved[block.name] for block in scales]
-        slopes = torch.autograd.grad(total, leaves, retain_graph=True, allow_unused=True)
-        found = zip(scales, slopes, strict=True)
-        return [b.name for b, slope in found if slope is not None and slope.abs().gt(0).any()]
-
-    def evaluated(kept: str | None) -> tuple[dict[str, Tensor], list[str]]:
-        zeros = {b.name: torch.zeros_like(moved[b.name]) for b in others if b.name != kept}
-        terms = density.terms(moved | zeros)
-        return terms, having_a_say(x for name, x in terms.items() if name not in layout.slices)
-
-    governing = {}
-    try:
-        _, regardless = evaluated(None)
-        if not any(block.constrained or block.name not in regardless for block in scales):
-            return {}
-        for block in effects:
-            terms, in_the_rest = evaluated(block.name)
-            found = having_a_say([terms[block.name]] if block.name in terms else [])
-            found = [b.name for b in scales if b.constrained and b.name in found]  # Not a mean.
-            found += [name for name in in_the_rest if name not in regardless]
-            governing[block.name] = [
-                b.name for b in scales if b.name in found and 5 * b.size <= block.size
-            ]
-    except (ValueError, RuntimeError):  # The model cannot be run there, which is not its fault.
+    flat = density.start + 0.1 * Probes(density.start).draw()
+    point, vectors = layout.split(flat), _unbounded_vectors(density, flat)
+    scales = [block for block in scales if block not in vectors]
+    if not any(block.size >= _MANY for block in vectors) or not scales:
         return {}
-    return {name: found for name, found in governing.items() if found}
+    without_effects = _Dependence(density, point, scales, zeroed=vectors).of_the_rest()
+    # While effects and scalars are zero, a mean has no slope in a prior, but a log scale has.
+    scalars = [block for block in scales if not block.constrained]
+    in_priors = _Dependence(density, point, scales, zeroed=vectors + scalars)
+
+    def governing(effects: Block) -> list[str]:
+        found = in_priors.of_terms([effects.name])
+        if len(without_effects) < len(scales):
+            others = [block for block in vectors if block != effects]
+            found |= _Dependence(density, point, scales, others).of_the_rest() - without_effects
+        small = [b for b in scales if _FEWEST_FOR_A_SCALE * b.size <= effects.size]
+        return [block.name for block in small if block.name in found]
+
+    found = {b: governing(b) for b in vectors if b.name not in density.param_names}
+    found = {block: names for block, names in found.items() if names}
+    # Small factors are named too, since their scales would collapse if they were left out.
+    is_many = any(block.size >= _MANY for block in found)
+    return {block.name: names for block, names in found.items()} if is_many else {}
+
+
+def _unbounded_vectors(density: Density, flat: Tensor) -> list[Block]:
+    """Those with no transform, or with a linear one such as that of `pm.ZeroSumNormal`."""
+    vectors = [block for block in density.layout.blocks if block.size > 1]
+    if not any(block.constrained for block in vectors):
+        return vectors
+    with torch.no_grad():
+        once, twice = density.constrain(flat), density.constrain(2 * flat)
+    return [
+        block for block in vectors if same_when_batched(2 * once[block.name], twice[block.name])
+    ]
+
+
+class _Dependence:
+    """Which of `scales` the terms of the density have a slope in, with some variables at zero."""
+
+    def __init__(
+        self, density: Density, point: dict[str, Tensor], scales: list[Block], zeroed: list[Block]
+    ) -> None:
+        point = point | {block.name: torch.zeros_like(point[block.name]) for block in zeroed}
+        self._leaves = {block.name: point[block.name].detach().requires_grad_() for block in scales}
+        self._terms, self._latent = density.terms(point | self._leaves), density.layout.slices
+
+    def of_the_rest(self) -> set[str]:
+        """Of the terms that are not priors."""
+        return self.of_terms([name for name in self._terms if name not in self._latent])
+
+    def of_terms(self, names: Collection[str]) -> set[str]:
+        terms = [x for name, x in self._terms.items() if name in names and x.requires_grad]
+        if not terms:
+            return set()
+        leaves = list(self._leaves.values())
+        slopes = torch.autograd.grad(terms, leaves, retain_graph=True, materialize_grads=True)
+        return {name for name, x in zip(self._leaves, slopes, strict=True) if x.abs().gt(0).any()}

@@ -78,6 +78,12 @@ _FAILURES = {
         "Interrupted after {steps} steps; this is the best point so far. Go on with init=result."
     ),
 }
+_AT_POLE = (
+    "This is a singular fit: {names} is held at an edge where its prior density is infinite. The "
+    "other values are the best ones there, but logp cannot be compared with that of another fit. "
+    "To keep a scale off zero, use a prior that vanishes there: Gamma(2, rate), or for "
+    "pm.LKJCholeskyCov of size n, sd_dist=pm.Gamma.dist(n + 1, rate)."
+)
 
 
 class _Limits(NamedTuple):
@@ -180,6 +186,9 @@ def _marginal_mode(
             marginal, tol=limits.tol, max_steps=limits.max_steps, report=report
         )
     found = _fields(density, optimum, limits.tol, marginal.evaluations, end.point.loss_error)
+    if found["converged"] and end.poles:
+        found["message"] += " " + (message := _AT_POLE.format(names=quoted(end.poles)))
+        warn(message)
     log_prob = density.log_prob(optimum.position).item()
     mode = Mode(density, optimum.position, log_prob, False, (), options.memory_limit, end)
     return found | {

@@ -43,7 +43,9 @@ def test_draws_are_exact_and_include_deterministic_sites(limit):
 
 def test_a_seed_fixes_the_draws_on_any_device(best, policy):
     expected = best.draw(10, seed=3).samples["beta"]
+    state = torch.get_rng_state()
     assert not torch.equal(best.draw(10).samples["beta"], best.draw(10).samples["beta"])
+    assert torch.equal(torch.get_rng_state(), state)
     found = policy.find_map(regression, ARGS, progress=False).draw(10, seed=3).samples["beta"]
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 

@@ -1,6 +1,7 @@
 """`find_map(integrate=)` on Pyro models, against dense marginal likelihoods."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pyro
@@ -87,6 +88,26 @@ def test_errors_and_draws_allow_for_the_uncertainty_in_the_scales(best):
     draws = best.draw(200, seed=0).samples
     np.testing.assert_allclose(draws["by_item"][0].std(0), effects[25:], rtol=0.15)
     assert draws["item_scale"].log().std().item() == pytest.approx(outer[3], rel=0.15)
+
+
+def test_draws_of_non_centred_effects_keep_what_the_data_fix():
+    data = crossed(levels=(25, 4), scales=(0.7, 8.0))
+    found = fit(data, False)
+    draws = found.draw(100, seed=0).samples
+    means = draws["fixed"][0, :, :1] + draws["by_item"][0] + draws["by_user"][0].mean(1, True)
+    exact = found.values["spread"].item() / np.sqrt(np.bincount(data.codes[1]))
+    np.testing.assert_allclose(means.std(0), exact, rtol=0.25)
+
+
+def test_draws_warn_of_a_scale_that_is_barely_off_zero():
+    def weak():
+        scale = flat("scale", constraints.positive)
+        with pyro.plate("groups", 10):
+            mean = scale * pyro.sample("u", dist.Normal(0.0, 1.0))
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=torch.full((10,), 1.02))
+
+    with pytest.warns(PplDevicesWarning, match='say little about "scale"'):
+        fit(model=weak, integrate="u").draw(2)
 
 
 @pytest.mark.parametrize("is_centred", [True, False])
@@ -177,9 +198,11 @@ def test_a_float32_policy_still_integrates_in_float64(best):
 
 
 def test_a_result_is_saved_and_pickled_with_what_was_integrated(best, tmp_path):
+    best = replace(best, logp_error=0.25, monte_carlo_errors={"fixed": torch.tensor([0.5, 2.0])})
     CPU.save(best, tmp_path / "best")
     for copy in (CPU.load(tmp_path / "best"), pickle.loads(pickle.dumps(best))):
-        assert (copy.integrated, copy.logp) == (("user", "item"), best.logp)
+        assert (copy.integrated, copy.logp, copy.logp_error) == (("user", "item"), best.logp, 0.25)
+        assert copy.monte_carlo_errors["fixed"].tolist() == [0.5, 2.0]
         with pytest.raises(PplDevicesError, match=r"init=result, integrate=\['user', 'item'\]"):
             copy.draw(2)
 
@@ -231,4 +254,16 @@ def test_a_joint_mode_warns_of_a_free_scale_and_gives_the_call(is_centred):
     with pytest.warns(PplDevicesWarning) as caught:
         fit(crossed(), is_centred, integrate=None, max_steps=1)
     (message,) = (str(w.message) for w in caught if "many effects" in str(w.message))
-    assert 'is set by "user_scale", and' in message and 'integrate=["user"]' in message
+    assert '"user_scale", "item_scale", and' in message and 'integrate=["user", "item"]' in message
+
+
+@pytest.mark.parametrize("role", ["log scale", "mean"])
+def test_a_log_scale_is_warned_of_but_a_mean_is_not(role, recwarn):
+    def hierarchy():
+        free = pyro.sample("free", dist.Normal(0.0, 1.0))
+        prior = dist.Normal(free, 1.0) if role == "mean" else dist.Normal(0.0, free.exp())
+        with pyro.plate("groups", 30):
+            pyro.sample("y", dist.Normal(pyro.sample("u", prior), 0.1), obs=torch.arange(30.0))
+
+    fit(model=hierarchy, integrate=None)
+    assert any('set by "free"' in str(w.message) for w in recwarn) == (role == "log scale")
