@@ -15,6 +15,8 @@ import pymc as pm
 from ppl_devices import DevicePolicy
 from problems import sparse
 
+CARRIERS = np.array(["9E", "AA", "AS", "B6", "DL", "EV", "F9", "FL", "HA", "MQ", "OO", "UA", "US", "VX", "WN", "YV"])
+
 policy = DevicePolicy("auto")
 # Each flight's level of each factor, and its delay in hours.
 codes, delay = sparse.flight_factors()
@@ -45,7 +47,7 @@ for panel, name in zip(panels, ["carrier", "route"], strict=True):
     panel.vlines(range(len(order)), low[order], high[order], linewidth=1)
     panel.plot(middle[order], ".", color="black", markersize=4)
     panel.axhline(0, color="grey", linewidth=0.5)
-    panel.set_xticks(*((range(len(order)), order) if name == "carrier" else ([],)))
+    panel.set_xticks(*((range(len(order)), CARRIERS[order]) if name == "carrier" else ([],)))
     panel.set(xlabel=f"{name}, by rank", ylabel="minutes later than average, with 90% intervals")
 Path("output").mkdir(exist_ok=True)
 figure.savefig(plot := Path("output/flights.png"))

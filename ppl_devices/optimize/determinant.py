@@ -1,13 +1,14 @@
 """The log determinant of a Hessian, and the quadratic forms that give its derivative.
 
-The coordinates fall into groups, such as the levels of one factor. Small groups are eliminated
-exactly, by a Schur complement, which also leaves the rest well conditioned. The rest is probed
-with fixed random signs, one group at a time, so that terms between groups add no noise. If the
-rest is one group with a diagonal block, a single probe is exact.
+The coordinates fall into groups, such as the levels of one factor. The largest group with a
+diagonal block, and the small groups, are eliminated exactly by Schur complements, which also leaves
+the rest well conditioned. The rest is probed with fixed random signs, one group at a time, so that
+terms between groups add no noise. If the rest is one group with a diagonal block, a single probe
+is exact.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +16,13 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from ppl_devices.optimize.krylov import BlockSolve, NotPositive
+from ppl_devices.optimize.krylov import BlockSolve, NotPositive, descent_step
 from ppl_devices.optimize.objective import Operator
 
 _MOST_PARTS = 12
 _ROW_NORM_PROBES = 8
 _ENTRIES_IN_A_BLOCK = 600_000
+_FEWEST_WORTH_A_COMPLEMENT = 300
 
 
 class Effort(NamedTuple):
@@ -42,14 +44,14 @@ class ScaledHessian:
     def __init__(
         self, product: Operator, diagonal: Tensor | None, groups: Sequence[Tensor], like: Tensor
     ) -> None:
-        self._product, self.groups, self.size = product, groups, len(like)
+        self.unscaled, self.groups, self.size = product, groups, len(like)
         # Wider blocks would leave the cache, and gain nothing.
         self.width = min(max(_ENTRIES_IN_A_BLOCK // self.size, 16), 256)
         self.diagonal = self._row_norms(like) if diagonal is None else diagonal.abs()
         self.weights = self.diagonal.rsqrt().nan_to_num(posinf=1.0)[:, None]
 
     def __call__(self, block: Tensor) -> Tensor:
-        return self._product(block * self.weights).mul_(self.weights)
+        return self.unscaled(block * self.weights).mul_(self.weights)
 
     def _row_norms(self, like: Tensor) -> Tensor:
         """Estimated with fixed probes, so that they change smoothly. Exact for a diagonal block."""
@@ -59,8 +61,61 @@ class ScaledHessian:
         for group in self.groups:
             block = torch.zeros_like(probes)
             block[group] = probes[group]
-            norms[group] = self._product(block)[group].square().mean(1).sqrt() / sizes[group]
+            norms[group] = self.unscaled(block)[group].square().mean(1).sqrt() / sizes[group]
         return norms
+
+
+class Complement(NamedTuple):
+    """The Schur complement `lift.T @ H @ lift` of a group of coordinates.
+
+    `lift` extends a vector of the other coordinates by the values of the group that minimise its
+    quadratic form, and `lower` is the transpose.
+    """
+
+    product: Operator
+    diagonal: Tensor
+    lift: Operator
+    lower: Operator
+
+
+class ReducedHessian:
+    """A Hessian without its largest diagonal group, if `complement` can eliminate a large one.
+
+    The inverse of the whole is `lift @ inverse(rest) @ lower + diag(deviations**2)`.
+
+    Attributes:
+        deviations: a column of the eliminated group's conditional standard deviations, else zeros.
+        log_determinant: of the eliminated group's block.
+    """
+
+    def __init__(
+        self, whole: ScaledHessian, complement: Callable[[Tensor], Complement | None] | None
+    ) -> None:
+        self.whole, self.rest, self.log_determinant = whole, whole, 0.0
+        self.deviations = torch.zeros_like(whole.weights)
+        self.lift: Operator = lambda block: block
+        self.lower = self.lift
+        large = [g for g in whole.groups if _FEWEST_WORTH_A_COMPLEMENT <= len(g) < whole.size]
+        for group in sorted(large, key=len, reverse=True):
+            if complement is None or (found := complement(group)) is None:
+                continue
+            is_kept = torch.ones_like(whole.diagonal, dtype=torch.bool)
+            is_kept[group] = False
+            if not (found.diagonal > 1e-10 * whole.diagonal[is_kept]).all():  # Lost in rounding.
+                return
+            places = is_kept.cumsum(0) - 1
+            groups = [places[other] for other in whole.groups if other is not group]
+            self.rest = ScaledHessian(found.product, found.diagonal, groups, found.diagonal)
+            self.lift, self.lower = found.lift, found.lower
+            self.deviations[group] = whole.weights[group]
+            self.log_determinant = whole.diagonal[group].log().sum().item()
+            return
+
+    def descent_step(self, gradient: Tensor) -> Tensor:
+        """An inexact Newton step for the whole."""
+        column, weights = gradient[:, None], self.rest.weights
+        step = descent_step(self.rest, (self.lower(column) * weights)[:, 0])
+        return (self.lift(step[:, None] * weights) - self.deviations.square() * column)[:, 0]
 
 
 def split_groups(
@@ -112,7 +167,8 @@ class Determinant:
     It is the sum over `exact_pairs`, plus the mean over replicates of the sum over their pairs.
     """
 
-    def __init__(self, hessian: ScaledHessian, effort: Effort) -> None:
+    def __init__(self, reduced: ReducedHessian, effort: Effort) -> None:
+        self._reduced, hessian = reduced, reduced.rest
         self._hessian, self._accuracy, like = hessian, effort.accuracy, hessian.diagonal
         self._signs = signs(hessian.size, effort.probes, like)
         groups = sorted(hessian.groups, key=len)
@@ -135,22 +191,30 @@ class Determinant:
         for group, _ in self._probed:
             self._is_probed[group] = 1
         self._exact, exact_part = self._eliminate([groups[i] for i in small])
-        self._known = exact_part + hessian.diagonal.log().sum().item()
+        self._known = reduced.log_determinant + exact_part + hessian.diagonal.log().sum().item()
 
     def solve(self, targets: Tensor) -> Tensor:
         """The inverse of the Hessian itself, not scaled, times `targets`."""
-        weights = self._hessian.weights * self._is_probed
-        blocks = (targets * weights).split(self._hessian.width, 1)
+        reduced, weights = self._reduced, self._hessian.weights * self._is_probed
+        lowered = reduced.lower(targets)
+        blocks = (lowered * weights).split(self._hessian.width, 1)
         within = torch.cat([self._solve_within_probed(block) for block in blocks], 1)
-        return within * weights + self._exact @ (self._exact.T @ targets)
+        solutions = within * weights
+        # The residual stands in for the targets, so that errors of the exact columns cancel.
+        solutions += self._exact @ (self._exact.T @ (lowered - self._hessian.unscaled(solutions)))
+        return reduced.lift(solutions) + reduced.deviations.square() * targets
 
     def exact_pairs(self) -> tuple[Tensor, Tensor]:
         """Left and right vectors, as columns."""
-        return self._exact, self._exact
+        deviations = self._reduced.deviations
+        columns = self._reduced.lift(self._exact) if self._exact.numel() else deviations[:, :0]
+        if deviations.any():
+            columns = torch.cat([columns, deviations * signs(len(deviations), 1, deviations)], 1)
+        return columns, columns
 
     def replicates(self) -> Iterator[tuple[float, Tensor, Tensor]]:
         """Independent estimates: of the log determinant, and its left and right vectors."""
-        hessian, count = self._hessian, len(self._probed)
+        hessian, count, lift = self._hessian, len(self._probed), self._reduced.lift
         if not count:
             yield self._known, self._exact[:, :0], self._exact[:, :0]
             return
@@ -170,8 +234,8 @@ class Determinant:
                     control[group] = control[group].mean(0)
             left = solutions + control[..., None] * probes
             for index, form in enumerate(solve.log_forms().view(-1, count).sum(1).tolist()):
-                weights = hessian.weights
-                yield self._known + form, left[:, index] * weights, probes[:, index] * weights
+                lefts, rights = (lift(x[:, index] * hessian.weights) for x in (left, probes))
+                yield self._known + form, lefts, rights
 
     def _within_probed(self, block: Tensor) -> Tensor:
         return self._hessian(block).mul_(self._is_probed)

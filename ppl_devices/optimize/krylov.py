@@ -101,7 +101,7 @@ def descent_step(operator: Operator, gradient: Tensor) -> Tensor:
     """An inexact Newton step. At negative curvature the solve stops early, and still descends."""
     scale = torch.ones_like(gradient)
     solver = ConjugateGradients(lambda vector: operator(vector[:, None])[:, 0], -gradient, scale)
-    solver.advance(lambda s: s.residual_norm <= 1e-4 * s.target_norm)
+    solver.advance(lambda s: s.residual_norm <= 1e-3 * s.target_norm)
     return solver.solution if solver.iterations else -gradient
 
 

@@ -6,6 +6,7 @@ first bring the scales near their optimum. Newton steps follow, with the determi
 measured by differences after a long step, and updated by BFGS after a short one.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,6 +26,7 @@ _EDGE_STEP, _LEVEL_SLOPE = 4.0, 1e-7
 _LEVEL_SLOPE_AT_POLE = 1e-5
 _MOST_UNCONSTRAINED_MEASURED = 8
 _MOST_FIXED_POINT_STEPS = 15
+_FEWEST_FOR_AVERAGE_INFORMATION = 1000  # With fewer effects, differences cost little.
 # How far a coordinate may move before its curvature is measured again.
 _STALE_DISTANCE = 0.3
 
@@ -72,6 +74,13 @@ class Estimate(NamedTuple):
         error = (self.losses.var() / len(self.losses)).sqrt().item() if len(self.losses) > 1 else 0
         return error if error > 1e-7 else 0.0
 
+    @property
+    def sums_of_squares(self) -> Tensor:
+        """If a coordinate is a log scale, the sum of the squares of its standardised effects."""
+        is_non_centred = (self.determinant_gradient > 0.5) & (self.profile_gradient < 0)
+        centred = self.conditional_curvature.abs() / 2
+        return torch.where(is_non_centred, -self.profile_gradient, centred)
+
     def inner_near(self, position: Tensor) -> Tensor:
         return self.inner + self.sensitivity @ (position - self.position).to(self.inner.device)
 
@@ -102,11 +111,18 @@ def difference_lengths(point: Estimate, is_constrained: Tensor) -> Tensor:
 
 
 class OuterSearch:
-    """Newton steps. `point` is the best so far."""
+    """Newton steps.
+
+    Attributes:
+        point: the best so far.
+        at_pole: the coordinates that are held near an edge where their prior is infinite.
+    """
 
     def __init__(self, point: Estimate, is_constrained: Tensor, max_steps: int) -> None:
         self.point, self.steps, self._max_steps = point, 0, max_steps
         self._start, self._is_constrained = point.position, is_constrained
+        self._is_log_scale = torch.zeros_like(is_constrained)
+        self.at_pole = torch.zeros_like(is_constrained)
         self._has_levelled = torch.zeros_like(is_constrained)
         self.last_step = torch.zeros_like(point.position)
         self._determinant_hessian = torch.zeros_like(point.profile_hessian)
@@ -117,18 +133,6 @@ class OuterSearch:
         """The coordinates that are held, having come as near to an edge as matters."""
         return self._has_levelled | self.at_pole
 
-    @property
-    def at_pole(self) -> Tensor:
-        """The coordinates that only their own prior still moves, to an edge where it is infinite.
-
-        The loss then falls along a straight line, and the rest of the model is as at the edge.
-        """
-        point, prior = self.point, self.point.prior_gradient
-        is_outwards = (prior.abs() > 0.02) & (prior * point.position < 0)
-        is_straight = point.profile_hessian.diagonal().abs() < 1e-3 * prior.abs()
-        is_level = (point.gradient - prior).abs() < _LEVEL_SLOPE_AT_POLE
-        return self._is_constrained & is_outwards & is_straight & is_level
-
     def approach(self, evaluate: Evaluate, report: Callable[[float], None]) -> None:
         """MacKay's (1992) update: a variance is a sum of squares over its degrees of freedom.
 
@@ -137,10 +141,7 @@ class OuterSearch:
         """
         while self.steps < min(self._max_steps, _MOST_FIXED_POINT_STEPS):
             point = self.point
-            is_non_centred = (point.determinant_gradient > 0.5) & (point.profile_gradient < 0)
-            centred = point.conditional_curvature.abs() / 2
-            squares = torch.where(is_non_centred, -point.profile_gradient, centred)
-            ratio = (1 + point.gradient / squares).nan_to_num(1.0).clamp(0.01, 100)
+            ratio = (1 + point.gradient / point.sums_of_squares).nan_to_num(1.0).clamp(0.01, 100)
             scales = -ratio.log() / 2 * (self._is_constrained & ~self.at_edge)
             if not (scales.abs() > 0.15).any():
                 return
@@ -262,6 +263,8 @@ class OuterSearch:
         matters = influence > 0.1
         matters[influence.argsort(descending=True)[_MOST_UNCONSTRAINED_MEASURED:]] = False
         matters |= self._is_constrained | (point.profile_hessian.diagonal() <= 0)
+        if len(point.inner) >= _FEWEST_FOR_AVERAGE_INFORMATION:
+            wanted = wanted & ~self._use_average_information(evaluate, wanted)
         lengths = difference_lengths(point, self._is_constrained)
         for index in (wanted & matters).nonzero()[:, 0].tolist():
             try:
@@ -270,6 +273,30 @@ class OuterSearch:
                 continue
             self._determinant_hessian[index], self._determinant_hessian[:, index] = column, column
             self._measured_at[index] = point.position[index]
+
+    def _use_average_information(self, evaluate: Evaluate, wanted: Tensor) -> Tensor:
+        """Take the curvature of log scales from the profile alone (Gilmour and others, 1995).
+
+        One difference along all candidates shows which are log scales. Returns those it has served.
+        """
+        point, squares = self.point, self.point.sums_of_squares
+        guess = squares.diag() - point.profile_hessian / 2
+        curvatures = (point.profile_hessian + guess).diagonal()
+        served = wanted & self._is_constrained & (squares > 4) & (curvatures > 1)
+        if (untried := served & ~self._is_log_scale).sum() > 2:
+            # Alternating signs, since moving all scales together only changes the units.
+            step = torch.where(untried, (-1) ** untried.cumsum(0) * curvatures.rsqrt(), 0.0)
+            step *= 0.01 / step.abs().max()
+            with contextlib.suppress(Undefined):
+                moved = evaluate(point.position + step, point.inner_near(point.position + step))
+                error = moved.determinant_gradient - point.determinant_gradient - guess @ step
+                # Away from the optimum the two curvatures differ, and the guess is the better one.
+                allowed = (0.3 * curvatures + 4 * point.gradient.abs()) * step.abs()
+                self._is_log_scale |= untried & (error.abs() < allowed)
+        served &= self._is_log_scale
+        self._determinant_hessian = guess.where(served.outer(served), self._determinant_hessian)
+        self._measured_at[served] = point.position[served]
+        return served
 
     def _step(self, is_held: Tensor | None = None) -> Tensor:
         """Newton's step, with the curvatures made positive and each coordinate within its limit."""
@@ -309,11 +336,19 @@ class OuterSearch:
                 gain = -((point.gradient + trial.gradient) @ step).item()
             if gain > 0:
                 self._update_hessian(trial)
+                self._update_poles(trial)
                 if fraction < 1:
                     self._measured_at[(fraction * step).abs() > _STALE_DISTANCE / 10] = math.inf
                 self.point, self.last_step = trial, fraction * step
                 return True
         return False
+
+    def _update_poles(self, trial: Estimate) -> None:
+        """At a pole, the prior's slope lasts over a long step outwards, and no other is left."""
+        step, prior = trial.position - self.point.position, trial.prior_gradient
+        is_outwards = (step * trial.position.sign() > 0.4) & (prior * step.sign() < -0.02)
+        self.at_pole |= is_outwards & (prior / self.point.prior_gradient > 0.8)
+        self.at_pole &= (trial.gradient - prior).abs() < _LEVEL_SLOPE_AT_POLE
 
     def _update_hessian(self, trial: Estimate) -> None:
         """BFGS on the sum of the two Hessians, which changes far more slowly than either one."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError, quoted
 from ppl_devices.core.placement import CPU, Placement, has_float64
 from ppl_devices.core.tolerances import same_when_batched
-from ppl_devices.inference.mode._marginal import Marginal
+from ppl_devices.inference.mode._marginal import EXACT_ACCURACY, Marginal
 from ppl_devices.inference.mode._objective import values_at
 from ppl_devices.models.density import Density
 from ppl_devices.models.errors import ModelError
@@ -164,7 +164,7 @@ class Integrated:
         passes = min(effort.exact, marginal.inner.size) + 4 * effort.probes
         cost = len(point.position) * passes * max(marginal.work, 30_000)
         is_cheap, is_central = cost <= 100_000_000, cost <= 30_000_000
-        effort = effort if is_cheap else marginal.efforts()[0]
+        effort = effort if is_cheap else marginal.efforts()[1]._replace(accuracy=1e-5)
         evaluate = functools.partial(marginal.estimate, effort=effort)
         base = point if is_cheap else evaluate(point.position, point.inner)
         lengths = difference_lengths(point, self.is_constrained).tolist()
@@ -186,8 +186,8 @@ def integrate_out(
     outer, budget = start[~marginal.is_inner].to(CPU), marginal.max_evaluations
     marginal.max_evaluations = math.inf  # Without one estimate there would be nothing to return.
     try:
-        inner, _ = marginal.conditional_mode(outer, start[marginal.is_inner], aim=1e-3)
-        effort, thorough = marginal.efforts()
+        inner, _ = marginal.conditional_mode(outer, start[marginal.is_inner], aim=1e-4 * len(start))
+        effort, near, thorough = marginal.efforts()
         first = marginal.estimate(outer, inner, effort)
     except Undefined as error:
         raise ModelError(
@@ -203,15 +203,24 @@ def integrate_out(
         changes = _changes(marginal, search.point, step).values()
         return not search.point.loss_error and all(x.abs().le(tol).all() for x in changes)
 
+    def evaluate(position: Tensor, inner: Tensor) -> Estimate:
+        return marginal.estimate(position, inner, effort)
+
+    def change_effort(new: Effort) -> None:
+        nonlocal effort
+        if new != effort:
+            search.point = marginal.estimate(search.point.position, search.point.inner, new)
+            effort = new
+
     try:
-        evaluate = functools.partial(marginal.estimate, effort=effort)
         search.approach(evaluate, report)
+        change_effort(near)
         status = search.run(evaluate, None, report)
         if status is Status.CONVERGED or status is Status.ROUNDING:
-            is_exact = not search.point.loss_error  # As for slopes within one factor, at any size.
-            effort = effort._replace(accuracy=thorough.accuracy) if is_exact else thorough
-            evaluate = functools.partial(marginal.estimate, effort=effort)
-            search.point = evaluate(search.point.position, search.point.inner)
+            if search.point.loss_error:  # Slopes within one factor are exact with any effort.
+                change_effort(thorough)
+            if not search.point.loss_error:
+                change_effort(effort._replace(accuracy=EXACT_ACCURACY))
             status = search.run(evaluate, is_small, report)
     except OutOfEvaluations:
         status = Status.OUT_OF_EVALUATIONS

@@ -16,11 +16,18 @@ from torch import Tensor
 from ppl_devices.models.density import Density
 from ppl_devices.models.layout import Layout
 from ppl_devices.models.products.hessian import SparseHessian, longest_vector, sparse_hessian
-from ppl_devices.optimize.determinant import Determinant, Effort, ScaledHessian, split_groups
-from ppl_devices.optimize.krylov import NotPositive, descent_step
+from ppl_devices.optimize.determinant import (
+    Determinant,
+    Effort,
+    ReducedHessian,
+    ScaledHessian,
+    split_groups,
+)
+from ppl_devices.optimize.krylov import NotPositive
 from ppl_devices.optimize.objective import OutOfEvaluations
 from ppl_devices.optimize.outer import Estimate, Undefined
 
+EXACT_ACCURACY = 1e-7  # Of the solves, where there are no probes to hide their error.
 _INNER_STEPS = 200
 # A squared distance from the conditional mode, in standard deviations, that will do if rounding
 # stops the steps before they reach their aim.
@@ -49,12 +56,17 @@ class Marginal:
         flat[self.is_inner], flat[~self.is_inner] = inner, outer.to(inner.device)
         return flat
 
-    def efforts(self) -> tuple[Effort, Effort]:
-        """A cheap effort for the first steps, and the most that the size of the model allows."""
+    def efforts(self) -> tuple[Effort, Effort, Effort]:
+        """For the first steps, for getting near, and the most that the model's size allows."""
         passes = 30_000_000 // self.work
         exact = min(max(passes, 96), 1000, 50_000_000 // self.inner.size)
         probes = min(max(passes // (4 * len(self._groups)), 8), 64)
-        return Effort(min(exact, 24), 2 if passes < 200 else 4, 1e-5), Effort(exact, probes, 1e-7)
+        if passes >= 200:
+            near = Effort(min(exact, 24), 4, 1e-5)
+            return near, near, Effort(exact, probes, EXACT_ACCURACY)
+        # In a large model, the noise of the probes is far above the error of these solves.
+        near = Effort(min(exact, 24), 2, 1e-4)
+        return near._replace(accuracy=1e-3), near, Effort(exact, probes, 1e-5)
 
     def estimate(self, outer: Tensor, start: Tensor, effort: Effort) -> Estimate:
         """Raises `Undefined` if there is no conditional mode to be found from `start`."""
@@ -62,13 +74,13 @@ class Marginal:
         aim = 100 * effort.accuracy**2 * (len(start) if len(start) > 5000 else 1)
         try:
             inner, hessian = self.conditional_mode(outer, start, aim)
-            return self._estimate(outer, inner, Determinant(hessian, effort))
+            return self._estimate(outer, inner, hessian, effort)
         except (NotPositive, torch.linalg.LinAlgError):
             raise Undefined("the density is not strictly concave at their mode") from None
 
     def conditional_mode(
         self, outer: Tensor, start: Tensor, aim: float
-    ) -> tuple[Tensor, ScaledHessian]:
+    ) -> tuple[Tensor, ReducedHessian]:
         """The mode, to a squared distance of `aim` standard deviations, and the Hessian there.
 
         Newton's steps reuse one Hessian for as long as they converge quickly.
@@ -83,14 +95,13 @@ class Marginal:
                 raise Undefined("the density or its gradient is not finite")
             if is_fresh := hessian is None:
                 self.work = max(self.work, longest_vector(loss))
-                hessian, assembled = self._hessian(slope, leaf)
+                hessian, assembled = self._reduced_hessian(slope, leaf)
             assert hessian is not None
-            step = descent_step(hessian, slope.detach() * hessian.weights[:, 0])
-            step = step * hessian.weights[:, 0]
+            step = hessian.descent_step(slope.detach())
             distance = -(step @ slope).item()
             if distance <= aim or _NEAR_MODE >= distance > before / 2:
                 if not (is_fresh or (assembled is not None and assembled.matches(slope, leaf))):
-                    hessian, _ = self._hessian(slope, leaf)
+                    hessian, _ = self._reduced_hessian(slope, leaf)
                 return leaf.detach(), hessian
             if distance > before / 10 and not is_fresh:
                 hessian, before = None, math.inf
@@ -130,6 +141,12 @@ class Marginal:
                 return leaf, trial
         raise Undefined("Newton's method does not reach their mode")
 
+    def _reduced_hessian(
+        self, slope: Tensor, leaf: Tensor
+    ) -> tuple[ReducedHessian, SparseHessian | None]:
+        whole, assembled = self._hessian(slope, leaf)
+        return ReducedHessian(whole, assembled.complement if assembled else None), assembled
+
     def _hessian(self, slope: Tensor, leaf: Tensor) -> tuple[ScaledHessian, SparseHessian | None]:
         assembled = sparse_hessian(slope, leaf, self._room) if self._is_readable else None
         self._is_readable = assembled is not None
@@ -144,7 +161,10 @@ class Marginal:
         self.work = max(self.work, assembled.entries // 8 if assembled else 0)
         return hessian, assembled
 
-    def _estimate(self, outer: Tensor, inner: Tensor, determinant: Determinant) -> Estimate:
+    def _estimate(
+        self, outer: Tensor, inner: Tensor, hessian: ReducedHessian, effort: Effort
+    ) -> Estimate:
+        determinant = Determinant(hessian, effort)
         leaves = [outer.to(inner.device).detach().requires_grad_(), inner.detach().requires_grad_()]
         terms = self._terms(*leaves)
         loss = -_total(terms.values())
@@ -157,6 +177,9 @@ class Marginal:
         joint = torch.stack(rows, 1) if rows else inner.new_zeros(len(inner), 0)
         own, mixed = joint.split([len(outer), len(inner)])
         sensitivity = -determinant.solve(mixed) if rows else mixed
+        # The profile's curvature may be a millionth of `own`. This term leaves it only the square
+        # of the solve's error.
+        residual = mixed + hessian.whole.unscaled(sensitivity) if rows else mixed
 
         def total(by_outer: Tensor, by_inner: Tensor) -> Tensor:
             """The derivative along the path of the conditional mode."""
@@ -187,7 +210,7 @@ class Marginal:
             profile_gradient=total(*slopes),
             determinant_gradients=torch.stack(traces) / 2,
             prior_gradient=prior_gradient,
-            profile_hessian=(own + mixed.T @ sensitivity).cpu(),
+            profile_hessian=(own + (mixed + residual).T @ sensitivity).cpu(),
             conditional_curvature=own.diagonal().cpu(),
         )
         if not (estimate.gradient.isfinite().all() and estimate.profile_hessian.isfinite().all()):

@@ -32,6 +32,7 @@ from ppl_devices.models.products._linear_maps import (
 )
 from ppl_devices.models.products.kernels import Csr, make_kernel
 from ppl_devices.models.products.product import backward_matrix
+from ppl_devices.optimize.determinant import Complement
 
 # A stage is a vector: the sum of these matrices times the earlier stages that are their keys.
 # Stage 0 is the vector that the Hessian multiplies, and the last stage is the product.
@@ -52,6 +53,7 @@ class SparseHessian:
     """
 
     def __init__(self, stages: list[Stage], like: Tensor) -> None:
+        self._matrices = stages
         self._stages = [
             {source: _multiplier(matrix, like) for source, matrix in stage.items()}
             for stage in stages
@@ -72,6 +74,32 @@ class SparseHessian:
             parts = (multiply(values[source]) for source, multiply in stage.items())
             values.append(functools.reduce(operator.iadd, parts))
         return values[-1]
+
+    def complement(self, group: Tensor) -> Complement | None:
+        """The Schur complement of the coordinates in `group`, if their block is diagonal."""
+        direct, diagonal, places = self.direct, self.diagonal, group.cpu().numpy()
+        if direct is None or diagonal is None or not (diagonal[group] > 0).all():
+            return None
+        *factors, last = self._matrices
+        rest = np.delete(np.arange(len(diagonal)), places)
+        rows = direct[places]
+        if rows[:, places].count_nonzero() > len(places) or any(
+            stage[0][:, places].count_nonzero() for stage in factors
+        ):
+            return None
+        lift = scipy.sparse.vstack(
+            [
+                scipy.sparse.diags_array(-1 / on_host(diagonal[group])) @ rows[:, rest],
+                scipy.sparse.eye_array(len(rest), dtype=direct.dtype, format="csr"),
+            ],
+            "csr",
+        )[np.argsort(np.concatenate([places, rest]))]
+        stages = [*({0: stage[0][:, rest]} for stage in factors), {0: lift}]
+        stages.append({source or len(stages): left[rest] for source, left in last.items()})
+        product = SparseHessian(stages, diagonal)
+        assert product.diagonal is not None
+        lower = _multiplier(lift.T.tocsr(), diagonal)
+        return Complement(product, product.diagonal, product._stages[-2][0], lower)
 
     def matches(self, gradient: Tensor, leaf: Tensor) -> bool:
         """Whether autograd gives the same product with a random vector."""
@@ -219,12 +247,28 @@ class _Assembly:
         if entries * _BYTES_FOR_AN_ENTRY > self._room:
             raise Unreadable
         if operations <= _MOST_FILL * entries + 100_000:
-            return _Cotangent([_Term(stage, left @ right) for stage, right in factors.items()])
+            return _Cotangent([_product(left, *factor) for factor in factors.items()])
         if cotangent.own_stage is None:
             self._stages.append(factors)
             cotangent.own_stage = len(self._stages)
         # A new object, since terms are merged by the identity of their matrices.
         return _Cotangent([_Term(cotangent.own_stage, Matrix(left))])
+
+
+def _product(left: Matrix, stage: int, right: Matrix) -> _Term:
+    """Where `left` only picks rows, as indexing does, copying them is several times faster."""
+    counts = np.diff(left.indptr)
+    if counts.max() > 1:
+        return _Term(stage, left @ right)
+    rows = right[left.indices]
+    picked = Matrix(
+        (rows.data, rows.indices, rows.indptr[left.indptr]), (len(counts), right.shape[1])
+    )
+    if (left.data == 1).all():
+        return _Term(stage, picked)
+    scale = np.zeros(len(counts), left.dtype)
+    scale[counts > 0] = left.data
+    return _Term(stage, picked, scale)
 
 
 def _multiplier(matrix: Matrix, like: Tensor) -> Callable[[Tensor], Tensor]:
@@ -235,7 +279,7 @@ def _multiplier(matrix: Matrix, like: Tensor) -> Callable[[Tensor], Tensor]:
     # On many columns, torch's kernel is nearly twice as fast as SciPy's.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse (CSR tensor|invariant)|The given NumPy array")
-        index = np.result_type(matrix.indptr, matrix.indices)
+        index = np.int32 if max(matrix.nnz, *matrix.shape) < 2**31 else np.int64  # Faster.
         pointers, columns = (
             torch.from_numpy(np.asarray(x, index)) for x in (matrix.indptr, matrix.indices)
         )
@@ -243,7 +287,12 @@ def _multiplier(matrix: Matrix, like: Tensor) -> Callable[[Tensor], Tensor]:
         tensor = torch.sparse_csr_tensor(
             pointers, columns, values, matrix.shape, device=like.device, check_invariants=False
         )
-    return lambda block: tensor @ block.contiguous()
+
+    def multiply(block: Tensor) -> Tensor:
+        is_column = block.shape[1:] == (1,)  # The kernel for a vector is faster.
+        return (tensor @ block[:, 0])[:, None] if is_column else tensor @ block.contiguous()
+
+    return multiply
 
 
 def _edges(node: Any) -> list[tuple[Any, int]]:

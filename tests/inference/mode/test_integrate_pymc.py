@@ -7,8 +7,13 @@ import pytest
 import scipy.optimize
 import scipy.sparse as sp
 import scipy.stats
+import torch
 
 from ppl_devices import DevicePolicy, PplDevicesError, PplDevicesWarning, to_arviz
+from ppl_devices.core.placement import Placement
+from ppl_devices.inference.mode._marginal import Marginal
+from ppl_devices.models.pymc.density import PyMCDensity
+from ppl_devices.optimize.determinant import Effort
 from tests.inference.mode.mixed import crossed
 
 pytestmark = pytest.mark.slow
@@ -75,6 +80,66 @@ def test_correlated_slopes_have_their_maximum_likelihood(is_centred):
     assert found.converged and found.logp_error == 0
     assert found.logp == pytest.approx(np.log(1 / 2) - loss(theta), abs=1e-5)
     np.testing.assert_allclose(scipy.optimize.approx_fprime(theta, loss, 1e-6), 0, atol=1e-3)
+
+
+Y = np.linspace(0.1, 2.9, 24)
+LIKELIHOODS = {
+    "student": lambda eta, s: (pm.StudentT.dist(nu=5 * s, mu=eta, sigma=s), Y),
+    "beta": lambda eta, s: (pm.Beta.dist(s * pt.exp(eta), s), Y / 3),
+    "tobit": lambda eta, s: (pm.Censored.dist(pm.Normal.dist(eta, s), 1, 2), Y.clip(1, 2)),
+    "censored gamma": lambda eta, s: (
+        pm.Censored.dist(pm.Gamma.dist(s, pt.exp(eta)), None, 2),
+        Y.clip(max=2),
+    ),
+    "ordered": lambda eta, s: (pm.OrderedLogistic.dist(eta, pt.stack([0, s])), Y.astype(int)),
+}
+
+
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_the_gradient_has_the_third_derivatives_of_special_functions(name):
+    with pm.Model() as model:
+        eta = pm.HalfFlat("scale") * pm.Normal("u", shape=4)[np.arange(24) % 4]
+        pm.Potential("y", pm.logp(*LIKELIHOODS[name](eta, pm.HalfFlat("spread"))))
+    density = PyMCDensity(model, Placement(torch.device("cpu"), torch.float64))
+    marginal = Marginal(density, ["u"], np.inf)
+    position, step = torch.tensor([[0.3, 0.2], [1e-4, 2e-4]], dtype=torch.float64)
+    below, middle, above = (
+        marginal.estimate(position + k * step, position.new_zeros(4), Effort(4, 1, 1e-7))
+        for k in (-1, 0, 1)
+    )
+    assert (middle.gradient @ step).item() == pytest.approx((above.loss - below.loss) / 2, rel=1e-5)
+
+
+def test_a_slope_that_does_not_vary_is_held_at_the_pole_of_its_prior():
+    rng = np.random.default_rng(0)
+    subject, x = np.repeat(np.arange(20), 4), np.tile([-1.0, 1, -1, 1], 20)
+    y = rng.normal(size=20)[subject] + np.tile([1, 1, -1, -1], 20)  # No subject has any slope.
+
+    def fit(sd_dist):
+        with pm.Model() as model:
+            root, *_ = pm.LKJCholeskyCov("root", n=2, eta=2, sd_dist=sd_dist)
+            effects = (pm.Normal("effects", shape=(20, 2)) @ root.T)[subject]
+            pm.Normal("y", effects[:, 0] + effects[:, 1] * x, 1, observed=y)
+        return CPU.find_map(model, integrate="effects", progress=False)
+
+    with pytest.warns(PplDevicesWarning, match='singular fit: "root"'):
+        found = fit(pm.HalfNormal.dist(1e3))
+    assert found.converged and found.at_boundary == ("root",)
+    intercepts = np.sqrt(np.mean(y.reshape(20, 4).mean(1) ** 2) - 1 / 4)
+    np.testing.assert_allclose(found.values["root_stds"], [intercepts, 0], atol=1e-3)
+    remedied = fit(pm.Gamma.dist(3, 1))
+    assert remedied.converged and not remedied.at_boundary
+
+
+def test_zero_sum_effects_are_warned_of_and_integrated():
+    y = np.random.default_rng(0).normal(0, 2, 30)
+    with pm.Model() as model:
+        pm.Normal("y", pm.ZeroSumNormal("u", pm.HalfFlat("scale"), shape=30), 1, observed=y)
+    with pytest.warns(PplDevicesWarning) as caught:
+        CPU.find_map(model, max_steps=1, progress=False)
+    assert 'integrate=["u"]' in str(caught[-1].message)
+    found = CPU.find_map(model, integrate=["u"], progress=False)
+    assert found.values["scale"].item() == pytest.approx(np.sqrt(y.var(ddof=1) - 1), rel=1e-5)
 
 
 def test_standard_errors_take_coordinate_labels(fitted):
