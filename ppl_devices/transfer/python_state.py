@@ -195,15 +195,17 @@ class PythonState:
         held = [(path, read, tuple(read())) for path, read in self._readers]
         encoded = [(path, encode, encode()) for path, encode in self._encoders]
         tensors = [
-            (path, x, version_of(x)) for path, x in self.tensors.items() if not x.is_inference()
+            (path, x, version_of(x), x.requires_grad)
+            for path, x in self.tensors.items()
+            if not x.is_inference()
         ]
 
         def changed() -> str | None:
             for path, read, old in held:
                 if len(new := read()) != len(old) or any(map(operator.is_not, new, old)):
                     return path
-            for path, tensor, version in tensors:
-                if version_of(tensor) != version:
+            for path, tensor, version, is_trained in tensors:
+                if version_of(tensor) != version or tensor.requires_grad != is_trained:
                     return path
             return next((path for path, encode, old in encoded if encode() != old), None)
 

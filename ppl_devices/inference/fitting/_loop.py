@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
+from ppl_devices.core.errors import warn
 from ppl_devices.core.interrupts import on_ctrl_c
 from ppl_devices.core.progress import progress_bar
 from ppl_devices.inference.fitting._batches import Batches
 from ppl_devices.inference.fitting._shards import FitShards, Plan
 from ppl_devices.inference.fitting._state import FitState
 from ppl_devices.inference.fitting._tracer import Tracer
+from ppl_devices.inference.fitting.step.compiled import CompiledStep
 from ppl_devices.results.fit import Stop
 
 _FIRST_BLOCK = 8
@@ -52,9 +54,24 @@ def take_steps(
         if stop is not None or (compiled := tracer.compiled_for(batches.next())) is None:
             return Plan(stop)
         most = min(block, steps - len(losses), patience.window - len(losses) % patience.window)
-        return Plan(
-            None, compiled, batches.alike(compiled.begin(min(most, compiled.state.most_steps)))
+        count = compiled.begin(min(most, compiled.state.most_steps))
+        tensors = batches.alike(count)
+        return Plan() if refuses_writes(compiled, count) else Plan(None, compiled, tensors)
+
+    def refuses_writes(compiled: CompiledStep, block_steps: int) -> bool:
+        """A generator that resets or clamps a parameter must run between any two steps.
+
+        Values are compared, since a write through `.data` leaves no other sign.
+        """
+        if not batches.streams or block_steps < 2 or compiled.is_untouched():
+            return False
+        tracer.refuse("its batches write to its parameters")
+        warn(
+            f"The batches write to a parameter, and up to {block_steps} of them were read ahead of "
+            f"their steps, so that may have taken effect too early. The remaining steps are stock "
+            f"SVI's, which reads none ahead. To avoid both, make such changes between two fits."
         )
+        return True
 
     def stock_step() -> None:
         batch = batches.next()
@@ -66,12 +83,15 @@ def take_steps(
     bar = progress_bar(
         shown=progress, total=steps, initial=len(losses), unit="step", desc="Fitting"
     )
+    last_block: tuple[CompiledStep, int] | None = None  # unless a stock step has followed it
     try:
         with bar, on_ctrl_c(interrupts.on_signal):
             while (done := len(losses)) < steps:
                 if patience.is_over(losses):
                     return "patience"
                 stop = batches.wait()  # Ctrl-C is not held back while a loader is slow.
+                if last_block is not None:
+                    refuses_writes(*last_block)
                 with interrupts.held():
                     stop, start = (
                         "interrupt" if interrupts.is_waiting else stop,
@@ -83,8 +103,10 @@ def take_steps(
                     kept = 0 if compiled is None else tracer.run(compiled, tensors)
                     batches.advance(kept)
                     if compiled is None or kept < len(tensors):
+                        last_block = None
                         stock_step()
                     else:
+                        last_block = compiled, kept
                         # No result depends on where blocks end, so the clock may choose that.
                         pace = max((time.perf_counter() - start) / kept, 1e-9)
                         block = max(1, min(4 * block, int(_SECONDS_A_BLOCK / pace)))

@@ -138,6 +138,53 @@ def test_a_stream_that_changes_the_model_or_the_optimiser_is_followed(changed):
     assert "changes between minibatches" in result.engine.reason
 
 
+def rising_weight(change):
+    """A weight that every step raises, and a stream that calls `change(weight, step)`."""
+    pyro.clear_param_store()
+    layer = nn.Linear(1, 1)
+    nn.init.zeros_(layer.weight), nn.init.zeros_(layer.bias)
+
+    def model(y):
+        pyro.module("layer", layer)
+        pyro.sample("y", dist.Normal(layer(torch.ones(1))[0], 1.0), obs=y)
+
+    def stream():
+        for step in range(40):
+            change(layer.weight, step)
+            yield (torch.tensor(100.0),)
+
+    return model, stream(), layer.weight
+
+
+@pytest.mark.filterwarnings("ignore:.*was not registered")
+@pytest.mark.parametrize("is_trained_first", [True, False])
+def test_a_stream_that_freezes_or_thaws_a_parameter_is_followed(is_trained_first):
+    def change(weight, step):
+        weight.requires_grad_((step < 20) == is_trained_first)
+
+    model, stream, expected = rising_weight(change)
+    stock_steps(model, no_guide, stream, adam())
+    model, stream, weight = rising_weight(change)
+    result = fit(TRACED, model, no_guide, batches=stream, steps=40, optim=adam())
+    assert "as a graph" in result.engine.reason
+    assert_near(weight, expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "most"),
+    [
+        (lambda weight, step: step == 8 and weight.data.fill_(-50), -40),
+        (lambda weight, step: weight.data.clamp_(max=0), 0.11),
+    ],
+    ids=["once", "at every step"],
+)
+def test_a_stream_that_writes_to_a_parameter_is_not_ignored(change, most):
+    model, stream, weight = rising_weight(change)
+    with pytest.warns(PplDevicesWarning, match="write to a parameter"):
+        fit(TRACED, model, no_guide, batches=stream, steps=40, optim=pyro.optim.Adam({"lr": 0.1}))
+    assert weight.item() < most
+
+
 def test_a_bad_batch_names_its_step_and_site_and_leaves_no_mark(way):
     policy, optim = way
     good = BATCHES[:3] * 5

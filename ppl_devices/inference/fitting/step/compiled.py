@@ -61,6 +61,11 @@ class CompiledStep:
         self._rates = self.state.rates(count)
         return count
 
+    def is_untouched(self) -> bool:
+        """Whether the parameters, moments and buffers are as `begin` found or `run` left them."""
+        pairs = zip(self.state.read(), self._runner.state, strict=True)
+        return all(torch.allclose(now, then, 0, 0, equal_nan=True) for now, then in pairs)
+
     def run(self, count: int, batches: BatchTensors) -> list[float]:
         """The losses of up to `count` steps, after which all is as stock SVI would leave it."""
         feeds = [*(table[:count] for table in self._rates), *self.noise.peek(count)]
