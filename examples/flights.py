@@ -15,7 +15,9 @@ import pymc as pm
 from ppl_devices import DevicePolicy
 from problems import sparse
 
-CARRIERS = np.array(["9E", "AA", "AS", "B6", "DL", "EV", "F9", "FL", "HA", "MQ", "OO", "UA", "US", "VX", "WN", "YV"])
+CARRIERS = np.array(
+    ["9E", "AA", "AS", "B6", "DL", "EV", "F9", "FL", "HA", "MQ", "OO", "UA", "US", "VX", "WN", "YV"]
+)
 
 policy = DevicePolicy("auto")
 # Each flight's level of each factor, and its delay in hours.

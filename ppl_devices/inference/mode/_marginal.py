@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from ppl_devices.core.autograd import gradients
 from ppl_devices.models.density import Density
 from ppl_devices.models.layout import Layout
 from ppl_devices.models.products.hessian import SparseHessian, longest_vector, sparse_hessian
@@ -33,6 +34,8 @@ _INNER_STEPS = 200
 # stops the steps before they reach their aim.
 _NEAR_MODE = 1e-6
 _ENTRIES_IN_MEMORY = 1_000_000  # Of the vectors of third-derivative passes that are held at once.
+
+_gradient = functools.partial(gradients, retain_graph=True)
 
 
 class Marginal:
@@ -242,14 +245,3 @@ class Marginal:
 
 def _total(terms: Iterable[Tensor]) -> Tensor:
     return functools.reduce(operator.add, terms)
-
-
-def _gradient(
-    output: Tensor, leaves: Sequence[Tensor], *, create_graph: bool = False
-) -> list[Tensor]:
-    if not output.requires_grad:
-        return [torch.zeros_like(leaf) for leaf in leaves]
-    found = torch.autograd.grad(
-        output, leaves, retain_graph=True, create_graph=create_graph, allow_unused=True
-    )
-    return [torch.zeros_like(x) if g is None else g for g, x in zip(found, leaves, strict=True)]

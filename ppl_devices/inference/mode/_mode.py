@@ -3,7 +3,7 @@
 import functools
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -29,7 +29,7 @@ from ppl_devices.optimize.gaussian import Gaussian
 from ppl_devices.optimize.krylov import BLOCKS_IN_A_SOLVE, NotPositive
 from ppl_devices.optimize.objective import Objective, Point
 from ppl_devices.optimize.scaling import Probes, equilibrate
-from ppl_devices.ranks.collectives import ALONE, Ranks, join_ranks
+from ppl_devices.ranks.collectives import Ranks, join_ranks
 from ppl_devices.results.sample import HeldCall, ModelCall, NoState, Origin, SampleResult
 
 T = TypeVar("T")
@@ -128,8 +128,7 @@ class Mode:
                 f"The maximum is on a kink of the density in {quoted(self.on_kink)}, where it has "
                 f"no curvature to give standard errors or draws. Draw from the posterior instead."
             )
-        is_shared = self.density.share is not None
-        joined = join_ranks(self.position.device, task) if is_shared else nullcontext(ALONE)
+        joined = join_ranks(self.position.device, task, alone=self.density.share is None)
         with joined as ranks, differentiating(), without_autocast():
             yield ranks
 

@@ -84,14 +84,13 @@ def test_correlated_slopes_have_their_maximum_likelihood(is_centred):
 
 Y = np.linspace(0.1, 2.9, 24)
 LIKELIHOODS = {
-    "student": lambda eta, s: (pm.StudentT.dist(nu=5 * s, mu=eta, sigma=s), Y),
-    "beta": lambda eta, s: (pm.Beta.dist(s * pt.exp(eta), s), Y / 3),
-    "tobit": lambda eta, s: (pm.Censored.dist(pm.Normal.dist(eta, s), 1, 2), Y.clip(1, 2)),
-    "censored gamma": lambda eta, s: (
-        pm.Censored.dist(pm.Gamma.dist(s, pt.exp(eta)), None, 2),
-        Y.clip(max=2),
+    "student": lambda eta, s: pm.StudentT("y", nu=5 * s, mu=eta, sigma=s, observed=Y),
+    "beta": lambda eta, s: pm.Beta("y", s * pt.exp(eta), s, observed=Y / 3),
+    "tobit": lambda eta, s: pm.Censored("y", pm.Normal.dist(eta, s), 1, 2, observed=Y.clip(1, 2)),
+    "censored gamma": lambda eta, s: pm.Censored(
+        "y", pm.Gamma.dist(s, pt.exp(eta)), None, 2, observed=Y.clip(max=2)
     ),
-    "ordered": lambda eta, s: (pm.OrderedLogistic.dist(eta, pt.stack([0, s])), Y.astype(int)),
+    "ordered": lambda eta, s: pm.OrderedLogistic("y", eta, pt.stack([0, s]), observed=Y // 1),
 }
 
 
@@ -99,7 +98,7 @@ LIKELIHOODS = {
 def test_the_gradient_has_the_third_derivatives_of_special_functions(name):
     with pm.Model() as model:
         eta = pm.HalfFlat("scale") * pm.Normal("u", shape=4)[np.arange(24) % 4]
-        pm.Potential("y", pm.logp(*LIKELIHOODS[name](eta, pm.HalfFlat("spread"))))
+        LIKELIHOODS[name](eta, pm.HalfFlat("spread"))
     density = PyMCDensity(model, Placement(torch.device("cpu"), torch.float64))
     marginal = Marginal(density, ["u"], np.inf)
     position, step = torch.tensor([[0.3, 0.2], [1e-4, 2e-4]], dtype=torch.float64)
