@@ -68,7 +68,8 @@ def test_a_sparse_tensor_scaled_by_a_variable_which_torch_differentiates_only_on
 @pytest.mark.parametrize("passed", ["as an argument", "in a closure", "on the device"])
 def test_the_matrix_crosses_once_and_only_the_answer_comes_back(passed, sim, device):
     matrix = DENSE.to_sparse_csr()
-    size = sum(p.nbytes for p in (matrix.values(), matrix.col_indices(), matrix.crow_indices()))
+    indices = len(matrix.col_indices()) + len(matrix.crow_indices())
+    size = matrix.values().nbytes + 4 * indices  # They are narrowed to 32 bits first.
     if passed == "on the device":
         matrix, size = matrix.to(device), 0
     call = [lambda: logistic(matrix, CLICKED)] if "closure" in passed else None
