@@ -117,6 +117,8 @@ def call_node(node: Any, slot: int, cotangent: Tensor) -> list[Any]:
         node.needs_input_grad if is_python else [e[0] is not None for e in node.next_functions]
     )
     sent = [result for result, wanted in zip(results, is_sent, strict=False) if wanted]
+    # The derivative of `sign` is a zero without storage, which few operations take.
+    sent = [None if result is None or result._is_zerotensor() else result for result in sent]
     # Undoing a broadcast is the engine's work, not the node's.
     return [
         None if result is None else result.sum_to_size(following._input_metadata[place].shape)

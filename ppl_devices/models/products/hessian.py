@@ -37,6 +37,8 @@ from ppl_devices.optimize.determinant import Complement
 # A stage is a vector: the sum of these matrices times the earlier stages that are their keys.
 # Stage 0 is the vector that the Hessian multiplies, and the last stage is the product.
 Stage = dict[int, Matrix]
+Places = Tensor | slice
+_ALL = slice(None)
 
 # Two factors are multiplied out if that takes at most this many operations for each entry.
 _MOST_FILL = 6
@@ -101,28 +103,35 @@ class SparseHessian:
         lower = _multiplier(lift.T.tocsr(), diagonal)
         return Complement(product, product.diagonal, product._stages[-2][0], lower)
 
-    def matches(self, gradient: Tensor, leaf: Tensor) -> bool:
+    def matches(self, gradient: Tensor, leaf: Tensor, among: Places = _ALL) -> bool:
         """Whether autograd gives the same product with a random vector."""
-        probe = _random(leaf.shape, leaf)
+        probe = _random(leaf[among].shape, leaf)
         if self.diagonal is not None:  # So that rows of every scale count alike.
             weights = self.diagonal.abs().rsqrt().nan_to_num(posinf=1.0)
         else:
             weights = torch.ones_like(probe)
         with torch.enable_grad():
-            (expected,) = torch.autograd.grad(gradient @ (probe * weights), leaf, retain_graph=True)
+            along = gradient[among] @ (probe * weights)
+            expected = torch.autograd.grad(along, leaf, retain_graph=True)[0][among]
         error = (self(probe * weights) - expected) * weights
         rounding = torch.finfo(leaf.dtype).eps ** 0.6
         return bool(error.abs().max() <= rounding * (expected * weights).abs().max())
 
 
-def sparse_hessian(gradient: Tensor, leaf: Tensor, room: float) -> SparseHessian | None:
-    """The derivative of `gradient` by the vector `leaf`, if it can be read within `room` bytes."""
+def sparse_hessian(
+    gradient: Tensor, leaf: Tensor, room: float, among: Places = _ALL
+) -> SparseHessian | None:
+    """The derivative of `gradient` by the vector `leaf`, if it can be read within `room` bytes.
+
+    Args:
+        among: the rows and columns that are wanted.
+    """
     if gradient.grad_fn is None:
         return None
     try:
         with torch.no_grad(), np.errstate(all="ignore"):
-            hessian = SparseHessian(_Assembly(leaf, room).run(gradient), leaf)
-        return hessian if hessian.matches(gradient, leaf) else None
+            hessian = SparseHessian(_Assembly(leaf, room).run(gradient, among), leaf)
+        return hessian if hessian.matches(gradient, leaf, among) else None
     except Unreadable:
         return None
     except RuntimeError as error:  # Torch has no one class for a missing derivative.
@@ -191,10 +200,13 @@ class _Assembly:
         self._stages: list[Stage] = []
         self._probes = functools.cache(lambda shape: _random(shape, leaf))
 
-    def run(self, gradient: Tensor) -> list[Stage]:
-        identity = scipy.sparse.eye_array(len(gradient), dtype=on_host(gradient).dtype).tocsr()
+    def run(self, gradient: Tensor, among: Places) -> list[Stage]:
+        rows = among.cpu().numpy() if isinstance(among, Tensor) else among
+        identity = scipy.sparse.eye_array(
+            len(gradient), dtype=on_host(gradient).dtype, format="csr"
+        )
         inputs: dict[Any, dict[int, _Cotangent]] = defaultdict(dict)
-        inputs[gradient.grad_fn][gradient.output_nr] = _Cotangent([_Term(0, identity)])
+        inputs[gradient.grad_fn][gradient.output_nr] = _Cotangent([_Term(0, identity[:, rows])])
         waiting, ready, result = _consumers(gradient.grad_fn), [gradient.grad_fn], None
         while ready:
             node = ready.pop()
@@ -210,7 +222,7 @@ class _Assembly:
                     ready.append(following)
         if result is None:
             raise Unreadable
-        return [*self._stages, result.matrices]
+        return [*self._stages, {stage: x[rows] for stage, x in result.matrices.items()}]
 
     def _through(
         self, node: Any, slot: int, cotangent: _Cotangent
@@ -242,7 +254,7 @@ class _Assembly:
     def _multiplied(self, left: Matrix, cotangent: _Cotangent) -> _Cotangent:
         factors = cotangent.matrices
         counts = np.sum([np.diff(right.indptr) for right in factors.values()], axis=0)
-        operations = np.sum(counts[left.indices], dtype=np.int64)
+        operations = np.sum(counts.take(left.indices), dtype=np.int64)
         entries = left.nnz + sum(x.nnz for x in factors.values())
         if entries * _BYTES_FOR_AN_ENTRY > self._room:
             raise Unreadable

@@ -99,6 +99,7 @@ class HostKernel:
     def __init__(self, matrix: Csr) -> None:
         self.shape, self.passes = matrix.shape, 0
         self._values, self._matrix = matrix.values, matrix
+        self._transpose: scipy.sparse.csr_array | None = None
         entries = len(matrix.values)
         # Each piece adds a vector of length `columns` to the transposed product.
         most = max(1, entries // max(ENTRIES_PER_THREAD, 2 * matrix.columns))
@@ -145,7 +146,11 @@ class HostKernel:
 
     def on_host(self, *, transposed: bool) -> scipy.sparse.csr_array:
         matrix = _assemble(scipy.sparse.csr_array, self.shape, *self._matrix[:3])
-        return matrix.T.tocsr() if transposed else matrix
+        if not transposed:
+            return matrix
+        transpose = matrix.T.tocsr() if self._transpose is None else self._transpose
+        self._transpose = transpose if matrix.nnz <= _MOST_ENTRIES_TRANSPOSED else None
+        return transpose
 
     @functools.cached_property
     def _is_own_square(self) -> bool:

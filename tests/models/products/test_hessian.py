@@ -13,6 +13,7 @@ PLACES = torch.randint(12, (12,), generator=GENERATOR)
 ROOT = torch.tensor([[1.0, 0.0], [0.5, 2.0]], dtype=torch.float64)
 STEPS = {
     "bend": torch.tanh,
+    "fold": lambda x: x.abs() * x,
     "gather": lambda x: x[PLACES],
     "scatter": lambda x: torch.zeros_like(x).index_add(0, PLACES, x),
     "centre": lambda x: x - x.mean(),
@@ -24,11 +25,10 @@ STEPS = {
 }
 
 
-def read(loss, point):
+def read(loss, point, **options):
     leaf = point.clone().requires_grad_()
-    return sparse_hessian(
-        torch.autograd.grad(loss(leaf), leaf, create_graph=True)[0], leaf, math.inf
-    )
+    (gradient,) = torch.autograd.grad(loss(leaf), leaf, create_graph=True)
+    return sparse_hessian(gradient, leaf, math.inf, **options)
 
 
 @given(st.lists(st.sampled_from(sorted(STEPS)), max_size=4))
@@ -43,6 +43,9 @@ def test_any_chain_of_common_operations_is_read(names):
     found, dense = read(loss, point), torch.autograd.functional.hessian(loss, point)
     torch.testing.assert_close(found(torch.eye(12, dtype=torch.float64)), dense)
     torch.testing.assert_close(found.diagonal, dense.diagonal())
+    among = torch.tensor([1, 4, 5, 11])
+    part = read(loss, point, among=among)
+    torch.testing.assert_close(part(torch.eye(4, dtype=torch.float64)), dense[among][:, among])
 
 
 def test_a_term_of_low_rank_stays_in_factors():

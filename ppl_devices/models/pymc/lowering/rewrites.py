@@ -58,7 +58,7 @@ def rewritten(outputs: Sequence[Any]) -> tuple[list[Any], dict[Any, Any]]:
         and np.prod(getattr(variable.data, "shape", ()), dtype=float) > _LARGEST_REWRITTEN_CONSTANT
     ]
     stand_ins = {constant: constant.type() for constant in large}
-    with pytensor.config.change_flags(cxx=""):
+    with pytensor.config.change_flags(cxx="", traceback__limit=0):
         graph = rewrite_graph(
             clone_replace(outputs, stand_ins),
             include=("canonicalize", "stabilize"),
