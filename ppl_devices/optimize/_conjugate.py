@@ -7,7 +7,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from ppl_devices.optimize.objective import Operator
+from ppl_devices.optimize.derivatives import Operator
 
 
 class Stop(Enum):

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from ppl_devices.optimize._conjugate import ConjugateGradients, Stop
 from ppl_devices.optimize._orthant import (
+    OrthantSearch,
     bounded_newton_step,
     kinks_at_zero,
-    orthant_step,
     starts_on_kink,
 )
 from ppl_devices.optimize._search import LARGEST_LOG_STEP, Move, Search
+from ppl_devices.optimize.derivatives import Operator
 from ppl_devices.optimize.objective import Objective, Point
 from ppl_devices.optimize.scaling import Probes, equilibrate
 from ppl_devices.optimize.verdict import (
@@ -41,7 +42,7 @@ class Newton:
         self._last_step = torch.zeros_like(start)
         self._radius, self._forcing = math.nan, 0.1
         self._effort, self._doubts, self._setbacks = 0, 0, 0
-        self._kinks: Tensor | None = None
+        self._kinks: OrthantSearch | None = None
         self._has_sought_kinks = False
         self._patience_for_setbacks = 10
         self._progress = _Progress(self._search)
@@ -65,8 +66,11 @@ class Newton:
         is_held = self._search.is_constrained
         for _ in range(_PATIENCE):
             self._rescale()
-            step = bounded_newton_step(self.point, self._scale, is_held, torch.zeros_like(is_held))
-            move = self._search.backtrack(self.point, step) if step.any() else None
+            point, no_sides = self.point, torch.zeros_like(self._scale)
+            step = bounded_newton_step(
+                point.curvature, point.position, point.gradient, self._scale, is_held, no_sides
+            )
+            move = self._search.backtrack(point, step) if step.any() else None
             if move is None:
                 return
             self.point = move.point
@@ -110,24 +114,24 @@ class Newton:
         if not self._has_sought_kinks:
             self._has_sought_kinks = True
             kinks = kinks_at_zero(self._search, self.point, self._scale)
-            self._kinks = kinks if kinks.any() else None
+            self._kinks = OrthantSearch(self._search, kinks, self._scale) if kinks.any() else None
         return self._kinks is not None
 
     def _step_among_kinks(self) -> Verdict | None:
         before, kinks = self.point.position, self._kinks
         assert kinks is not None
-        self.point, is_held, status = orthant_step(self._search, self.point, self._scale, kinks)
+        self.point, verdict = kinks.step(self.point, self._scale)
         self._last_step = self.point.position - before
         if self._has_run_away():
             return self.give_up(Status.DIVERGING)
-        if status is None:
+        if verdict is None:
             return None
-        if not is_held.any():  # The point is off every kink, so it can be judged as any other.
+        if not verdict.on_kink:  # The point is off every kink, so it can be judged as any other.
             self._kinks, self._progress = None, _Progress(self._search)
             return None
-        if status is Status.CONVERGED:
-            return self._converged_on(is_held)
-        return Verdict(status, self._objective.names_where(is_held))
+        if verdict.status is Status.CONVERGED:
+            return verdict._replace(at_boundary=self._names_at_edges())
+        return Verdict(verdict.status, verdict.on_kink)
 
     def _cross_kinks(self, stall: Verdict, report: Callable[[float], None]) -> Verdict:
         """Go on by quasi-Newton steps. The first start may lead those to a higher hill."""
@@ -146,21 +150,21 @@ class Newton:
                 self.point = kinks.point
                 self._rescale()
                 if (jumps := kinks.kinks_if_highest(self._scale)) is not None:
-                    return self._converged_on(jumps)
+                    on_kink = self._objective.names_where(jumps)
+                    return Verdict(Status.CONVERGED, (), self._names_at_edges(), on_kink)
         finally:
             self.point = kinks.point
         names = unbounded_names(search, self.point, self._scale)
         return Verdict(Status.UNBOUNDED, names) if names else stall
 
-    def _converged_on(self, kinks: Tensor) -> Verdict:
+    def _names_at_edges(self) -> tuple[str, ...]:
         # Towards a constraint's edge, the curvature vanishes with the slope.
         is_far = self._search.is_constrained & (self.point.position.abs() > 7)
-        edges = self._objective.names_where(is_far & ((self._scale < 1e-3) | self._is_dead))
-        return Verdict(Status.CONVERGED, (), edges, self._objective.names_where(kinks))
+        return self._objective.names_where(is_far & ((self._scale < 1e-3) | self._is_dead))
 
     def _step_smoothly(self) -> Verdict | None:
         search, point = self._search, self.point
-        solver = ConjugateGradients(point.curvature, -point.gradient, self._scale)
+        solver = ConjugateGradients(self._damped_hessian(), -point.gradient, self._scale)
         if not self._radius > 0:
             self._radius = max(10 * solver.target_norm, 1.0)
         is_exact, loose = self._exactness(), self._forcing * solver.target_norm
@@ -179,7 +183,7 @@ class Newton:
 
         move, is_newton = self._move(solver)
         if move is None:
-            return explain_stall(search, point, self._scale, self._probes, None)
+            return self._explain_stall(solver, None)
         self._setbacks += move.fraction < 0.5
         self._forcing = _next_forcing(solver, move, self._scale) if is_newton else 0.1
         self._last_step = move.point.position - point.position
@@ -189,8 +193,37 @@ class Newton:
             return self.give_up(Status.DIVERGING)
         if self._progress.is_stalled:
             drift = self._last_step if self._progress.is_drifting(self.point) else None
-            return explain_stall(search, self.point, self._scale, self._probes, drift)
+            return self._explain_stall(solver, drift)
         return None
+
+    def _damped_hessian(self) -> Operator:
+        """Keeps scales that hardly matter from swinging about while the rest has more to gain.
+
+        Their curvature is tiny and of either sign, and would end every solve early. This also
+        adds the damping to the preconditioner.
+        """
+        point, search = self.point, self._search
+        if not self._objective.constrained:
+            return point.curvature
+        gain = torch.dot(point.gradient, point.gradient / self._scale).item()
+        floor = min(0.3 * gain, 0.01) if gain > search.negligible else 0.0
+        damping = (floor - self._scale).clamp(min=0) * search.is_constrained
+        self._scale = self._scale + damping
+        return lambda vector: torch.addcmul(point.curvature(vector), damping, vector)
+
+    def _explain_stall(self, solver: ConjugateGradients, drift: Tensor | None) -> Verdict:
+        search, point = self._search, self.point
+        verdict = explain_stall(search, point, self._scale, self._probes, drift)
+        # Many scales near zero, as in a horseshoe, leave the Hessian too singular for an exact
+        # solve. Their logarithms keep moving, although the density and the values have settled.
+        is_settled = solver.target_norm**2 < search.negligible / 100 and all(
+            search.size(point, step) <= max(search.tol, 1e-4)
+            for step in (solver.best, self._last_step)
+        )
+        is_smooth = verdict.status in (Status.ROUNDING, Status.DIVERGING)
+        if is_settled and is_smooth and (edges := self._names_at_edges()):
+            return Verdict(Status.CONVERGED, at_boundary=edges)
+        return verdict
 
     def give_up(self, status: Status) -> Verdict:
         if status is Status.INTERRUPTED:

@@ -7,9 +7,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ppl_devices.core.autograd import gradients, nodes_behind
 from ppl_devices.core.memory import is_out_of_memory
 
 Context = Callable[[], AbstractContextManager[object]]
+Operator = Callable[[Tensor], Tensor]
 
 
 class Evaluation(NamedTuple):
@@ -18,6 +20,8 @@ class Evaluation(NamedTuple):
     log_prob: Tensor
     # A context in which Hessian products are cheap stand-ins with nearly the same diagonal.
     sketch: Context | None = None
+    # Reads part of the Hessian from a gradient's graph, given that gradient, its leaf and indices.
+    read_submatrix: Callable[[Tensor, Tensor, Tensor], Operator | None] | None = None
 
 
 class Derivatives(Protocol):
@@ -31,6 +35,9 @@ class Derivatives(Protocol):
     def curvature(self, vector: Tensor) -> Tensor | None: ...
 
     def sketch(self, vector: Tensor) -> Tensor | None: ...
+
+    def submatrix(self, indices: Tensor) -> Operator | None:
+        """The Hessian's rows and columns at `indices`, if that is quicker than all of it."""
 
 
 class Autograd:
@@ -53,9 +60,17 @@ class Autograd:
     def sketch(self, vector: Tensor) -> Tensor | None:
         return self._second_backward(vector, self._evaluation.sketch or nullcontext)
 
+    def submatrix(self, indices: Tensor) -> Operator | None:
+        read = self._evaluation.read_submatrix
+        return read and read(self._differentiable_slope(), self._leaf, indices)
+
     def _differentiable_slope(self) -> Tensor:
         if self._slope is None:
             self._slope = self._backward(-self._evaluation.log_prob, create_graph=True)
+            # The derivative of `sign` is a special zero, which torch adds in slow Python code.
+            for node in nodes_behind([self._slope]):
+                if node.name() == "SgnBackward0":
+                    node.register_prehook(lambda cotangents: (None,))
         return self._slope
 
     def _second_backward(self, vector: Tensor, context: Context) -> Tensor | None:
@@ -71,13 +86,4 @@ class Autograd:
             return None
 
     def _backward(self, output: Tensor, *, create_graph: bool) -> Tensor:
-        result = None
-        if output.requires_grad:
-            (result,) = torch.autograd.grad(
-                output,
-                self._leaf,
-                retain_graph=True,
-                create_graph=create_graph,
-                allow_unused=True,
-            )
-        return torch.zeros_like(self._leaf) if result is None else result
+        return gradients(output, [self._leaf], create_graph=create_graph, retain_graph=True)[0]

@@ -42,11 +42,18 @@ def maximize(
     best: _End | None = None
     verdicts: list[Verdict] = []
 
+    def is_better(new: _End, old: _End) -> bool:
+        if old.verdict.status is Status.UNBOUNDED:
+            return _is_a_remedy(objective, new, old)
+        if new.verdict.status is Status.UNBOUNDED:
+            return not _is_a_remedy(objective, old, new)
+        return new.point.loss < old.point.loss - newton.negligible
+
     def climb() -> _End:
         """The better of the best so far and the end of `newton`'s climb."""
         verdicts.append(newton.climb(max_steps, report))
         end = _End(newton.point, verdicts[-1])
-        return end if best is None or _is_better(end, best, newton.negligible) else best
+        return end if best is None or is_better(end, best) else best
 
     def restarts_at(position: Tensor) -> bool:
         nonlocal newton
@@ -76,7 +83,7 @@ def maximize(
         is_spent = isinstance(stop, OutOfEvaluations)
         verdict = newton.give_up(Status.OUT_OF_EVALUATIONS if is_spent else Status.INTERRUPTED)
         end = _End(newton.point, verdict)
-        if best is None or _is_better(end, best, newton.negligible):
+        if best is None or is_better(end, best):
             best = end
         elif not is_spent:
             best = best._replace(verdict=verdict)
@@ -84,11 +91,15 @@ def maximize(
     return Optimum(best.point.position, -best.point.loss, best.verdict, newton.steps, unbounded)
 
 
-def _is_better(new: _End, old: _End, margin: float) -> bool:
-    """A local maximum is worth more than any point on the way to an infinite density."""
-    if old.verdict.status is Status.UNBOUNDED:
-        return new.verdict.status is Status.CONVERGED
-    return new.verdict.status is not Status.UNBOUNDED and new.point.loss < old.point.loss - margin
+def _is_a_remedy(objective: Objective, end: _End, unbounded: _End) -> bool:
+    """Whether `end` is worth more than a point on the way to an infinite density.
+
+    A local maximum is, unless it has let another scale collapse instead: a horseshoe that can fit
+    every row has one with all coefficients at zero.
+    """
+    is_newly_far = (end.point.position.abs() > 9) & (unbounded.point.position.abs() < 9)
+    collapsed = set(objective.names_where(is_newly_far)) & set(end.verdict.at_boundary)
+    return end.verdict.status is Status.CONVERGED and not collapsed
 
 
 def _edge_names(verdict: Verdict) -> tuple[str, ...]:

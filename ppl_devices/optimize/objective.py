@@ -10,9 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ppl_devices.optimize.derivatives import Derivatives
-
-Operator = Callable[[Tensor], Tensor]
+from ppl_devices.optimize.derivatives import Derivatives, Operator
 
 
 class OutOfEvaluations(Exception):
@@ -101,6 +99,18 @@ class Point:
         is_cheap = derivatives.has_sketch and not self._objective.use_differences
         product = derivatives.sketch(vector) if is_cheap else None
         return self.curvature(vector) if product is None else product
+
+    def submatrix(self, indices: Tensor) -> Operator | None:
+        """Products with the Hessian's rows and columns at `indices`, if there is a quick way."""
+        objective = self._objective
+        if objective.use_differences or not (product := self._derivatives().submatrix(indices)):
+            return None
+
+        def counted(vector: Tensor) -> Tensor:
+            objective.spend()
+            return product(vector)
+
+        return counted
 
     def curvature_by_differences(self, vector: Tensor) -> Tensor:
         reach = (vector.abs() / (1 + self.position.abs())).max().item()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ppl_devices.optimize.objective import Operator
+from ppl_devices.optimize.derivatives import Operator
 
 _PROBES = 4
 _ROUNDS = 6

@@ -107,6 +107,9 @@ class _SummedPoint:
     def sketch(self, vector: Tensor) -> Tensor | None:
         return self._product("sketch", vector)
 
+    def submatrix(self, indices: Tensor) -> None:
+        return None
+
     def _product(self, name: str, vector: Tensor) -> Tensor | None:
         product, is_lacking = self._ask(name, vector)
         return None if is_lacking else product

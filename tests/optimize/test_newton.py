@@ -128,14 +128,27 @@ def test_a_lasso_ends_where_zero_is_a_subgradient(seed, rows, start):
 
 
 @pytest.mark.slow
-@settings(max_examples=5)
-@given(st.integers(0, 99))
-def test_least_absolute_deviations_reach_the_value_of_their_linear_programme(seed):
+@pytest.mark.parametrize("penalty", ["none", "lasso", "fused lasso"])
+@settings(max_examples=4)
+@given(seed=st.integers(0, 99))
+def test_least_absolute_deviations_reach_the_value_of_their_linear_programme(penalty, seed):
     x, y = regression(seed, 25, 3)
+    rows = 6 * torch.eye(3, dtype=torch.float64)
+    rows = {"none": rows[:0], "lasso": rows, "fused lasso": torch.cat([rows, rows.diff(dim=0)])}
+    x, y = torch.cat([x, rows[penalty]]), torch.cat([y, torch.zeros(len(rows[penalty]))])
     found = climb(lambda b: -(x @ b - y).abs().sum(), [0] * 3)
     dual = scipy.optimize.linprog(-y.numpy(), A_eq=x.T.numpy(), b_eq=np.zeros(3), bounds=(-1, 1))
     assert found.verdict.status is Status.CONVERGED
     assert found.log_prob == pytest.approx(dual.fun, abs=1e-5)
+
+
+def test_a_kink_that_two_coordinates_share_is_no_maximum_if_they_can_leave_it_together():
+    def log_prob(x):
+        return -9 * (x[0] + x[1]).abs() - (x - x.new_tensor([2.0, 1.0])).square().sum() / 2
+
+    found = climb(log_prob, [0, 0])
+    assert found.verdict.status is Status.CONVERGED
+    np.testing.assert_allclose(found.position, [0.5, -0.5], atol=2e-3)
 
 
 def test_a_maximum_on_a_boundary_gives_way_to_a_higher_one_inside():

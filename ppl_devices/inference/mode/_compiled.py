@@ -14,15 +14,16 @@ from torch import Tensor
 
 from ppl_devices.compiler.backends.protocol import Executable, Job
 from ppl_devices.compiler.build import backends_for, build
-from ppl_devices.compiler.engine import joined_reasons
+from ppl_devices.compiler.engine import with_reason
 from ppl_devices.compiler.errors import UntraceableError
 from ppl_devices.compiler.trace.functionalize import trace_pure
 from ppl_devices.compiler.trace.record import Trace
+from ppl_devices.core.autograd import gradients
 from ppl_devices.core.options import Compile
 from ppl_devices.core.tolerances import agree, posterior_allowance
 from ppl_devices.inference.mode._objective import derivatives_at
 from ppl_devices.models.density import Density
-from ppl_devices.optimize.derivatives import Derivatives
+from ppl_devices.optimize.derivatives import Derivatives, Operator
 from ppl_devices.optimize.scaling import Probes
 
 _EVALUATIONS_TO_RECORD = 300  # Recording a graph costs about as much as this many.
@@ -98,7 +99,7 @@ class Compiling:
         """Only a caller who asked for compiled code is told why there is none."""
         self._due = math.inf
         if self._compile is True:
-            self.engine = replace(self.engine, reason=joined_reasons(self.engine.reason, reason))
+            self.engine = with_reason(self.engine, reason)
 
     def _examples_near(self, position: Tensor) -> list[tuple[list[Tensor], Sequence[Tensor]]]:
         """Inputs and true outputs, off `position`, where a gradient may be all rounding."""
@@ -125,16 +126,10 @@ class Compiling:
         with torch.enable_grad():
             leaf = position.detach().requires_grad_()
             log_prob = self._density.log_prob(leaf).to(leaf.dtype)
-            results = [log_prob, _gradient(-log_prob, leaf, create_graph=self._with_curvature)]
+            results = [log_prob, *gradients(-log_prob, [leaf], create_graph=self._with_curvature)]
             if self._with_curvature:
-                results.append(_gradient(torch.dot(results[1], vector), leaf, create_graph=False))
+                results += gradients(torch.dot(results[1], vector), [leaf])
         return [result.detach() for result in results]
-
-
-def _gradient(output: Tensor, leaf: Tensor, *, create_graph: bool) -> Tensor:
-    if not output.requires_grad:
-        return torch.zeros_like(leaf)
-    return torch.autograd.grad(output, leaf, create_graph=create_graph, materialize_grads=True)[0]
 
 
 class _Compiled:
@@ -154,6 +149,9 @@ class _Compiled:
     def sketch(self, vector: Tensor) -> Tensor | None:
         return self.curvature(vector)
 
+    def submatrix(self, indices: Tensor) -> None:
+        return None
+
 
 class _Counted:
     def __init__(self, derivatives: Derivatives, counter: Compiling) -> None:
@@ -169,3 +167,6 @@ class _Counted:
 
     def sketch(self, vector: Tensor) -> Tensor | None:
         return self._derivatives.sketch(vector)
+
+    def submatrix(self, indices: Tensor) -> Operator | None:
+        return self._derivatives.submatrix(indices)

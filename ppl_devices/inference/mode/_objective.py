@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from ppl_devices.models.density import Density
+from ppl_devices.models.products.hessian import sparse_hessian
 from ppl_devices.models.products.product import Tape, has_foreign_backward
-from ppl_devices.optimize.derivatives import Autograd, Derivatives, Evaluation
+from ppl_devices.optimize.derivatives import Autograd, Derivatives, Evaluation, Operator
 from ppl_devices.optimize.objective import Objective
 from ppl_devices.optimize.scaling import Probes
 from ppl_devices.optimize.summed import Differentiate, with_summed_derivatives
 from ppl_devices.ranks.collectives import Ranks
 
 T = TypeVar("T")
+_MOST_BYTES_FOR_A_SUBMATRIX = 2**29
 
 
 def with_objective(
@@ -82,9 +84,16 @@ def derivatives_at(density: Density, position: Tensor) -> Derivatives:
             log_prob = density.log_prob(flat, tape)
         except torch.linalg.LinAlgError:  # A trial step has made a covariance singular.
             log_prob = flat.new_full((), -math.inf)
-        return Evaluation(log_prob, tape.sketch if tape.outputs else None)
+        if not tape.outputs:
+            return Evaluation(log_prob)
+        return Evaluation(log_prob, tape.sketch, _read_submatrix if flat.is_cpu else None)
 
     return Autograd(evaluate, position)
+
+
+def _read_submatrix(gradient: Tensor, leaf: Tensor, indices: Tensor) -> Operator | None:
+    """This is done on the host, and pays by leaving most columns of a sparse matrix out."""
+    return sparse_hessian(gradient, leaf, _MOST_BYTES_FOR_A_SUBMATRIX, indices)
 
 
 @contextlib.contextmanager

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ppl_devices.compiler.engine import Engine, joined_reasons
+from ppl_devices.compiler.engine import Engine, with_reason
 from ppl_devices.core.autograd import differentiating, without_autocast
 from ppl_devices.core.available import room_on
 from ppl_devices.core.checks import is_number
@@ -36,7 +35,7 @@ from ppl_devices.models.shards import checked_sites, confirm_shares, share_densi
 from ppl_devices.optimize.maximize import Optimum, maximize
 from ppl_devices.optimize.objective import Objective
 from ppl_devices.optimize.verdict import Status
-from ppl_devices.ranks.collectives import ALONE, Ranks, join_ranks
+from ppl_devices.ranks.collectives import Ranks, join_ranks
 from ppl_devices.results.map import Held, MapResult
 from ppl_devices.results.sample import SampleResult
 
@@ -111,7 +110,7 @@ def find_map(
         raise InvalidValueError("integrate cannot be combined with shard_sites. Give one of them.")
     if isinstance(init, SampleResult):
         init = {name: draws[0, -1] for name, draws in init.samples.items() if draws.shape[1]}
-    joined = join_ranks(placement.device, "find_map") if sites else nullcontext(ALONE)
+    joined = join_ranks(placement.device, "find_map", alone=not sites)
     with joined as ranks, differentiating(), without_autocast():
         placement, moved_because = working_placement(placement, "find_map")
         if names and not moved_because:
@@ -147,7 +146,7 @@ def find_map(
             warn_of_free_scales(density)
     return MapResult(
         **found,
-        engine=replace(engine, reason=joined_reasons(moved_because, engine.reason)),
+        engine=with_reason(engine, moved_because),
         _params=density.param_names,
         _labels=density.labels,
         _fit=Held(mode),
@@ -242,8 +241,6 @@ def _fields(
     values = values_at(density, optimum.position, deterministic=True)
     converged = optimum.verdict.status is Status.CONVERGED
     message = _message(optimum, tol, evaluations, logp_error)
-    if converged and optimum.unbounded and optimum.verdict.at_boundary:
-        warn(f"find_map found no maximum inside the support. {message}")
     return {
         "values": {name: value.detach().to(CPU, copy=True) for name, value in values.items()},
         "converged": converged,
@@ -260,7 +257,8 @@ def _message(optimum: Optimum, tol: float, evaluations: int, logp_error: float) 
         return _FAILURES[status].format(
             names=quoted(names), tol=tol, steps=optimum.steps, evaluations=evaluations
         )
-    message = f"Converged in {optimum.steps} steps: the Newton step is below tol={tol:g}."
+    message = f"Converged in {optimum.steps} steps"
+    message += "." if at_boundary else f": the Newton step is below tol={tol:g}."
     if logp_error:
         message = (
             f"Converged in {optimum.steps} steps. The log determinant is an estimate, which gives "

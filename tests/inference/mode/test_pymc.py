@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 import pytest
 import scipy.optimize
 import scipy.sparse as sp
+import scipy.special
 import torch
 from pytensor import sparse as stock
 from pytensor.graph.op import Op
@@ -224,6 +225,44 @@ def test_a_lasso_converges_to_its_solution_and_has_no_standard_errors():
     assert_close(best.values["b"], expected, 1e-5)
     with pytest.raises(PplDevicesError, match='kink of the density in "b"'):
         best.standard_errors("b")
+
+
+@pytest.mark.parametrize("width", [1, 30])
+def test_a_logistic_lasso_converges_although_its_rows_saturate(width):
+    matrix, y = problems.sms_spam()
+    matrix, y = matrix[:400], y[:400]
+    with pm.Model() as model:
+        eta = sparse(matrix) @ pm.Laplace("b", 0, width, shape=matrix.shape[1])
+        pm.Bernoulli("y", logit_p=pm.Flat("a") + eta, observed=y)
+    best = fit(model)
+    b = best.values["b"].numpy()
+    residual = y - scipy.special.expit(best.values["a"].item() + matrix @ b)
+    slope = width * (matrix.T @ residual)
+    assert best.converged and best.evaluations < 10_000 and 5 < (b != 0).sum() < 400
+    assert abs(residual.sum()) < 1e-5 and abs(slope).max() < 1 + 1e-4
+    assert_close(slope[b != 0], np.sign(b[b != 0]), 1e-4)
+
+
+def wide_horseshoe(rows, columns, noise):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, columns))
+    with pm.Model() as model:
+        scales = pm.HalfStudentT("tau", 2, 0.02) * pm.HalfStudentT("lam", 5, 1, shape=columns)
+        b = pm.Deterministic("b", pm.Normal("z", shape=columns) * scales)
+        pm.Normal("y", x @ b, noise(), observed=9 * x[:, 0] + rng.normal(size=rows))
+    return model
+
+
+@joint_mode
+def test_a_horseshoe_with_more_columns_than_rows_finds_its_signal():
+    best = fit(wide_horseshoe(20, 60, lambda: 1))
+    assert best.converged and best.at_boundary == ("lam",) and best.values["b"][0] > 8
+
+
+@joint_mode
+def test_a_horseshoe_that_can_fit_every_row_is_unbounded_rather_than_all_zero():
+    with pytest.warns(PplDevicesWarning, match='unbounded.*"noise"'):
+        assert not fit(wide_horseshoe(3, 4, lambda: pm.HalfNormal("noise", 2.5))).converged
 
 
 def test_quantile_regression_reaches_the_solution_of_its_linear_programme(device):
