@@ -164,7 +164,8 @@ class OuterSearch:
             is_drifting = (
                 self._is_constrained & (step.abs() > _DRIFTING_STEP) & (gradient.abs() < 0.02)
             )
-            is_drifting &= (step * gradient < 0) & (self._hessian().diagonal() > 0)
+            curvatures = self._hessian().diagonal()
+            is_drifting &= (step * gradient < 0) & (curvatures > 0) & (curvatures < 0.1)
             if is_drifting.any():
                 step = self._step(is_held=is_drifting)
             distance = math.sqrt(abs(gradient @ step))  # In standard errors.
@@ -174,7 +175,7 @@ class OuterSearch:
             is_steady &= ~self._is_constrained & (
                 step.abs() > 0.01 * (1 + self.point.position.abs())
             )
-            if (is_steady & (self._hessian().diagonal() * step**2).abs().lt(1e-9) & is_near).any():
+            if (is_steady & (curvatures * step**2).abs().lt(1e-9) & is_near).any():
                 return Status.DIVERGING
             is_near = is_near and not is_steady.any()
             if is_small is None:

@@ -217,7 +217,7 @@ def integrate_out(
         change_effort(near)
         status = search.run(evaluate, None, report)
         if status is Status.CONVERGED or status is Status.ROUNDING:
-            if search.point.loss_error:  # Slopes within one factor are exact with any effort.
+            if not _is_exact(marginal, search.point, effort):
                 change_effort(thorough)
             if not search.point.loss_error:
                 change_effort(effort._replace(accuracy=EXACT_ACCURACY))
@@ -241,6 +241,13 @@ def integrate_out(
     poles = marginal.outer.names_where(search.at_pole)
     end = Integrated(marginal, point, effort, errors, is_constrained, search.at_edge, poles)
     return optimum, end
+
+
+def _is_exact(marginal: Marginal, point: Estimate, effort: Effort) -> bool:
+    """Whether any probe gives the exact determinant, as for slopes within one factor."""
+    if len(point.losses) > 1 and not point.loss_error:  # In a balanced design, a few may just tie.
+        point = marginal.estimate(point.position, point.inner, effort._replace(probes=12))
+    return not point.loss_error
 
 
 def _verdict(marginal: Marginal, search: OuterSearch, status: Status) -> Verdict:

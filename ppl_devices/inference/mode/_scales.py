@@ -25,8 +25,8 @@ def warn_of_free_scales(density: Density) -> None:
         names = ", ".join(f'"{name}"' for name in governed)
         warn(
             f"The scale of the many effects in {quoted(governed)} is set by {quoted(scales)}, and "
-            f"a joint mode puts such a scale far too high or at zero. Integrate the effects out: "
-            f"find_map(model, integrate=[{names}])."
+            f"a joint mode puts such a scale far too high or at zero. If their prior is smooth, "
+            f"integrate the effects out: find_map(model, integrate=[{names}])."
         )
 
 

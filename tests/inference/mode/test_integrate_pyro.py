@@ -159,6 +159,27 @@ def test_a_large_problem_is_within_its_reported_monte_carlo_error():
     assert 0 < found.logp_error < 0.5 and abs(found.logp + exact.fun) < 4 * found.logp_error
 
 
+def test_probes_that_tie_in_a_balanced_design_are_not_taken_for_exact():
+    rng, (users, items) = np.random.default_rng(0), (3600, 43)  # Two probes of 43 signs tie.
+    y = rng.normal(size=(users, 1)) + rng.normal(size=items) + rng.normal(size=(users, items))
+
+    def balanced():
+        user = pyro.sample("user", dist.Normal(0.0, 1.0).expand([users]).to_event(1))
+        item = pyro.sample("item", dist.Normal(0.0, 1.0).expand([items]).to_event(1))
+        pyro.sample("y", dist.Normal(user[:, None] + item, 1.0).to_event(2), obs=torch.tensor(y))
+
+    # The covariance has four eigenvalues: for the mean, each factor, and the residuals.
+    by_user, by_item = y.mean(1, keepdims=True) - y.mean(), y.mean(0) - y.mean()
+    parts = [y.mean(), by_user, by_item, y - y.mean() - by_user - by_item]
+    squares = np.array([np.mean(part**2) * y.size for part in parts])
+    values = np.array([1 + users + items, 1 + items, 1 + users, 1])
+    counts = np.array([1, users - 1, items - 1, (users - 1) * (items - 1)])
+    found = fit(model=balanced)
+    assert found.logp_error == 0
+    exact = -(counts * np.log(2 * np.pi * values) + squares / values).sum() / 2
+    assert found.logp == pytest.approx(exact, abs=1e-5)
+
+
 def test_only_the_integrated_variables_have_jacobians():
     counts = torch.tensor([3.0, 0, 9, 4, 1, 14, 2, 6])
 
