@@ -1,5 +1,7 @@
 """`policy.sample` against NumPyro, nutpie and Pyro: the smallest bulk ESS per second, on one core.
 
+The peers are at their best on Python 3.12 or later, which has the newest JAX and PyMC.
+
 Each run is a new process with 4 chains in float64, and 1,000 draws of warm-up.
 - Call to result: 1,000 draws, compiling included. Our cache is empty ("cold"), then warm.
 - Long run: the extra ESS of a longer run, over its extra time.
@@ -135,7 +137,7 @@ def main():
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--pymc", action="store_true", help="give us nutpie's own PyMC models")
     parser.add_argument("--scaling", action="store_true", help="many chains, threads and memory")
-    parser.add_argument("--cap", type=float, default=60, help="seconds for a peer's short run")
+    parser.add_argument("--cap", type=float, default=150, help="seconds for a peer's short run")
     parser.add_argument("--pyro-cap", type=float, default=3, help="seconds a model")
     parser.add_argument("--keep", type=Path, help="a JSON file that gathers runs made in pieces")
     options = parser.parse_args()

@@ -71,7 +71,13 @@ def numpyro(request, model, args):
 
     twin, on_gpu = getattr(nuts_numpyro, request.name), request.device != "cpu"
     kernel = NUTS(twin, target_accept_prob=request.target_accept, dense_mass=request.dense)
-    arrays = [arg.numpy() for arg in args]
+    arrays, compiling = [arg.numpy() for arg in args], []
+
+    def record(event, seconds, **_):
+        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
+            compiling.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
     start = time.perf_counter()
     mcmc = MCMC(
         kernel,
@@ -87,7 +93,8 @@ def numpyro(request, model, args):
     samples = jax.block_until_ready(mcmc.get_samples(group_by_chain=True))
     seconds = time.perf_counter() - start
     gradients = int(mcmc.get_extra_fields()["num_steps"].sum())
-    return {"seconds": seconds, "samples": samples, "gradients": gradients}
+    found = {"gradients": gradients, "compiling": sum(compiling)}
+    return found | {"seconds": seconds, "samples": samples}
 
 
 def pyro(request, model, args):
@@ -145,7 +152,7 @@ def nutpie(request, model, args):
         seed=0,
         progress_bar=False,
         target_accept=request.target_accept,
-        low_rank_modified_mass_matrix=request.dense,
+        adaptation="low_rank" if request.dense else "diag",
     )
     seconds = time.perf_counter() - start
     samples = {x.name: trace.posterior[x.name] for x in (*twin.free_RVs, *twin.deterministics)}
