@@ -1,7 +1,7 @@
 """Which airlines run late, once the route, the plane, the service and the hour are allowed for?
 
 327,346 flights from New York in 2013, with 29,414 crossed effects and an unknown scale for each of
-the five factors. It takes about 90 seconds on one core.
+the five factors. It takes about a minute on one core.
 
     python examples/flights.py
 """

@@ -94,7 +94,7 @@ class ReducedHessian:
         self.whole, self.rest, self.log_determinant = whole, whole, 0.0
         self.deviations = torch.zeros_like(whole.weights)
         self.lift: Operator = lambda block: block
-        self.lower = self.lift
+        self.lower: Operator = lambda block: block
         large = [g for g in whole.groups if _FEWEST_WORTH_A_COMPLEMENT <= len(g) < whole.size]
         for group in sorted(large, key=len, reverse=True):
             if complement is None or (found := complement(group)) is None:

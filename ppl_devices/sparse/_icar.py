@@ -39,6 +39,9 @@ class ICAR(Continuous):
       an array. It is read once, and its diagonal is ignored.
     - `sigma` is the standard deviation of the difference between neighbours, a scalar.
     - `zero_sum_stdev` is the standard deviation of the mean over all areas.
+
+    As in `pm.ICAR`, only that one mean is held, so the level of each further component or island
+    has a flat prior. On such a map, pass the scale as `sigma` rather than multiplying by it.
     """
 
     rv_op = _IcarVariable()

@@ -159,6 +159,27 @@ def test_a_large_problem_is_within_its_reported_monte_carlo_error():
     assert 0 < found.logp_error < 0.5 and abs(found.logp + exact.fun) < 4 * found.logp_error
 
 
+def test_two_large_nested_factors_are_exact_on_the_device(policy):
+    rng = np.random.default_rng(0)
+    y = sum(rng.normal(size=shape) for shape in [(150, 1, 1), (150, 8, 1), (150, 8, 3)])
+
+    def nested():
+        mean = flat("mean", constraints.real)
+        for name, shape in {"school": (150, 1, 1), "pupil": (150, 8, 1)}.items():
+            effects = pyro.sample(name, dist.Normal(0.0, 1.0).expand(shape).to_event(3))
+            mean = mean + flat(f"{name}_scale", constraints.positive) * effects
+        likelihood = dist.Normal(mean, flat("noise", constraints.positive)).expand(y.shape)
+        pyro.sample("y", likelihood.to_event(3), obs=torch.tensor(y))
+
+    found = fit(model=nested, integrate=["school", "pupil"], policy=policy)
+    noise, pupils = y.var(2, ddof=1).mean(), y.mean(2).var(1, ddof=1).mean()
+    exact = [y.mean((1, 2)).var() - pupils / 8, pupils - noise / 3, noise]
+    scales = [found.values[name] for name in ("school_scale", "pupil_scale", "noise")]
+    assert found.converged and found.logp_error == 0
+    np.testing.assert_allclose(scales, np.sqrt(exact), atol=1e-5)
+    assert found.draw(2, seed=0).samples["pupil"].isfinite().all()
+
+
 def test_probes_that_tie_in_a_balanced_design_are_not_taken_for_exact():
     rng, (users, items) = np.random.default_rng(0), (3600, 43)  # Two probes of 43 signs tie.
     y = rng.normal(size=(users, 1)) + rng.normal(size=items) + rng.normal(size=(users, items))
