@@ -162,6 +162,8 @@ class SampleResult:
         """ArviZ's table of means, intervals, ESS and R-hat. `options` go to `arviz.summary`."""
         from ppl_devices.export.to_arviz import summary
 
+        if self._origin is not None and self._origin.sampler == "Laplace":
+            options.setdefault("kind", "stats")  # ESS and R-hat say nothing of an approximation.
         try:
             return summary(self, options)
         except KeyError as error:

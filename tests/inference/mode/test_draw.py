@@ -55,6 +55,7 @@ def test_draws_serve_as_a_run_but_cannot_be_resumed(best, tmp_path):
     CPU.save(best.draw(50, seed=0), tmp_path / "draws")
     draws = CPU.load(tmp_path / "draws")
     assert to_arviz(best.draw(5))["log_likelihood"]["y"].shape[:2] == (1, 5)
+    assert {"mean", "r_hat"} & set(best.draw(5).summary().columns) == {"mean"}
     rows = 1000 * torch.eye(6, dtype=torch.float64)
     predicted = CPU.predict(regression, draws, (rows,), seed=0)["y"].reshape(1, 50, 6)
     torch.testing.assert_close(predicted / 1000, draws.samples["beta"], atol=0.01, rtol=0)
