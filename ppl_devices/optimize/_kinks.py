@@ -36,6 +36,7 @@ class KinkSearch:
 
     def __init__(self, search: Search, point: Point, report: Callable[[float], None]) -> None:
         self._search, self.point, self._report = search, point, report
+        self._random = np.random.default_rng(0)
         size = point.position.numel()
         self._recent: deque[_Sample] = deque(
             maxlen=0 if size > MOST_DENSE_COORDINATES else 99 + 6 * size
@@ -52,8 +53,11 @@ class KinkSearch:
 
     def run_bfgs(self) -> None:
         """Until steps gain nothing."""
-        here = self._evaluate(_on_host(self.point.position))
-        unit = 1 + abs(here.position)
+        best = _on_host(self.point.position)
+        unit = 1 + abs(best)
+        # Exactly on a kink, the gradient need not lead downhill, and the first step would fail.
+        offset = self._search.relative_tol * unit * self._random.normal(size=len(best))
+        here = self._evaluate(best + offset)
         inverse = np.diag(unit**2 / (1 + unit * abs(here.gradient)))
         losses = deque([math.inf], maxlen=20 + len(inverse) // 2)
         while losses[0] - here.loss > self._search.negligible:
@@ -68,7 +72,7 @@ class KinkSearch:
             here = there
 
     def kinks_if_highest(self, scale: Tensor) -> Tensor | None:
-        """The coordinates whose slopes jump at `point`, or `None` if it may not be a maximum.
+        """How much each slope jumps at `point`, or `None` if it may not be a maximum.
 
         `scale` is the diagonal of the Hessian, which means something in the other coordinates only.
         """
@@ -95,7 +99,7 @@ class KinkSearch:
                     > reach
                 ):
                     return None
-                return self._on_device(jumps > jumps.max() / 10) > 0
+                return self._on_device(jumps * (~is_smooth | (jumps > jumps.max() / 10)))
             # Look for a kink that way, whose far side shortens the vector.
             length, step = gap / (4 * abs(slopes * shortest).sum(1).max()), -unit * shortest
             while is_close(sample := self._evaluate(position + length * step)):

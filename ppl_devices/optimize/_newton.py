@@ -26,6 +26,7 @@ from ppl_devices.optimize.verdict import (
 )
 
 _PATIENCE = 6
+_MOST_ROUNDS = 12  # Of quasi-Newton steps; each move off a saddle or a plateau starts another.
 
 
 class Newton:
@@ -130,8 +131,29 @@ class Newton:
             self._kinks, self._progress = None, _Progress(self._search)
             return None
         if verdict.status is Status.CONVERGED:
-            return verdict._replace(at_boundary=self._names_at_edges())
+            return self._judge_smooth_part(verdict, kinks.is_kinked)
         return Verdict(verdict.status, verdict.on_kink)
+
+    def _judge_smooth_part(self, converged: Verdict, is_kinked: Tensor) -> Verdict | None:
+        """Zero is also a subgradient on a saddle or a plateau. `None` after a move off one."""
+        found: Verdict | Point = converged
+        if not is_kinked.all():
+            search, point = self._search, self.point
+            # With separable data, steps go on until the derivatives are about to underflow.
+            has_faded = self._scale * (1 + point.position**2) < search.eps**3
+            is_dead = self._is_dead | (has_faded & ~search.is_constrained)
+            inspection = Inspection(search, point, self._scale, is_dead, self._probes, is_kinked)
+            found = inspection.judge(self._effort)
+        if isinstance(found, Point):
+            self.point = found
+            return None
+        if found.status is Status.KINK:
+            found = converged
+        if found.status is not Status.CONVERGED:
+            return found
+        edges = tuple(dict.fromkeys(self._names_at_edges() + found.at_boundary))
+        names = dict.fromkeys(name for name in converged.names + found.names if name not in edges)
+        return converged._replace(names=tuple(names), at_boundary=edges)
 
     def _cross_kinks(self, stall: Verdict, report: Callable[[float], None]) -> Verdict:
         """Go on by quasi-Newton steps. The first start may lead those to a higher hill."""
@@ -145,13 +167,21 @@ class Newton:
             if unbounded_names(search, kinks.point, self._scale):
                 kinks.point = stalled
             kinks.run_lbfgs(kinks.point.position)
-            for _ in range(3 if search.start.numel() <= MOST_DENSE_COORDINATES else 0):
+            tries = 3 if search.start.numel() <= MOST_DENSE_COORDINATES else 0
+            for _ in range(_MOST_ROUNDS):
+                if not tries:
+                    break
                 kinks.run_bfgs()
                 self.point = kinks.point
                 self._rescale()
-                if (jumps := kinks.kinks_if_highest(self._scale)) is not None:
-                    on_kink = self._objective.names_where(jumps)
-                    return Verdict(Status.CONVERGED, (), self._names_at_edges(), on_kink)
+                if (jumps := kinks.kinks_if_highest(self._scale)) is None:
+                    tries -= 1
+                    continue
+                on_kink = self._objective.names_of_largest(jumps) if jumps.any() else ()
+                converged = Verdict(Status.CONVERGED, on_kink=on_kink)
+                if verdict := self._judge_smooth_part(converged, jumps > 0):
+                    return verdict
+                kinks.point = self.point
         finally:
             self.point = kinks.point
         names = unbounded_names(search, self.point, self._scale)

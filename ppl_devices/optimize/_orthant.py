@@ -22,7 +22,7 @@ _PRODUCTS_WORTH_A_SUBMATRIX = 15
 _MOST_IDLE_STEPS = 6
 _MOST_SETBACKS = 20  # Steps that keep being cut short are meeting kinks that are not at zero.
 _LONGEST_STEP = 10  # In multiples of a coordinate's size.
-_STALE = 0.1  # How many units a coordinate may move before the Hessian is read again.
+_MOST_DRIFT = 0.1  # How many units a coordinate may move before the Hessian is read again.
 
 
 def starts_on_kink(search: Search, point: Point) -> bool:
@@ -69,7 +69,7 @@ class OrthantSearch:
     """
 
     def __init__(self, search: Search, is_kinked: Tensor, scale: Tensor) -> None:
-        self._search, self._is_kinked, self._unit = search, is_kinked, scale.rsqrt()
+        self._search, self.is_kinked, self._unit = search, is_kinked, scale.rsqrt()
         self._submatrix: _Submatrix | None = None
         self._has_submatrix = True
         self._products = _PRODUCTS_WORTH_A_SUBMATRIX  # How many the last step took.
@@ -83,7 +83,7 @@ class OrthantSearch:
         """
         search, position = self._search, point.position
         slope, side = self._downhill_slope(point)
-        is_held = self._is_kinked & (side == 0)
+        is_held = self.is_kinked & (side == 0)
         indices, hessian = self._hessian_among(point, ~is_held)
         start, slope_within, side_within = position[indices], slope[indices], side[indices]
 
@@ -106,10 +106,10 @@ class OrthantSearch:
         descent[indices] = -slope_within / scale_within
         is_level = -torch.dot(slope, descent) < search.negligible
         stall = Verdict(Status.KINK, on_kink=search.objective.names_where(is_held))
-        if is_level and (loose := self._loose_if_final(point, newton)) is not None:
+        if is_level and (names := self._unidentified_if_final(point, newton)) is not None:
             if not self._is_separable(point, is_held):
                 return point, stall
-            return point, stall._replace(status=Status.CONVERGED, names=loose)
+            return point, stall._replace(status=Status.CONVERGED, names=names)
         point.gradient = slope
         for step in (newton, _stopped_at_zero(position, descent, side)):
             if move := search.backtrack(point, step):
@@ -118,9 +118,9 @@ class OrthantSearch:
                 return move.point, stall if self._setbacks > _MOST_SETBACKS else None
         return point, stall
 
-    def _loose_if_final(self, point: Point, step: Tensor) -> tuple[str, ...] | None:
+    def _unidentified_if_final(self, point: Point, step: Tensor) -> tuple[str, ...] | None:
         """The variables that the maximum leaves open, or `None` if `step` is worth taking."""
-        search, is_kinked = self._search, self._is_kinked
+        search, is_kinked = self._search, self.is_kinked
         if search.size(point, step) <= search.tol:
             return ()
         # Nearly collinear columns leave a ridge, along which steps go on without any gain. Their
@@ -147,7 +147,7 @@ class OrthantSearch:
     def _downhill_slope(self, point: Point) -> tuple[Tensor, Tensor]:
         """The slope, and each kinked coordinate's side of zero: at zero, that which leads down."""
         position = point.position
-        at_zero, side = self._is_kinked & (position == 0), position.sign() * self._is_kinked
+        at_zero, side = self.is_kinked & (position == 0), position.sign() * self.is_kinked
         if not at_zero.any():
             return point.gradient, side
         # On a kink, autograd gives a slope between the one-sided ones, so one side is uphill.
@@ -175,7 +175,7 @@ class OrthantSearch:
         if known is None or is_free[known.indices].sum() < is_free.sum():
             return False
         moved = (point.position[known.indices] - known.position).abs()
-        return bool((moved <= _STALE * self._unit[known.indices]).all())
+        return bool((moved <= _MOST_DRIFT * self._unit[known.indices]).all())
 
 
 def bounded_newton_step(
@@ -222,4 +222,5 @@ def _stopped_at_zero(position: Tensor, step: Tensor, side: Tensor) -> Tensor:
 
 
 def _hair(like: Tensor) -> float:
+    """An offset from zero that selects a one-sided slope, and is too small to change any sum."""
     return torch.finfo(like.dtype).eps ** 2

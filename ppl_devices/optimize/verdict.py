@@ -40,21 +40,32 @@ class Inspection:
 
     A small Newton step is also what one finds at a saddle, on a kink whose one-sided slopes
     cancel, and on a plateau where the derivatives have underflowed.
+
+    Args:
+        is_dead: the coordinates with neither slope nor curvature.
+        is_held: the coordinates to leave where they are, and not to judge.
     """
 
     def __init__(
-        self, search: Search, point: Point, scale: Tensor, is_dead: Tensor, probes: Probes
+        self,
+        search: Search,
+        point: Point,
+        scale: Tensor,
+        is_dead: Tensor,
+        probes: Probes,
+        is_held: Tensor | None = None,
     ) -> None:
+        self._is_held = is_held = torch.zeros_like(is_dead) if is_held is None else is_held
         self._search, self._objective, self._point = search, search.objective, point
-        self._scale, self._is_dead, self._probes = scale, is_dead, probes
+        self._scale, self._is_dead, self._probes = scale, is_dead & ~is_held, probes
         self._root = scale.sqrt()
         # Below this, relative to the diagonal, negative curvature may be an artefact.
         self.weak_curvature = 50 * math.sqrt(search.eps)
-        self._nudge = _nudge(search, point, scale, probes, math.sqrt(search.eps))
+        self._nudge = _nudge(search, point, scale, probes, math.sqrt(search.eps)) * ~is_held
         expected = point.gradient + point.curvature(self._nudge)
         point.release()
         self._nudged = self._objective.at(point.position + self._nudge)
-        self._surprise = (self._nudged.gradient - expected) / self._root
+        self._surprise = (self._nudged.gradient - expected).masked_fill(is_held, 0.0) / self._root
         self._nudged.release()
 
     @property
@@ -89,8 +100,12 @@ class Inspection:
     def _judge_curvature(self, effort: int) -> Verdict | Point:
         # While all curvature met is positive, conjugate gradients cannot shrink the residual along
         # an eigenvector of negative curvature. Solving for a random target is therefore a proof.
-        target = (self._probes.draw() * self._root).masked_fill(self._is_dead, 0.0)
-        solver = ConjugateGradients(self._point.curvature, target, self._scale)
+        target = (self._probes.draw() * self._root).masked_fill(self._is_dead | self._is_held, 0.0)
+        solver = ConjugateGradients(
+            lambda vector: self._point.curvature(vector).masked_fill(self._is_held, 0.0),
+            target,
+            self._scale,
+        )
         bound = 1e-4 if target.numel() < 1000 else 0.02
         stop = solver.advance(lambda s: s.residual_norm < bound, limit=max(4 * effort, 500))
         if stop is Stop.NO_CURVATURE:

@@ -164,3 +164,23 @@ def test_a_maximum_on_a_boundary_gives_way_to_a_higher_one_inside():
     found = maximize(objective, start, tol=1e-6, max_steps=500)
     assert found.verdict == Verdict(Status.CONVERGED)
     assert found.log_prob == pytest.approx(-expected.fun)
+
+
+@pytest.mark.parametrize("kink", [0, 0.1])
+def test_a_kink_does_not_hide_a_saddle_in_other_coordinates(kink):
+    def log_prob(x):
+        return (
+            -3 * (x[0] - kink).abs() - (x[0] - 1) ** 2 / 2 - (x[1] ** 2 - 1) ** 2 - (x[2] - 1) ** 2
+        )
+
+    found = climb(log_prob, [0, 0, 0])
+    assert found.verdict.status is Status.CONVERGED
+    np.testing.assert_allclose(found.position.abs(), [kink, 1, 1], atol=2e-3)
+
+
+def test_a_lasso_in_float32_does_not_hide_separable_data():
+    def log_prob(x):
+        return -3 * x[0].abs() - (x[0] - 1) ** 2 - (-x[1]).exp().log1p()
+
+    found = maximize(objective_of(log_prob, 2), torch.zeros(2), tol=1e-3, max_steps=500)
+    assert found.verdict.status is Status.DIVERGING
