@@ -102,11 +102,19 @@ class KinkSearch:
                 return self._on_device(jumps * (~is_smooth | (jumps > jumps.max() / 10)))
             # Look for a kink that way, whose far side shortens the vector.
             length, step = gap / (4 * abs(slopes * shortest).sum(1).max()), -unit * shortest
-            while is_close(sample := self._evaluate(position + length * step)):
-                if sample.gradient @ step > -(shortest @ shortest) / 2:
+            short, long = 0.0, math.inf
+            for _ in range(_MOST_TRIALS // 2):
+                sample = self._evaluate(position + length * step)
+                if sample.gradient @ step <= -(shortest @ shortest) / 2:
+                    if not is_close(sample):
+                        return None
+                    short = length
+                elif is_close(sample):
                     close.append(sample)
                     break
-                length *= 3
+                else:
+                    long = length
+                length = (short + long) / 2 if long < math.inf else 3 * length
             else:
                 return None
         return None

@@ -26,7 +26,7 @@ from ppl_devices.optimize.verdict import (
 )
 
 _PATIENCE = 6
-_MOST_ROUNDS = 12  # Of quasi-Newton steps; each move off a saddle or a plateau starts another.
+_MOST_ROUNDS = 12  # Of quasi-Newton steps, each followed by a test of the result.
 
 
 class Newton:
@@ -167,15 +167,16 @@ class Newton:
             if unbounded_names(search, kinks.point, self._scale):
                 kinks.point = stalled
             kinks.run_lbfgs(kinks.point.position)
-            tries = 3 if search.start.numel() <= MOST_DENSE_COORDINATES else 0
-            for _ in range(_MOST_ROUNDS):
-                if not tries:
-                    break
+            idle_rounds = 0
+            for _ in range(_MOST_ROUNDS if search.start.numel() <= MOST_DENSE_COORDINATES else 0):
+                before = kinks.point.loss
                 kinks.run_bfgs()
                 self.point = kinks.point
                 self._rescale()
                 if (jumps := kinks.kinks_if_highest(self._scale)) is None:
-                    tries -= 1
+                    idle_rounds += before - kinks.point.loss < search.negligible
+                    if idle_rounds == 3:
+                        break
                     continue
                 on_kink = self._objective.names_of_largest(jumps) if jumps.any() else ()
                 converged = Verdict(Status.CONVERGED, on_kink=on_kink)

@@ -184,3 +184,17 @@ def test_a_lasso_in_float32_does_not_hide_separable_data():
 
     found = maximize(objective_of(log_prob, 2), torch.zeros(2), tol=1e-3, max_steps=500)
     assert found.verdict.status is Status.DIVERGING
+
+
+@pytest.mark.slow
+def test_a_lasso_around_another_value_converges_in_float32():
+    x, y = regression(0, 60, 12)
+    expected = climb(lambda b: -(x @ b - y).square().sum() / 2 - 9 * b.abs().sum(), [0] * 12)
+    x, y = x.float(), y.float()
+
+    def log_prob(b):
+        return -(x @ (b - 0.5) - y).square().sum() / 2 - 9 * (b - 0.5).abs().sum()
+
+    found = maximize(objective_of(log_prob, 12), torch.full((12,), 0.5), tol=1e-3, max_steps=500)
+    assert found.verdict.status is Status.CONVERGED
+    assert found.log_prob == pytest.approx(expected.log_prob, abs=2e-3)
