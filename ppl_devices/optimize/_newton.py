@@ -42,7 +42,8 @@ class Newton:
         self._is_dead = torch.zeros_like(start, dtype=torch.bool)
         self._last_step = torch.zeros_like(start)
         self._radius, self._forcing = math.nan, 0.1
-        self._effort, self._doubts, self._setbacks = 0, 0, 0
+        self._longest_solve = self._saddle_retries = 0
+        self._setbacks = 0  # Steps that were refused or cut to less than half, as kinks cause.
         self._kinks: OrthantSearch | None = None
         self._has_sought_kinks = False
         self._patience_for_setbacks = 10
@@ -143,7 +144,7 @@ class Newton:
             has_faded = self._scale * (1 + point.position**2) < search.eps**3
             is_dead = self._is_dead | (has_faded & ~search.is_constrained)
             inspection = Inspection(search, point, self._scale, is_dead, self._probes, is_kinked)
-            found = inspection.judge(self._effort)
+            found = inspection.judge(self._longest_solve)
         if isinstance(found, Point):
             self.point = found
             return None
@@ -210,7 +211,7 @@ class Newton:
                 self.point, self._radius, self._forcing = found, math.nan, 0.1
                 self._progress = _Progress(search)
                 return None
-        self._effort = max(self._effort, solver.iterations)
+        self._longest_solve = max(self._longest_solve, solver.iterations)
 
         move, is_newton = self._move(solver)
         if move is None:
@@ -309,11 +310,11 @@ class Newton:
         is_slow &= step.abs() < self._last_step.abs()
         if is_slow.any() and (beyond := inspection.escape(step * is_slow)):
             return beyond
-        verdict = inspection.judge(max(self._effort, solver.iterations))
+        verdict = inspection.judge(max(self._longest_solve, solver.iterations))
         if isinstance(verdict, Point):
             return verdict
-        if verdict.status is Status.SADDLE and self._doubts < 3 and step.any():
-            self._doubts += 1
+        if verdict.status is Status.SADDLE and self._saddle_retries < 3 and step.any():
+            self._saddle_retries += 1
             return None
         if verdict.status is not Status.CONVERGED:
             return verdict

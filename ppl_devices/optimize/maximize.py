@@ -44,9 +44,9 @@ def maximize(
 
     def is_better(new: _End, old: _End) -> bool:
         if old.verdict.status is Status.UNBOUNDED:
-            return _is_a_remedy(objective, new, old)
+            return _beats_unbounded(objective, new, old)
         if new.verdict.status is Status.UNBOUNDED:
-            return not _is_a_remedy(objective, old, new)
+            return not _beats_unbounded(objective, old, new)
         return new.point.loss < old.point.loss - newton.negligible
 
     def climb() -> _End:
@@ -91,7 +91,7 @@ def maximize(
     return Optimum(best.point.position, -best.point.loss, best.verdict, newton.steps, unbounded)
 
 
-def _is_a_remedy(objective: Objective, end: _End, unbounded: _End) -> bool:
+def _beats_unbounded(objective: Objective, end: _End, unbounded: _End) -> bool:
     """Whether `end` is worth more than a point on the way to an infinite density.
 
     A local maximum is, unless it has let another scale collapse instead: a horseshoe that can fit
