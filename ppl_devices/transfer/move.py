@@ -173,6 +173,8 @@ def check_supported(walk: Walk) -> None:
         return
     if _is_host_data(obj):
         remedy = "Make a tensor of it with policy.tensor(...)."
+    elif type(obj).__module__.startswith("pymc."):
+        remedy = "A PyMC model needs no moving: policy.sample and policy.find_map place it."
     elif isinstance(obj, type):
         remedy = "Pass an instance, not the class."
     elif hasattr(obj, "__next__") or isinstance(obj, type({}.values()) | type({}.items())):

@@ -71,7 +71,7 @@ def masked_values(sites: Iterable[Site]) -> str:
 
 @contextmanager
 def explaining_arrays() -> Iterator[None]:
-    """Say what to change if the user's code fails where it mixes NumPy or pandas with torch."""
+    """Say what to change if the user's code fails where it mixes other arrays with torch."""
     try:
         yield
     except (TypeError, ValueError, RuntimeError, AttributeError) as error:
@@ -84,6 +84,12 @@ def explaining_arrays() -> Iterator[None]:
         own = [call for call in calls if not is_library(module_of(call.tb_frame))]
         if not own:
             raise
+        held = (type(value) for call in calls for value in call.tb_frame.f_locals.values())
+        if any(kind.__module__.startswith(("pytensor.", "ppl_devices.sparse.")) for kind in held):
+            raise UnsupportedTypeError(
+                "The model uses PyTensor, as a matrix from policy.sparse does, which is for PyMC. "
+                "In a Pyro model, use policy.tensor(matrix), which gives a torch sparse tensor."
+            ) from error
         arrays = _arrays_in_expression(own[-1])
         if not arrays and all(x.tb_frame.f_code is not Tensor.__array__.__code__ for x in calls):
             raise

@@ -208,6 +208,11 @@ def test_a_density_without_a_smooth_maximum_is_not_converged_and_is_named(build,
         best.standard_errors("b")
 
 
+def test_moving_a_model_says_which_calls_place_it():
+    with pytest.raises(PplDevicesError, match=r"policy\.find_map place it"):
+        DevicePolicy("cpu").move(schools(centred=True))
+
+
 def test_a_centred_hierarchy_collapses_and_says_so():
     with pytest.warns(PplDevicesWarning, match='unbounded.*"tau".*integrate='):
         assert not fit(schools(centred=True)).converged

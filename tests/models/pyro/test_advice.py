@@ -6,6 +6,7 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
+import scipy.sparse
 import torch
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta
@@ -120,6 +121,15 @@ def test_numpy_among_tensors_is_named(mean, told):
 
     with pytest.raises(PplDevicesError, match=f"test_advice.py.*{told}.*policy.tensor"):
         fit(model, ARRAY)
+
+
+@pytest.mark.parametrize("likelihood", [lambda x: dist.Normal(x, 1.0), dist.Bernoulli])
+def test_a_matrix_for_pymc_is_named(likelihood):
+    def model(x):
+        pyro.sample("y", likelihood(x @ pyro.sample("b", PRIOR.expand([2]).to_event(1))), obs=Y)
+
+    with pytest.raises(PplDevicesError, match=r"policy\.tensor\(matrix\)"):
+        fit(model, DevicePolicy("cpu").sparse(scipy.sparse.eye_array(len(Y), 2)))
 
 
 def test_numpy_is_not_blamed_for_another_fault():
