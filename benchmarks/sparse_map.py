@@ -119,7 +119,9 @@ def capped(seconds):
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        left, _ = signal.setitimer(signal.ITIMER_REAL, 0)
+    if not left:  # PyMC 6 catches the error, and returns the point that it had reached.
+        raise TimeoutError
 
 
 def fit_pymc(matrix, y, is_logistic, cap):
