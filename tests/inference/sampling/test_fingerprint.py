@@ -84,11 +84,10 @@ def rounds_badly():
     pyro.factor("volume", torch.linalg.cholesky(kernel).diagonal().log().sum() / 100)
 
 
-@pytest.mark.filterwarnings("ignore:The posterior is probably wrong")
+@pytest.mark.filterwarnings("ignore:The posterior is probably wrong|.* draws are NaN")
 def test_a_model_that_magnifies_rounding_is_known_again(tmp_path):
     run = sample(SINGLE, rounds_badly, checkpoint=tmp_path, max_depth=5, **OPTIONS)
-    assert_same_draws(
-        sample(SINGLE, rounds_badly, checkpoint=tmp_path, max_depth=5, **OPTIONS), run
-    )
+    again = sample(SINGLE, rounds_badly, checkpoint=tmp_path, max_depth=5, **OPTIONS)
+    torch.testing.assert_close(again.samples, run.samples, rtol=0, atol=0, equal_nan=True)
     as_released = dataclasses.replace(run, state=run.state._replace(fingerprint=None))
     assert SINGLE.resume(as_released, extra_draws=1, progress=False).samples["u"].shape == (2, 51)

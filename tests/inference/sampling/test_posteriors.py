@@ -86,7 +86,8 @@ def test_a_funnel_reports_divergences_and_its_reparameterisation_has_none():
 
     with pytest.warns(PplDevicesWarning, match=r"\d+ of 8000 draws ended in a divergence"):
         run = sample(COMPILED, funnel, chains=8)
-    assert run.samples["log_scale"][run.stats["diverging"]].median() < -1
+    log_scale = run.samples["log_scale"]
+    assert log_scale[run.stats["diverging"]].mean() < log_scale.mean() - 1
 
     config = {"x": LocScaleReparam(0.0)}
     run = sample(COMPILED, pyro.poutine.reparam(funnel, config))
