@@ -81,6 +81,8 @@ def difference_in_totals(run: SampleResult, runner: Runner) -> str | None:
     density, lp = runner.model.density, run.stats["lp"].to(CPU)
     count = min(lp.numel(), most_positions(density.layout.size, True))
     places = [(number % len(lp), number * lp.shape[1] // count) for number in range(count)]
+    latents = [run.samples[name] for name in density.layout.shapes]
+    places = [place for place in places if not any(x[place].isnan().any() for x in latents)]
 
     def total(row: int, factor: float = 1.0) -> Figures:
         values = {name: run.samples[name][places[row]] * factor for name in density.layout.shapes}
@@ -92,10 +94,10 @@ def difference_in_totals(run: SampleResult, runner: Runner) -> str | None:
                 raise
             return {_TOTAL: math.nan}
 
-    found = [total(row) for row in range(count)]
+    found = [total(row) for row in range(len(places))]
     gaps = lp.new_tensor([each[_TOTAL] - lp[at] for each, at in zip(found, places, strict=True)])
     # Engines add up in different orders, so only the changes from draw to draw count.
-    offset = float(gaps.nanmedian()) if count else 0.0
+    offset = float(gaps.nanmedian()) if places else 0.0
     expected = [{_TOTAL: float(lp[place]) + offset} for place in places]
     dtypes = lp.dtype, density.start.dtype
     return _difference(expected, found, total, *dtypes, tolerated=_TOLERATED_IN_TOTALS)

@@ -86,8 +86,13 @@ def rounds_badly():
 
 @pytest.mark.filterwarnings("ignore:The posterior is probably wrong|.* draws are NaN")
 def test_a_model_that_magnifies_rounding_is_known_again(tmp_path):
-    run = sample(SINGLE, rounds_badly, checkpoint=tmp_path, max_depth=5, **OPTIONS)
-    again = sample(SINGLE, rounds_badly, checkpoint=tmp_path, max_depth=5, **OPTIONS)
+    # A run cannot go on from a draw at which the model fails, and processors round differently.
+    for seed in range(10):
+        options = OPTIONS | {"seed": seed, "checkpoint": tmp_path / str(seed), "max_depth": 5}
+        if (run := sample(SINGLE, rounds_badly, **options)).samples["u"][:, -1].isfinite().all():
+            break
+    again = sample(SINGLE, rounds_badly, **options)
     torch.testing.assert_close(again.samples, run.samples, rtol=0, atol=0, equal_nan=True)
+    run.samples["u"][:, :5] = torch.nan  # As where the model failed.
     as_released = dataclasses.replace(run, state=run.state._replace(fingerprint=None))
     assert SINGLE.resume(as_released, extra_draws=1, progress=False).samples["u"].shape == (2, 51)
