@@ -128,8 +128,8 @@ def time_lasso():
 
     matrix, y = problems.sms_spam()
     matrix = matrix[:, np.argsort(-matrix.getnnz(0), kind="stable")[:19_000]]
-    regression(matrix[:50, :50], y[:50], "Laplace")  # A first fit imports much of PyTensor.
-    best, seconds = regression(matrix, y, "Laplace")
+    # The quickest of several, on both sides: these are short, and a first fit imports much.
+    best, seconds = min((regression(matrix, y, "Laplace") for _ in range(5)), key=lambda x: x[1])
 
     def loss(beta):
         return np.logaddexp(0, (1 - 2 * y) * (matrix @ beta)).sum() + np.abs(beta).sum()
@@ -139,7 +139,7 @@ def time_lasso():
     for power in range(4, 9):
         options = {"l1_ratio": 1, "fit_intercept": False, "max_iter": 1000, "random_state": 0}
         peer = LogisticRegression(solver="liblinear", tol=10.0**-power, **options)
-        _, seconds = timed(lambda peer=peer: peer.fit(matrix, y))
+        seconds = min(timed(lambda peer=peer: peer.fit(matrix, y))[1] for _ in range(5))
         rows.append((f"liblinear, tol=1e-{power}", seconds, loss(peer.coef_[0])))
         if rows[-1][2] < ours + 1e-4:
             break
