@@ -21,7 +21,8 @@ from ppl_devices.compiler.errors import CompileError, NoCompilerError
 _FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-pipe", "-w", "-fopenmp-simd", "-fwrapv"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fno-exceptions"),
-    *(["-march=native"] if platform.machine() == "x86_64" else []),
+    # On Intel, GCC otherwise leaves half of an AVX-512 register idle, and up to half the speed.
+    *(["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
 )
 _USUAL_COMPILERS = ("g++", "clang++", "c++")
 
