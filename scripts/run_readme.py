@@ -38,6 +38,9 @@ def check(names: dict) -> None:
     np.testing.assert_allclose(gradient, 0, atol=1e-4)
     assert names["best"].converged, names["best"].message
 
+    scales = [float(names["crossed"].values[name]) for name in ("user_scale", "item_scale")]
+    np.testing.assert_allclose(scales, [0.4, 0.8], rtol=0.15)  # those that made the data
+
 
 if __name__ == "__main__":
     import ppl_devices
