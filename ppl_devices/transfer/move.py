@@ -173,7 +173,7 @@ def check_supported(walk: Walk) -> None:
         return
     if _is_host_data(obj):
         remedy = "Make a tensor of it with policy.tensor(...)."
-    elif type(obj).__module__.startswith("pymc."):
+    elif str(type(obj).__module__).startswith("pymc.model."):
         remedy = "A PyMC model needs no moving: policy.sample and policy.find_map place it."
     elif isinstance(obj, type):
         remedy = "Pass an instance, not the class."

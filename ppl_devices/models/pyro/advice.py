@@ -9,7 +9,6 @@ from itertools import zip_longest
 from types import TracebackType
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from ppl_devices.core.errors import (
@@ -84,26 +83,36 @@ def explaining_arrays() -> Iterator[None]:
         own = [call for call in calls if not is_library(module_of(call.tb_frame))]
         if not own:
             raise
-        held = (type(value) for call in calls for value in call.tb_frame.f_locals.values())
-        if any(kind.__module__.startswith(("pytensor.", "ppl_devices.sparse.")) for kind in held):
+        kinds = _types_in_expression(own[-1])
+        where = f"{own[-1].tb_frame.f_code.co_filename}:{own[-1].tb_lineno}"
+        failure = f"failed with {type(error).__name__}: {first_line(error).rstrip('.')}"
+        if what := _described(kinds, ("pytensor.", "ppl_devices.sparse.")):
             raise UnsupportedTypeError(
-                "The model uses PyTensor, as a matrix from policy.sparse does, which is for PyMC. "
-                "In a Pyro model, use policy.tensor(matrix), which gives a torch sparse tensor."
+                f"The code at {where} uses PyTensor ({what}), and {failure}. policy.sparse is for "
+                f"PyMC: in a Pyro model, use policy.tensor(matrix), a torch sparse tensor."
             ) from error
-        arrays = _arrays_in_expression(own[-1])
-        if not arrays and all(x.tb_frame.f_code is not Tensor.__array__.__code__ for x in calls):
+        what = _described(kinds, ("numpy.ndarray", "pandas."))
+        if not what and all(x.tb_frame.f_code is not Tensor.__array__.__code__ for x in calls):
             raise
-        what = ", ".join(f'"{name}" of type {kind}' for name, kind in arrays.items())
         raise UnsupportedTypeError(
-            f"The code at {own[-1].tb_frame.f_code.co_filename}:{own[-1].tb_lineno} mixes tensors "
-            f"with NumPy ({what or 'an ndarray, or a function of NumPy'}), and failed with "
-            f"{type(error).__name__}: {first_line(error).rstrip('.')}. Arguments are passed as "
-            f"they are: make tensors of them with policy.tensor(...), and compute with torch."
+            f"The code at {where} mixes tensors with NumPy "
+            f"({what or 'an ndarray, or a function of NumPy'}), and {failure}. Arguments are "
+            f"passed as they are: make tensors of them with policy.tensor(...), and compute with "
+            f"torch."
         ) from error
 
 
-def _arrays_in_expression(call: TracebackType) -> dict[str, str]:
-    """The variables that hold arrays in the expression that failed, with their types."""
+def _described(kinds: Mapping[str, type], prefixes: tuple[str, ...]) -> str:
+    """The variables that have a class whose full name starts with one of `prefixes`."""
+    return ", ".join(
+        f'"{name}" of type {kind.__name__}'
+        for name, kind in kinds.items()
+        if any(f"{base.__module__}.{base.__name__}".startswith(prefixes) for base in kind.__mro__)
+    )
+
+
+def _types_in_expression(call: TracebackType) -> dict[str, type]:
+    """Of the variables in the expression that failed."""
     frame = call.tb_frame
     line, end_line, column, end_column = list(frame.f_code.co_positions())[call.tb_lasti // 2]
     if line is None or end_line is None:
@@ -112,9 +121,4 @@ def _arrays_in_expression(call: TracebackType) -> dict[str, str]:
     lines[-1] = lines[-1][:end_column]
     variables = {**frame.f_globals, **frame.f_locals}
     names = re.findall(r"(?<![.\w])\w+\b(?!=)", "".join(lines)[column:])
-    kinds = {name: type(variables.get(name)) for name in names}
-    return {
-        name: kind.__name__
-        for name, kind in kinds.items()
-        if issubclass(kind, np.ndarray) or kind.__module__.startswith("pandas")
-    }
+    return {name: type(variables.get(name)) for name in names}

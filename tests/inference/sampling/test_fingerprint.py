@@ -92,7 +92,9 @@ def test_a_model_that_magnifies_rounding_is_known_again(tmp_path):
         if (run := sample(SINGLE, rounds_badly, **options)).samples["u"][:, -1].isfinite().all():
             break
     again = sample(SINGLE, rounds_badly, **options)
-    torch.testing.assert_close(again.samples, run.samples, rtol=0, atol=0, equal_nan=True)
+    for part in ("samples", "stats"):
+        pair = getattr(again, part), getattr(run, part)
+        torch.testing.assert_close(*pair, rtol=0, atol=0, equal_nan=True)
     run.samples["u"][:, :5] = torch.nan  # As where the model failed.
     as_released = dataclasses.replace(run, state=run.state._replace(fingerprint=None))
     assert SINGLE.resume(as_released, extra_draws=1, progress=False).samples["u"].shape == (2, 51)

@@ -132,12 +132,12 @@ def test_a_matrix_for_pymc_is_named(likelihood):
         fit(model, DevicePolicy("cpu").sparse(scipy.sparse.eye_array(len(Y), 2)))
 
 
-def test_numpy_is_not_blamed_for_another_fault():
-    def model(y):
+def test_neither_numpy_nor_pytensor_is_blamed_for_another_fault():
+    def model(y, matrix):
         pyro.sample("y", dist.Normal(pyro.sample("slope", PRIOR) * X + X[1:], 1.0), obs=y)
 
     with pytest.raises(RuntimeError, match="must match") as raised:
-        fit(model, ARRAY)
+        fit(model, ARRAY, DevicePolicy("cpu").sparse(scipy.sparse.eye_array(2)))
     assert not isinstance(raised.value, PplDevicesError)
 
 
