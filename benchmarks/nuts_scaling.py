@@ -53,6 +53,7 @@ def main():
     peak = harness.in_new_process(__file__, "peak_bytes", 10**6)
     rows = [
         ["1,024 chains of radon, 500 + 500: outside the ticks", f"{many[2]:.2f} s"],
+        ["in the ticks", f"{many[0]:.2f} s"],
         ["a chain's step there", f"{1e6 * many[0] / many[1]:.2f} us"],
         ["a chain's step with 4 chains", f"{1e6 * few[0] / few[1]:.2f} us"],
         [

@@ -120,7 +120,7 @@ def capped(seconds):
         yield
     finally:
         left, _ = signal.setitimer(signal.ITIMER_REAL, 0)
-    if not left:  # PyMC 6 catches the error, and returns the point that it had reached.
+    if seconds and not left:  # PyMC 6 catches the error, and returns the point it had reached.
         raise TimeoutError
 
 
