@@ -152,7 +152,8 @@ class Newton:
             found = converged
         if found.status is not Status.CONVERGED:
             return found
-        edges = tuple(dict.fromkeys(self._names_at_edges() + found.at_boundary))
+        edges = self._objective.names_where(self._is_at_edge())
+        edges = tuple(dict.fromkeys(edges + found.at_boundary))
         names = dict.fromkeys(name for name in converged.names + found.names if name not in edges)
         return converged._replace(names=tuple(names), at_boundary=edges)
 
@@ -189,10 +190,10 @@ class Newton:
         names = unbounded_names(search, self.point, self._scale)
         return Verdict(Status.UNBOUNDED, names) if names else stall
 
-    def _names_at_edges(self) -> tuple[str, ...]:
+    def _is_at_edge(self) -> Tensor:
         # Towards a constraint's edge, the curvature vanishes with the slope.
         is_far = self._search.is_constrained & (self.point.position.abs() > 7)
-        return self._objective.names_where(is_far & ((self._scale < 1e-3) | self._is_dead))
+        return is_far & ((self._scale < 1e-3) | self._is_dead)
 
     def _step_smoothly(self) -> Verdict | None:
         search, point = self._search, self.point
@@ -248,12 +249,14 @@ class Newton:
         verdict = explain_stall(search, point, self._scale, self._probes, drift)
         # Many scales near zero, as in a horseshoe, leave the Hessian too singular for an exact
         # solve. Their logarithms keep moving, although the density and the values have settled.
+        # With no curvature there, their part of the Newton step is rounding error.
+        is_at_edge = self._is_at_edge()
         is_settled = solver.target_norm**2 < search.negligible / 100 and all(
-            search.size(point, step) <= max(search.tol, 1e-4)
-            for step in (solver.best, self._last_step)
+            search.size(point, step) <= max(search.tol, 1e-3)
+            for step in (solver.best.masked_fill(is_at_edge, 0.0), self._last_step)
         )
         is_smooth = verdict.status in (Status.ROUNDING, Status.DIVERGING)
-        if is_settled and is_smooth and (edges := self._names_at_edges()):
+        if is_settled and is_smooth and (edges := self._objective.names_where(is_at_edge)):
             return Verdict(Status.CONVERGED, at_boundary=edges)
         return verdict
 
