@@ -11,6 +11,7 @@ import torch
 from ppl_devices.core.errors import InvalidValueError, UnsupportedTypeError
 from ppl_devices.core.placement import CPU, Placement
 from ppl_devices.transfer import _pyro_adapters  # noqa: F401  (registers them)
+from ppl_devices.transfer.adapters import qualified_name
 from ppl_devices.transfer.copies import Copier
 from ppl_devices.transfer.rewrite import Rewrite, revised
 from ppl_devices.transfer.torch_adapters import swap_contents
@@ -173,7 +174,7 @@ def check_supported(walk: Walk) -> None:
         return
     if _is_host_data(obj):
         remedy = "Make a tensor of it with policy.tensor(...)."
-    elif str(type(obj).__module__).startswith("pymc.model."):
+    elif qualified_name(type(obj)).startswith("pymc.model."):
         remedy = "A PyMC model needs no moving: policy.sample and policy.find_map place it."
     elif isinstance(obj, type):
         remedy = "Pass an instance, not the class."

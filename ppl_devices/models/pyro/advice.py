@@ -22,6 +22,7 @@ from ppl_devices.core.source import is_library, module_of
 from ppl_devices.models.errors import is_rejection
 from ppl_devices.models.pyro.scores import log_probs
 from ppl_devices.models.pyro.wrappers import base_distribution, is_delta
+from ppl_devices.transfer.adapters import qualified_name
 
 Site = Mapping[str, Any]
 
@@ -107,7 +108,7 @@ def _described(kinds: Mapping[str, type], prefixes: tuple[str, ...]) -> str:
     return ", ".join(
         f'"{name}" of type {kind.__name__}'
         for name, kind in kinds.items()
-        if any(f"{base.__module__}.{base.__name__}".startswith(prefixes) for base in kind.__mro__)
+        if any(qualified_name(base).startswith(prefixes) for base in kind.__mro__)
     )
 
 
