@@ -33,7 +33,7 @@ def test_it_is_the_density_of_pm_icar_normalised_in_sigma():
 
 
 @short_runs
-def test_a_bym_model_has_its_marginal_likelihood_and_can_be_sampled():
+def test_a_bym_model_has_its_marginal_likelihood_and_can_be_sampled(policy):
     W, rng = grid(8), np.random.default_rng(1)
     laplacian = np.diag(W.sum(1)) - W.toarray()
     y = 2 * np.sin(np.arange(64) // 8 / 2) + rng.normal(0, 1.5, 64)
@@ -41,7 +41,7 @@ def test_a_bym_model_has_its_marginal_likelihood_and_can_be_sampled():
         spatial = sparse.ICAR("spatial", CPU.sparse(W), sigma=pm.Exponential("sigma", 1))
         own = pm.Exponential("tau", 1) * pm.Normal("own", shape=64)
         pm.Normal("y", spatial + own, 0.3, observed=y)
-    best = CPU.find_map(model, integrate=["spatial", "own"], progress=False)
+    best = policy.find_map(model, integrate=["spatial", "own"], progress=False)
 
     def loss(scales):
         prior = np.linalg.inv(laplacian / scales[0] ** 2 + 1 / 0.064**2)
@@ -50,8 +50,9 @@ def test_a_bym_model_has_its_marginal_likelihood_and_can_be_sampled():
 
     exact = scipy.optimize.minimize(loss, [0.5, 0.5], jac="3-point").x
     np.testing.assert_allclose([best.values["sigma"], best.values["tau"]], exact, rtol=1e-4)
-    run = CPU.sample(model, init=best, chains=1, warmup=2, draws=4, max_depth=3, progress=False)
+    run = policy.sample(model, init=best, chains=1, warmup=2, draws=4, max_depth=3, progress=False)
     assert run.samples["spatial"].shape == (1, 4, 64)
+    assert best.engine.device == run.engine.device == policy.device
 
 
 @pytest.mark.parametrize(

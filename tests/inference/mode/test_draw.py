@@ -80,14 +80,14 @@ def test_a_prediction_uses_the_drawn_parameters():
     assert "mean" not in pyro.get_param_store()
 
 
-def test_the_errors_of_a_large_variable_are_estimated_and_say_so():
+def test_the_errors_of_a_large_variable_are_estimated_and_say_so(policy):
     blocks = [RNG.normal(size=(8, 4)) + RNG.normal(size=(8, 1)) for _ in range(1000)]
     exact = np.hstack([np.diag(np.linalg.inv(x.T @ x + np.eye(4))) for x in blocks]) ** 0.5
     args = (
         CPU.tensor(sp.block_diag([*map(sp.coo_array, blocks)], "csr")),
         torch.zeros(8000, dtype=torch.float64),
     )
-    large = CPU.find_map(regression, args, progress=False)
+    large = policy.find_map(regression, args, progress=False)
     with pytest.warns(PplDevicesWarning, match="estimated from 200 draws"):
         ratios = large.standard_errors("beta").numpy() / exact
     assert abs(ratios.mean() - 1) < 0.003 and ratios.std() < 0.03

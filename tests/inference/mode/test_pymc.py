@@ -218,10 +218,10 @@ def test_a_centred_hierarchy_collapses_and_says_so():
         assert not fit(schools(centred=True)).converged
 
 
-def test_a_lasso_converges_to_its_solution_and_has_no_standard_errors():
+def test_a_lasso_converges_to_its_solution_and_has_no_standard_errors(device):
     with pm.Model() as model:
         pm.Normal("y", sparse(X) @ pm.Laplace("b", 0, 0.1, shape=40), 1, observed=MEASURED)
-    best = fit(model)
+    best = fit(model, device=device)
     expected = np.zeros(40)
     for _ in range(2000):  # Proximal gradient steps.
         moved = expected + X.T @ (MEASURED - X @ expected) / 200
@@ -281,14 +281,14 @@ def test_quantile_regression_reaches_the_solution_of_its_linear_programme(device
 
 
 @joint_mode
-def test_a_centred_hierarchy_whose_scale_collapses_at_first_finds_its_interior_mode():
+def test_a_centred_hierarchy_whose_scale_collapses_at_first_finds_its_interior_mode(device):
     rng = np.random.default_rng(3)
     group = rng.integers(50, size=500)
     y = 1 + rng.normal(0, 0.7, 50)[group] + rng.normal(size=500)
     with pm.Model() as model:
         a = pm.Normal("a", pm.Normal("m", 0, 10), pm.Exponential("scale", 1), shape=50)
         pm.Normal("y", a[group], pm.Exponential("noise", 1), observed=y)
-    best = fit(model, init={"scale": 0.05})
+    best = fit(model, device=device, init={"scale": 0.05})
     informed = fit(model, init={"a": np.bincount(group, y) / np.bincount(group), "m": 1.0})
     assert best.converged and "only a local maximum" in best.message
     assert best.logp == pytest.approx(informed.logp) and best.values["scale"] > 0.3
